@@ -1,0 +1,354 @@
+#!/usr/bin/env python3
+"""Times Kiln against ONNX Runtime and OpenVINO, in fp32, on ONNX test cases such as models/export.py writes.
+
+A machine's speed drifts and an engine's idle workers spin, so the engines take turns, each in a fresh
+process. A figure is the median over the rounds. `tools/bootstrap python` makes the environment this needs.
+"""
+
+import argparse
+import ctypes
+import json
+import math
+import multiprocessing
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+import onnx
+
+KILN = "Kiln"
+MEGABYTE = 1e6
+MINIMUM_RUNS = 3
+
+T = TypeVar("T")
+Tensors: TypeAlias = dict[str, np.ndarray]
+Inference: TypeAlias = Callable[[Tensors], object]
+
+
+class BenchmarkError(Exception):
+    """A case that cannot be measured."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model, and the files that hold its inputs and expected outputs, by tensor name."""
+
+    name: str
+    model: Path
+    inputs: dict[str, Path]
+    outputs: dict[str, Path]
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_ms: float
+    load_ms: float
+    # For a peer, the growth of its resident memory during inference.
+    activation_bytes: int
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    compile_seconds: float
+    compile_peak_bytes: int
+    model_bytes: int
+    module_bytes: int
+    relative_error: float
+    rounds: dict[str, list[Timing]]
+
+    def median(self, engine: str, figure: str = "median_ms") -> float:
+        return statistics.median(float(getattr(timing, figure)) for timing in self.rounds[engine])
+
+    def speedup(self) -> float:
+        return min(self.median(peer) for peer in PEERS) / self.median(KILN)
+
+
+def in_fresh_process(function: Callable[[], T]) -> T:
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function).result()
+
+
+def load_case(folder: Path) -> Case:
+    model = folder / "model.onnx"
+    data = folder / "test_data_set_0"
+    if not model.is_file() or not data.is_dir():
+        raise BenchmarkError("expected model.onnx and test_data_set_0 in this folder")
+    graph = onnx.load(model, load_external_data=False).graph
+    weights = {initializer.name for initializer in graph.initializer}
+    input_names = [value.name for value in graph.input if value.name not in weights]
+    return Case(
+        folder.resolve().name,
+        model,
+        inputs={name: data / f"input_{index}.pb" for index, name in enumerate(input_names)},
+        outputs={value.name: data / f"output_{index}.pb" for index, value in enumerate(graph.output)},
+    )
+
+
+def load_tensors(files: Mapping[str, Path]) -> Tensors:
+    return {name: onnx.numpy_helper.to_array(onnx.load_tensor(file)).copy() for name, file in files.items()}
+
+
+# Each peer is imported only in the process that times it, and before its clock starts.
+
+
+def import_onnx_runtime() -> Callable[[Path, int], Inference]:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+
+    def create_session(model: Path, threads: int) -> Inference:
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(str(model), settings, providers=["CPUExecutionProvider"])
+        return lambda inputs: session.run(None, inputs)
+
+    return create_session
+
+
+def import_openvino() -> Callable[[Path, int], Inference]:
+    # Importing OpenVINO reports usage over the network unless this package is unavailable.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    def create_session(model: Path, threads: int) -> Inference:
+        settings = {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads,
+            # Otherwise it uses fewer threads than asked where two share a core.
+            "ENABLE_HYPER_THREADING": threads > physical_core_count(),
+        }
+        request = openvino.Core().compile_model(str(model), "CPU", settings).create_infer_request()
+        return lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)
+
+    return create_session
+
+
+PEERS = {"ONNX Runtime": import_onnx_runtime, "OpenVINO": import_openvino}
+ENGINES = [KILN, *PEERS]
+
+
+def physical_core_count() -> int:
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    files = [Path(siblings.format(cpu)) for cpu in os.sched_getaffinity(0)]
+    return len({file.read_text() if file.exists() else file for file in files})
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def elapsed_ms(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return (time.perf_counter() - start) * 1e3
+
+
+def time_peer(peer: str, case: Case, threads: int, seconds: float) -> Timing:
+    create_session = PEERS[peer]()
+    inputs = load_tensors(case.inputs)
+    start = time.perf_counter()
+    infer = partial(create_session(case.model, threads), inputs)
+    load_ms = (time.perf_counter() - start) * 1e3
+
+    # Memory that loading freed would otherwise be reused for activations without showing as growth.
+    ctypes.CDLL(None).malloc_trim(0)
+    resident_before = resident_bytes()
+    # ONNX Runtime plans its memory in the first run and allocates that plan in the second.
+    infer()
+    infer()
+    samples: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(samples) < MINIMUM_RUNS or time.perf_counter() < deadline:
+        samples.append(elapsed_ms(infer))
+    return Timing(statistics.median(samples), load_ms, max(0, resident_bytes() - resident_before))
+
+
+def compile_module(case: Case, module: Path, options: argparse.Namespace) -> tuple[float, int]:
+    """Returns the wall time in seconds and the peak resident bytes."""
+    command = [options.kiln, "compile", case.model, "-o", module, *shlex.split(options.kiln_flags)]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=sys.stderr) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        raise BenchmarkError("kiln compile failed")
+    return time.perf_counter() - start, usage.ru_maxrss * 1024
+
+
+def run_module(verb: str, case: Case, module: Path, options: argparse.Namespace, *flags: str) -> str:
+    command = [options.kiln, verb, module, "--threads", str(options.threads), *flags]
+    for name, file in case.inputs.items():
+        command += ["--input", f"{name}={file}"]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if result.returncode != 0:
+        raise BenchmarkError(f"kiln {verb} failed")
+    return result.stdout
+
+
+def measure_error(case: Case, module: Path, options: argparse.Namespace) -> float:
+    """The largest relative L2 error among the outputs."""
+    archive = module.with_suffix(".npz")
+    run_module("run", case, module, options, "-o", str(archive))
+    errors = []
+    with np.load(archive) as outputs:
+        for name, expected in load_tensors(case.outputs).items():
+            actual = outputs[name].astype(np.float64)
+            if actual.shape != expected.shape:
+                raise BenchmarkError(f"output '{name}' has shape {actual.shape}, not {expected.shape}")
+            errors.append(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1.0))
+    return float(np.max(errors))
+
+
+def time_engine(engine: str, case: Case, module: Path, options: argparse.Namespace) -> Timing:
+    if engine != KILN:
+        return in_fresh_process(partial(time_peer, engine, case, options.threads, options.seconds))
+    report = json.loads(
+        run_module("bench", case, module, options, "--json", "--seconds", str(options.seconds))
+    )
+    return Timing(report["median_ms"], report["load_ms"], report["activation_bytes"])
+
+
+def benchmark(folder: Path, options: argparse.Namespace) -> Result:
+    # A child's peak memory starts from its parent's, so this process must never hold a model.
+    case = in_fresh_process(partial(load_case, folder))
+    with tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as scratch:
+        module = Path(scratch) / "model.so"
+        compile_seconds, compile_peak_bytes = compile_module(case, module, options)
+        error = in_fresh_process(partial(measure_error, case, module, options))
+        rounds: dict[str, list[Timing]] = {engine: [] for engine in ENGINES}
+        for index in range(options.rounds):
+            first = index % len(ENGINES)
+            for engine in ENGINES[first:] + ENGINES[:first]:
+                rounds[engine].append(time_engine(engine, case, module, options))
+            times = ", ".join(f"{engine} {rounds[engine][-1].median_ms:.2f} ms" for engine in ENGINES)
+            print(f"{case.name}, round {index + 1}: {times}", file=sys.stderr)
+        sizes = case.model.stat().st_size, module.stat().st_size
+    return Result(case.name, compile_seconds, compile_peak_bytes, *sizes, error, rounds)
+
+
+def speed_cells(result: Result) -> dict[str, str]:
+    return {
+        **{f"{engine} (ms)": f"{result.median(engine):.2f}" for engine in ENGINES},
+        "Speed-up": f"{result.speedup():.2f}x",
+        "Error": f"{result.relative_error:.1e}",
+    }
+
+
+def compilation_cells(result: Result) -> dict[str, str]:
+    return {
+        "Compile (s)": f"{result.compile_seconds:.1f}",
+        "Compile peak (MB)": f"{result.compile_peak_bytes / MEGABYTE:.0f}",
+        "Model (MB)": f"{result.model_bytes / MEGABYTE:.1f}",
+        "Module (MB)": f"{result.module_bytes / MEGABYTE:.1f}",
+    }
+
+
+def footprint_cells(result: Result) -> dict[str, str]:
+    cells = {f"{engine} load (ms)": f"{result.median(engine, 'load_ms'):.1f}" for engine in ENGINES}
+    for engine in ENGINES:
+        cells[f"{engine} activations (MB)"] = f"{result.median(engine, 'activation_bytes') / MEGABYTE:.1f}"
+    return cells
+
+
+def markdown_table(results: Sequence[Result], cells: Callable[[Result], dict[str, str]]) -> str:
+    headings = list(cells(results[0]))
+    rows = [["Model", *headings], ["---", *["---:"] * len(headings)]]
+    rows += [[result.name, *cells(result).values()] for result in results]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def save_figures(results: Sequence[Result], options: argparse.Namespace) -> None:
+    settings = {key: getattr(options, key) for key in ("threads", "seconds", "kiln_flags")}
+    cases = [{**asdict(result), "speedup": result.speedup()} for result in results]
+    options.json.write_text(json.dumps({**settings, "cases": cases}, indent=2) + "\n")
+
+
+def draw_chart(results: Sequence[Result], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    # Text stays text and identifiers stay fixed, so the file is small and its diffs are too.
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "kiln"})
+    figure = Figure(figsize=(6.4, 0.9 + 0.28 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(
+        range(len(results)),
+        [result.speedup() for result in results],
+        tick_label=[result.name for result in results],
+        color="#c8552b",
+    )
+    axes.bar_label(bars, fmt="%.2fx", padding=3)
+    axes.axvline(1, color="#444444", linestyle="--", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.margins(x=0.12)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(f"Speed-up over the faster of {' and '.join(PEERS)}")
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", type=Path, metavar="CASE_DIR")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each engine takes (default: 3)")
+    parser.add_argument("--seconds", type=float, default=2.0, help="length of a turn (default: 2)")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="default: all")
+    parser.add_argument(
+        "--kiln", type=Path, default=Path(__file__).resolve().parent.parent / "build/bin/kiln"
+    )
+    parser.add_argument("--kiln-flags", default="", help="for kiln compile, as in --kiln-flags='-O 2'")
+    parser.add_argument("--max-error", type=float, default=1e-4, help="fail above this (default: 1e-4)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save every round's figures")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speed-ups")
+    options = parser.parse_args()
+    if min(options.rounds, options.seconds, options.threads) <= 0:
+        parser.error("--rounds, --seconds and --threads must be positive")
+    options.kiln = options.kiln.absolute()
+    if not options.kiln.is_file():
+        parser.error(f"{options.kiln} is missing; run tools/bootstrap build")
+    return options
+
+
+def main() -> int:
+    options = parse_options()
+    results = []
+    failures = []
+    for folder in options.cases:
+        try:
+            result = benchmark(folder, options)
+        except (BenchmarkError, OSError) as error:
+            failures.append(f"{folder}: {error}")
+            continue
+        results.append(result)
+        if math.isnan(result.relative_error) or result.relative_error > options.max_error:
+            failures.append(
+                f"{folder}: relative error {result.relative_error:.1e} is above {options.max_error}"
+            )
+
+    if results:
+        tables = (
+            markdown_table(results, cells) for cells in (speed_cells, compilation_cells, footprint_cells)
+        )
+        print("\n\n".join(tables))
+        if options.json:
+            save_figures(results, options)
+        if options.chart:
+            draw_chart(results, options.chart)
+    for failure in failures:
+        print(f"error: {failure}", file=sys.stderr)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
