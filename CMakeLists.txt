@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.22)
+include(cmake/Toolchain.cmake)
+project(Kiln VERSION 0.1.0 LANGUAGES C CXX)
+
+option(KILN_BUILD_TESTS "Build the tests and the CUDA test driver" ON)
+include(cmake/Components.cmake)
+
+# Each folder may include only the folders before it; test/layering holds this order.
+set(KILN_COMPONENTS
+  lib/support lib/ir lib/target lib/graph lib/onnx lib/reference lib/kernel
+  passes/graph passes/loop passes/plan
+  backends/cpu backends/gpu backends/cuda backends/opencl
+  lib/runtime lib/link lib/module lib/driver lib/debug lib/tune tools)
+foreach(folder IN LISTS KILN_COMPONENTS)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(KILN_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(test)
+endif()

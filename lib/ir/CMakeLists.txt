@@ -1,0 +1,1 @@
+kiln_component(kiln_ir USES kiln_support)

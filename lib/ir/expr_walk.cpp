@@ -1,0 +1,91 @@
+// Walks over expressions. Each visits a shared subexpression once.
+#include <algorithm>
+#include <unordered_set>
+
+#include "lib/ir/index_algebra.h"
+#include "lib/support/error.h"
+
+namespace kiln {
+namespace {
+
+Expr substituteInto(Expr e, const Substitution& replacements, Substitution& done) {
+  if (const auto found = replacements.find(e); found != replacements.end()) return found->second;
+  if (e->args.empty()) return e;
+  if (const auto found = done.find(e); found != done.end()) return found->second;
+  Exprs args;
+  for (const Expr arg : e->args) args.push_back(substituteInto(arg, replacements, done));
+  return done[e] = withArgs(e, std::move(args));
+}
+
+void collectParts(Expr e, std::unordered_set<Expr>& seen, Exprs& variables) {
+  if (!seen.insert(e).second) return;
+  if (e->op == Op::Var) variables.push_back(e);
+  for (const Expr arg : e->args) collectParts(arg, seen, variables);
+}
+
+int64_t evaluateOp(Expr e, const std::vector<int64_t>& args) {
+  const int64_t a = args[0];
+  const int64_t b = args.back();
+  const auto clamped = [](__int128 value) {
+    return static_cast<int64_t>(std::clamp<__int128>(value, INT64_MIN, INT64_MAX));
+  };
+  switch (e->op) {
+    case Op::Add: return clamped(__int128{a} + b);
+    case Op::Mul: return clamped(__int128{a} * b);
+    case Op::Div: return algebra::floorDiv(a, b);
+    case Op::Mod: return algebra::floorMod(a, b);
+    case Op::Min: return std::min(a, b);
+    case Op::Max: return std::max(a, b);
+    case Op::Eq: return a == b;
+    case Op::Lt: return a < b;
+    case Op::Le: return a <= b;
+    case Op::Not: return a == 0;
+    case Op::And: return a & b;
+    case Op::Or: return a | b;
+    case Op::Xor: return a ^ b;
+    case Op::Select: return a != 0 ? args[1] : b;
+    default: bug("cannot evaluate {}", toString(e));
+  }
+}
+
+int64_t evaluateOnce(Expr e, const std::function<int64_t(Expr)>& valueOf,
+                     std::unordered_map<Expr, int64_t>& done) {
+  if (e.isConst()) return e.value();
+  if (e->args.empty()) return valueOf(e);
+  if (const auto found = done.find(e); found != done.end()) return found->second;
+  std::vector<int64_t> args;
+  for (const Expr arg : e->args) args.push_back(evaluateOnce(arg, valueOf, done));
+  return done[e] = evaluateOp(e, args);
+}
+
+}  // namespace
+
+Expr substitute(Expr e, const Substitution& replacements) {
+  Substitution done;
+  return substituteInto(e, replacements, done);
+}
+
+Exprs variablesOf(Expr e) {
+  std::unordered_set<Expr> seen;
+  Exprs variables;
+  collectParts(e, seen, variables);
+  return variables;
+}
+
+bool dependsOn(Expr e, Expr part) {
+  std::unordered_set<Expr> seen;
+  Exprs variables;
+  collectParts(e, seen, variables);
+  return seen.contains(part);
+}
+
+int64_t evaluate(Expr e, const std::function<int64_t(Expr)>& valueOf) {
+  std::unordered_map<Expr, int64_t> done;
+  return evaluateOnce(e, valueOf, done);
+}
+
+int64_t typicalValue(Expr e) {
+  return evaluate(e, [](Expr var) { return var->typical; });
+}
+
+}  // namespace kiln

@@ -1,0 +1,26 @@
+// A plan's kernels, compiled.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace kiln {
+
+/// Kernel i of the plan goes by `Function::name`, which is unique in the plan, in each of these forms.
+///
+/// CPU: `void name(const int64_t* args, int64_t block, void* scratch)`, hidden, in an ELF object. `args`
+/// holds the buffers' addresses and then the scalars. CUDA: one pointer for each buffer, then one 64-bit
+/// integer for each scalar; a grid and blocks of one axis; `sharedBytes` of dynamic shared memory. OpenCL: a
+/// `__global` pointer and a 64-bit byte offset for each buffer, then one `long` for each scalar; one axis;
+/// local memory declared in the source.
+struct DeviceImage {
+  enum class Format : uint8_t { Object, Cubin, Ptx, OpenClSource };
+  Format format;
+  int architecture = 0;      ///< Cubin and Ptx: 80 for sm_80.
+  std::vector<int> kernels;  ///< Those that it holds. Kernels are compiled in parallel, so there are several.
+  std::string bytes;
+};
+
+using DeviceCode = std::vector<DeviceImage>;
+
+}  // namespace kiln

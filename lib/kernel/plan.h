@@ -1,0 +1,145 @@
+// The plan: everything that a module's host side does, from checking shapes to launching kernels.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "lib/ir/loop.h"
+#include "lib/support/tensor.h"
+
+namespace kiln {
+
+/// A piece of memory on the target's device.
+struct Storage {
+  enum class Kind : uint8_t {
+    Input,
+    Output,
+    Constant,
+    Temporary,
+    Faults,  ///< One int32 for each of Plan::faults, zero when a run starts.
+  };
+  Kind kind;
+  std::string name;
+  Expr bytes;
+  Tensor constant;
+
+  /// The memory planner gives a temporary of constant size a place in the arena, and any other one a slot:
+  /// an allocation that grows on demand and is shared by temporaries that are never live together.
+  std::optional<int64_t> arenaOffset;
+  std::optional<int> slot;
+};
+
+/// Inputs and outputs are aligned to their element on a CPU. All other storage is aligned to this.
+constexpr int kStorageAlignment = 256;
+
+struct Address {
+  int storage;
+  Expr offset = 0;  ///< In bytes.
+};
+
+struct Step;
+using Steps = std::vector<Step>;
+
+namespace step {
+
+/// Fails the run unless `condition` holds. Each "{}" in the message stands for the next of `values`.
+struct Guard {
+  Expr condition;
+  std::string message;
+  Exprs values;
+};
+/// Gives an Output, or a Temporary in a slot, room for its `bytes` as the symbols stand now. Comes before the
+/// first use of every such storage. With `keep`, the contents survive, and growth is geometric.
+struct Reserve {
+  int storage;
+  bool keep = false;
+};
+/// Runs `blocks` blocks of a kernel, which may be none.
+struct Launch {
+  int kernel;  ///< Into Plan::kernels.
+  std::vector<Address> buffers;
+  Exprs scalars;
+  Expr blocks;
+  Expr sharedBytes = 0;  ///< For the kernel's Shared buffers: a CPU thread's scratch, aligned to 64 bytes.
+  int operation = 0;     ///< Into Plan::operations.
+};
+/// The two ranges do not overlap.
+struct Copy {
+  Address to, from;
+  Expr bytes;
+};
+/// Sets a symbol to an I64 or Bool element that a kernel wrote. Faults are reported first.
+struct Read {
+  Expr symbol;
+  Address from;
+  DType dtype;
+};
+/// Sets the symbols all at once.
+struct Assign {
+  Exprs symbols, values;
+};
+struct If {
+  Expr condition;
+  Steps then, otherwise;
+};
+struct While {
+  Expr condition;
+  Steps body;
+};
+
+}  // namespace step
+
+struct Step : std::variant<step::Guard, step::Reserve, step::Launch, step::Copy, step::Read, step::Assign,
+                           step::If, step::While> {
+  using variant::variant;
+};
+
+/// One fused group of the graph, which is what users call a kernel. It may take several launches.
+struct Operation {
+  std::string name;
+  std::string impl;                ///< Such as "cpu.conv.winograd.f4x4x4".
+  std::string config;              ///< Its knobs, as "name=value,name=value".
+  std::vector<std::string> nodes;  ///< The ONNX nodes that it computes.
+  double flops = 0;                ///< Of the direct algorithm, at typical sizes.
+  double bytes = 0;                ///< Of its operands and results, at typical sizes.
+};
+
+/// A model's input or output: dense and row-major.
+struct Port {
+  std::string name;
+  DType dtype;
+  /// An input's dims are constants or bare symbols, which the first input that has them binds; the runtime
+  /// checks their ranges and that all uses agree. An output's dims are read after the last step.
+  Exprs shape;
+  int storage;
+};
+
+/// Expressions in a plan are Index or Bool, built from Add, Mul, Div, Mod, Min, Max, Eq, Lt, Le, Not, And, Or
+/// and Select. Their variables are input dims, `threadCount()`, and symbols that a Read or an Assign sets.
+struct Plan {
+  std::vector<Port> inputs, outputs;
+  std::vector<Storage> storages;
+  std::vector<Function> kernels;
+  std::vector<Operation> operations;
+  /// What it means when a kernel sets word i of the Faults storage, such as an index out of range.
+  std::vector<std::string> faults;
+  Steps steps;
+  int64_t arenaBytes = 0;
+  int slotCount = 0;
+};
+
+/// The symbol for the number of CPU threads that a context runs on.
+Expr threadCount();
+
+/// Calls `visit` on every step, a step before those nested in it.
+void walk(const Steps& steps, const std::function<void(const Step&)>& visit);
+
+std::string toString(const Plan& plan);
+
+/// Throws an InternalError unless every symbol is set and every storage reserved before its use.
+void verify(const Plan& plan);
+
+}  // namespace kiln

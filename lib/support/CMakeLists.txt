@@ -1,0 +1,1 @@
+kiln_component(kiln_support NUMERIC USES fmt::fmt Threads::Threads)

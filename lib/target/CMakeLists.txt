@@ -1,0 +1,2 @@
+kiln_component(kiln_target USES kiln_support)
+kiln_use_llvm(kiln_target)

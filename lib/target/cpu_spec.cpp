@@ -1,0 +1,82 @@
+#include "lib/target/cpu_spec.h"
+
+#include <llvm/ADT/SmallVector.h>
+#include <llvm/ADT/StringMap.h>
+#include <llvm/TargetParser/AArch64TargetParser.h>
+#include <llvm/TargetParser/Host.h>
+#include <llvm/TargetParser/X86TargetParser.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <functional>
+
+#include "lib/support/error.h"
+#include "lib/support/text.h"
+
+namespace kiln {
+namespace {
+
+#ifdef __x86_64__
+constexpr bool kHostIsX86 = true;
+#else
+constexpr bool kHostIsX86 = false;
+#endif
+
+// Kernels use no other extension, so these are all that a module has to check for when it loads. Sorted.
+constexpr std::array kX86Features = {"avx",        "avx2",    "avx512bw", "avx512dq", "avx512f", "avx512vl",
+                                     "avx512vnni", "avxvnni", "bmi",      "bmi2",     "f16c",    "fma",
+                                     "sse3",       "sse4.1",  "sse4.2",   "ssse3"};
+
+CpuSpec x86Cpu(const std::string& name, const std::function<bool(llvm::StringRef)>& has) {
+  CpuSpec spec{.triple = "x86_64-unknown-linux-gnu", .name = name};
+  std::ranges::copy_if(kX86Features, std::back_inserter(spec.features), has);
+  if (spec.has("avx512bw")) {
+    spec.vectorBytes = 64;
+    spec.vectorRegisters = 32;
+    spec.l2Bytes = 1 << 20;
+  } else if (spec.has("avx")) {
+    spec.vectorBytes = 32;
+  }
+  return spec;
+}
+
+CpuSpec armCpu(const std::string& name, bool hasDotProduct) {
+  CpuSpec spec{
+      .triple = "aarch64-unknown-linux-gnu", .name = name, .features = {"neon"}, .vectorRegisters = 32};
+  if (hasDotProduct) spec.features.insert(spec.features.begin(), "dotprod");
+  return spec;
+}
+
+}  // namespace
+
+CpuSpec hostCpu() {
+  const llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
+  const std::string name = llvm::sys::getHostCPUName().str();
+  CpuSpec spec = kHostIsX86 ? x86Cpu(name, [&](llvm::StringRef feature) { return features.lookup(feature); })
+                            : armCpu(name, features.lookup("dotprod"));
+  if (const int64_t bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE); bytes > 0) spec.l1Bytes = bytes;
+  if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) spec.l2Bytes = bytes;
+  return spec;
+}
+
+CpuSpec baselineCpu() { return namedCpu(kHostIsX86 ? "x86-64" : "aarch64"); }
+
+CpuSpec namedCpu(const std::string& name) {
+  if (name == "aarch64") return armCpu("generic", false);
+  if (llvm::X86::parseArchX86(name, /*Only64Bit=*/true) != llvm::X86::CK_None) {
+    llvm::SmallVector<llvm::StringRef> features;
+    llvm::X86::getFeaturesForCPU(name, features);
+    return x86Cpu(name, [&](llvm::StringRef feature) { return std::ranges::count(features, feature) > 0; });
+  }
+  if (const auto arm = llvm::AArch64::parseCpu(name)) {
+    return armCpu(name, arm->getImpliedExtensions().test(llvm::AArch64::AEK_DOTPROD));
+  }
+  llvm::SmallVector<llvm::StringRef> known = {"aarch64"};
+  llvm::X86::fillValidCPUArchList(known, /*Only64Bit=*/true);
+  llvm::AArch64::fillValidCPUArchList(known);
+  fail("unknown CPU '{}' (--arch takes an LLVM CPU name such as x86-64-v3, cascadelake or neoverse-n1){}",
+       name, suggestion(name, {known.begin(), known.end()}));
+}
+
+}  // namespace kiln

@@ -1,0 +1,14 @@
+// What Kiln knows about processors, taken from LLVM's tables.
+#pragma once
+
+#include "lib/target/target.h"
+
+namespace kiln {
+
+CpuSpec hostCpu();
+/// The oldest processor of the host's family.
+CpuSpec baselineCpu();
+/// `name` is an LLVM CPU name, or "aarch64" or "x86-64" for the oldest of that family.
+CpuSpec namedCpu(const std::string& name);
+
+}  // namespace kiln

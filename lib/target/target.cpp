@@ -1,0 +1,91 @@
+#include "lib/target/target.h"
+
+#include <algorithm>
+#include <array>
+
+#include "lib/support/error.h"
+#include "lib/support/text.h"
+#include "lib/target/cpu_spec.h"
+
+namespace kiln {
+namespace {
+
+constexpr std::array<std::string_view, 4> kPrecisions = {"fp32", "tf32", "fp16", "bf16"};
+
+struct CudaArchitecture {
+  int number;
+  int multiprocessors;  // Of a common card of that architecture.
+  int sharedKiB;
+};
+
+constexpr std::array<CudaArchitecture, 11> kCudaArchitectures = {{
+    {75, 40, 64},
+    {80, 108, 163},
+    {86, 82, 99},
+    {87, 16, 163},
+    {89, 58, 99},
+    {90, 132, 227},
+    {100, 148, 227},
+    {103, 148, 227},
+    {110, 20, 227},
+    {120, 84, 99},
+    {121, 48, 99},
+}};
+
+std::string smName(int number) { return fmt::format("sm_{}", number); }
+
+GpuSpec cudaSpec(std::vector<std::string> names) {
+  if (names.empty()) names = {"sm_75"};  // Its PTX runs on every later architecture too.
+  GpuSpec spec{.multiprocessors = 0, .maxThreadsPerBlock = 1024, .sharedBytes = 1 << 30};
+  for (const CudaArchitecture& known : kCudaArchitectures) {
+    if (std::erase(names, smName(known.number)) == 0) continue;
+    spec.architectures.push_back(known.number);
+    spec.multiprocessors = std::max(spec.multiprocessors, known.multiprocessors);
+    spec.sharedBytes = std::min<int64_t>(spec.sharedBytes, known.sharedKiB << 10);
+  }
+  if (!names.empty()) {
+    fail("unknown CUDA architecture '{}'; --arch takes a list of {}", names[0],
+         join(kCudaArchitectures, ", ", [](const auto& known) { return smName(known.number); }));
+  }
+  return spec;
+}
+
+Precision parsePrecision(const std::string& name) {
+  const auto* found = std::ranges::find(kPrecisions, name);
+  if (found == kPrecisions.end())
+    fail("unknown precision '{}'; use one of {}", name, join(kPrecisions, ", "));
+  return static_cast<Precision>(found - kPrecisions.begin());
+}
+
+}  // namespace
+
+bool CpuSpec::has(std::string_view feature) const { return std::ranges::count(features, feature) > 0; }
+
+std::string_view nameOf(Precision precision) { return kPrecisions[static_cast<size_t>(precision)]; }
+
+std::string Target::key() const {
+  if (device == Device::Cpu) return name + ":" + cpu.name;
+  return device == Device::Cuda ? name + ":" + join(gpu.architectures, ",", smName) : name;
+}
+
+Target makeTarget(const std::string& name, const std::string& arch, const std::string& precision) {
+  Target target{.name = name, .precision = parsePrecision(precision)};
+  if (name == "cpu") {
+    target.cpu = arch.empty() ? hostCpu() : namedCpu(arch);
+  } else if (name == "cuda") {
+    std::vector<std::string> names = split(arch, ',');
+    std::erase(names, "");
+    target.device = Device::Cuda;
+    target.cpu = std::erase(names, "aarch64") > 0 ? namedCpu("aarch64") : baselineCpu();
+    target.gpu = cudaSpec(names);
+  } else if (name == "opencl") {
+    target.device = Device::OpenCl;
+    target.cpu = arch.empty() ? baselineCpu() : namedCpu(arch);
+  } else {
+    const std::vector<std::string> known = {"cpu", "cuda", "opencl"};
+    fail("unknown target '{}' (the targets are {}){}", name, join(known, ", "), suggestion(name, known));
+  }
+  return target;
+}
+
+}  // namespace kiln

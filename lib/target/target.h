@@ -1,0 +1,54 @@
+// Targets, as data.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace kiln {
+
+enum class Device : uint8_t { Cpu, Cuda, OpenCl };
+
+/// The narrowest arithmetic that the user allows in convolutions and matrix products.
+enum class Precision : uint8_t { Fp32, Tf32, Fp16, Bf16 };
+
+/// The processor that runs a module's host side and, for the cpu target, its kernels.
+struct CpuSpec {
+  std::string triple;
+  std::string name;                   ///< LLVM's name for it.
+  std::vector<std::string> features;  ///< LLVM's names for the extensions that kernels may use, sorted.
+  int vectorBytes = 16;
+  int vectorRegisters = 16;
+  int64_t l1Bytes = 32 << 10;
+  int64_t l2Bytes = 512 << 10;
+
+  bool has(std::string_view feature) const;
+  bool isX86() const { return triple.starts_with("x86_64"); }
+};
+
+/// Schedules must suit every architecture in a module, so limits are the least among them.
+struct GpuSpec {
+  std::vector<int> architectures;  ///< CUDA: 80 for sm_80; ascending.
+  int multiprocessors = 16;
+  int maxThreadsPerBlock = 256;
+  int64_t sharedBytes = 32 << 10;
+};
+
+struct Target {
+  std::string name;  ///< As given to --target.
+  Device device = Device::Cpu;
+  Precision precision = Precision::Fp32;
+  CpuSpec cpu;
+  GpuSpec gpu;
+
+  /// Name and architecture, such as "cpu:znver3" or "cuda:sm_80,sm_90".
+  std::string key() const;
+};
+
+/// The target for the values of --target, --arch (empty for the default) and --precision.
+Target makeTarget(const std::string& name, const std::string& arch = "",
+                  const std::string& precision = "fp32");
+
+std::string_view nameOf(Precision precision);
+
+}  // namespace kiln
