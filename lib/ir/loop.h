@@ -72,7 +72,8 @@ struct Read {
 struct Assign {
   Expr reg, value;
 };
-/// Runs for `var` = begin, begin + 1... below end. `unroll` asks for that many copies of the body.
+/// Runs for `var` = begin (not negative), begin + 1... below end. `unroll` asks for that many copies of the
+/// body.
 struct For {
   Expr var, begin, end;
   int unroll = 1;

@@ -1,0 +1,1 @@
+kiln_component(kiln_graph USES kiln_ir)

@@ -1,0 +1,54 @@
+#include "lib/graph/builder.h"
+
+#include "lib/graph/op.h"
+#include "lib/support/error.h"
+
+namespace kiln {
+
+Node& GraphBuilder::addNode(std::string_view op, const Vals& inputs, Attrs attrs,
+                            std::vector<Graph> regions) {
+  std::unique_ptr<Node> node(new Node{
+      .op = findOp(op), .attrs = std::move(attrs), .regions = std::move(regions), .origins = origins});
+  if (node->op == nullptr) bug("there is no op '{}'", op);
+  for (const Val& input : inputs) node->inputs.push_back(input.value());
+  for (TensorType& type : node->op->infer(*node))
+    node->outputs.emplace_back(new Value{std::move(type), node.get()});
+  for (Value* input : node->inputs) ++input->uses;
+  return *graph_.nodes.emplace_back(std::move(node));
+}
+
+Val GraphBuilder::constant(Tensor value) { return add("constant", {}, {{"value", std::move(value)}}); }
+
+Val GraphBuilder::scalar(DType dtype, double value) {
+  return constant(Tensor::ofDoubles(dtype, {}, {value}));
+}
+
+Val GraphBuilder::dims(Exprs values, Ints shape) {
+  if (isStatic(values)) return constant(Tensor::ofInts(DType::I64, std::move(shape), toInts(values)));
+  return add("dims", {}, {{"values", std::move(values)}, {"shape", toShape(shape)}});
+}
+
+Val GraphBuilder::iota(Shape shape, int64_t axis) {
+  return add("iota", {}, {{"shape", std::move(shape)}, {"axis", axis}});
+}
+
+void GraphBuilder::require(Expr condition, std::string_view message, Exprs values) {
+  if (condition == true) return;
+  if (condition == false) {
+    std::string text(message);
+    size_t at = 0;
+    for (const Expr value : values) {
+      at = text.find("{}", at);
+      KILN_CHECK(at != std::string::npos);
+      const std::string shown = toString(value);
+      text.replace(at, 2, shown);
+      at += shown.size();
+    }
+    throw UserError(text);
+  }
+  if (!guarded_.insert(condition).second) return;
+  addNode("guard", {},
+          {{"condition", condition}, {"message", std::string(message)}, {"values", std::move(values)}});
+}
+
+}  // namespace kiln

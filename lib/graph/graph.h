@@ -1,0 +1,97 @@
+// The graph IR: typed SSA, with nodes listed in an order in which they can run.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "lib/graph/tensor_type.h"
+
+namespace kiln {
+
+struct Node;
+struct OpDef;
+
+struct Value {
+  TensorType type;
+  Node* producer = nullptr;  ///< Null for a graph's parameter.
+  std::string name;          ///< From the model, where it has one.
+  int uses = 0;              ///< Kept current only while `rewrite` runs.
+
+  DType dtype() const { return type.dtype; }
+  const Shape& shape() const { return type.shape; }
+  int rank() const { return type.rank(); }
+  /// The data, if this is the result of a `constant` node.
+  const Tensor* constant() const;
+  /// The producer, if its op has this name.
+  Node* producedBy(std::string_view op) const;
+};
+using Values = std::vector<Value*>;
+
+/// A region is a graph too. It sees nothing of the graph around it but its parameters and the symbols.
+struct Graph {
+  std::vector<std::unique_ptr<Value>> params;
+  std::vector<std::unique_ptr<Node>> nodes;
+  Values results;
+
+  Value* addParam(TensorType type, std::string name = "");
+};
+
+using Attr = std::variant<int64_t, double, std::string, DType, Ints, Expr, Exprs, Tensor>;
+using Attrs = std::map<std::string, Attr, std::less<>>;
+
+/// The values of a schedule's knobs.
+using Config = std::map<std::string, int64_t, std::less<>>;
+
+/// How a node will be computed. Made once, by select-implementations.
+struct Choice {
+  /// An implementation that was considered: its best estimate in seconds, or why it is not legal.
+  struct Option {
+    std::string impl;
+    double seconds = 0;
+    std::string refusal;
+  };
+  std::string impl;  ///< Empty for the generic emitters.
+  Config config;
+  std::vector<Option> considered;
+};
+
+struct Node {
+  const OpDef* op = nullptr;
+  Values inputs;
+  Attrs attrs;
+  std::vector<Graph> regions;
+  std::vector<std::unique_ptr<Value>> outputs;
+  std::vector<std::string> origins;  ///< The ONNX nodes that it came from.
+  Choice choice;
+
+  bool is(std::string_view name) const;
+  Value* output(int i = 0) const { return outputs[i].get(); }
+
+  const Attr& attr(std::string_view name) const;
+  template <typename T>
+  const T& get(std::string_view name) const {
+    return std::get<T>(attr(name));
+  }
+  int64_t integer(std::string_view name) const { return get<int64_t>(name); }
+  bool flag(std::string_view name) const { return integer(name) != 0; }
+};
+
+/// The graph's parameters are the model's inputs; each of their dims is a constant or a bare symbol.
+struct Model {
+  Graph graph;
+  std::vector<std::string> outputNames;
+};
+
+/// A copy of `node` that reads `inputs`. Regions are copied too; tensor data is shared.
+std::unique_ptr<Node> clone(const Node& node, Values inputs);
+Graph clone(const Graph& graph);
+
+/// Throws an InternalError unless every value is defined before its use and has the type that its op infers.
+void verify(const Graph& graph);
+
+std::string toString(const Config& config);
+
+}  // namespace kiln

@@ -1,0 +1,106 @@
+// What a core op is: a rule for its types, and one definition of its meaning that every target can emit.
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "lib/graph/graph.h"
+#include "lib/ir/loop_builder.h"
+
+namespace kiln {
+
+/// How a definition reads its op's inputs. Values come in `computeType` of the input's dtype.
+class Operands {
+ public:
+  explicit Operands(LoopBuilder& code) : code(code) {}
+  virtual ~Operands() = default;
+
+  /// Where `mask` is false the index may be out of range, and the value is unspecified.
+  virtual Expr load(int input, const Exprs& index, Expr mask = true) = 0;
+  /// Makes the run fail with `message` if `condition` is true. The kernel itself carries on.
+  virtual void faultIf(Expr condition, std::string message) = 0;
+
+  LoopBuilder& code;
+};
+
+enum class Reducer : uint8_t { Sum, Product, Max, Min };
+std::string_view nameOf(Reducer reducer);
+/// The reducer that a node's "reducer" attribute names.
+Reducer reducerOf(const Node& node);
+Expr identityOf(Reducer reducer, DType dtype);
+/// Max and Min propagate NaN.
+Expr combine(Reducer reducer, Expr a, Expr b);
+
+/// The elements of input 0 along a node's "axes", at one index of the other axes. The backend decides how
+/// lanes and threads share them.
+class Row {
+ public:
+  virtual ~Row() = default;
+
+  virtual Expr length() const = 0;
+  /// Combines `term(element, position)` over the row.
+  virtual Expr reduce(Reducer reducer, const std::function<Expr(Expr, Expr)>& term) = 0;
+  /// From here on each element is `change` of what it was. The backend keeps it or computes it again.
+  virtual void update(std::function<Expr(Expr)> change) = 0;
+  /// Writes `result(element)` for each element, to an output of the input's shape.
+  virtual void storeEach(const std::function<Expr(Expr)>& result) = 0;
+  /// Writes one value to each of the outputs, whose reduced axes have extent 1.
+  virtual void storeOnce(const Exprs& results) = 0;
+};
+
+/// An op whose output elements depend on each other, as parallel stages that run one after another.
+class Procedure {
+ public:
+  /// Scalar code that may read back what it has written.
+  class Task : public Operands {
+   public:
+    using Operands::Operands;
+    virtual Expr readOutput(const Exprs& index) = 0;
+    virtual void writeOutput(const Exprs& index, Expr value) = 0;
+  };
+
+  virtual ~Procedure() = default;
+  /// Sets every element of the output.
+  virtual void fill(const std::function<Expr(Operands&, const Exprs&)>& element) = 0;
+  /// Runs `body` at each index of `extents`. Different indices must touch different elements.
+  virtual void forEach(const Shape& extents, const std::function<void(Task&, const Exprs&)>& body) = 0;
+};
+
+/// What fusion needs to know of an op.
+enum class Pattern : uint8_t {
+  Constant,
+  View,         ///< Index arithmetic alone, so every consumer can have its own copy.
+  Elementwise,  ///< Reads its inputs at the output's index, broadcasting axes of extent 1.
+  Movement,     ///< Reads a few elements at computed indices.
+  Anchor,       ///< Loops over its inputs. A kernel has at most one; elementwise ops fuse around it.
+  Procedure,
+  Effect,  ///< Runs on the host for its effect: checks or defines a symbol.
+  Control,
+  Fused,
+};
+
+struct OpDef {
+  std::string_view name;
+  Pattern pattern;
+  /// The outputs' dtypes and shapes.
+  std::function<std::vector<TensorType>(const Node&)> infer;
+
+  // At most one of these. An op with none is run by the host or needs a schedule.
+  /// The output's element at an index. It may have lanes, so branch with `select` and masks, never `when`.
+  std::function<Expr(const Node&, Operands&, const Exprs&)> element;
+  std::function<void(const Node&, Row&)> row;
+  std::function<void(const Node&, Procedure&)> procedure;
+};
+
+/// Null if there is no such op.
+const OpDef* findOp(std::string_view name);
+
+/// Where an elementwise op whose output is at `index` reads an input of `shape`.
+Exprs broadcastIndex(const Exprs& index, const Shape& shape);
+/// The index in shape `to` of the element at `index` in the equally large shape `from`.
+Exprs reshapeIndex(const Exprs& index, const Shape& from, const Shape& to);
+
+/// Multiplications and additions of a node by the direct algorithm, at typical sizes.
+double flopsOf(const Node& node);
+
+}  // namespace kiln

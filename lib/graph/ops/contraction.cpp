@@ -1,0 +1,199 @@
+// Convolutions, pools and matrix products. Their definitions here are the fallback where no schedule applies.
+#include "lib/graph/ops/families.h"
+
+namespace kiln {
+
+Window Window::of(const Node& node) {
+  return {node.get<Ints>("kernel"), node.get<Ints>("strides"), node.get<Ints>("dilations"),
+          node.get<Exprs>("pads"), node.get<Exprs>("size")};
+}
+
+Attrs Window::toAttrs() const {
+  return {{"kernel", kernel}, {"strides", strides}, {"dilations", dilations}, {"pads", pads}, {"size", size}};
+}
+
+namespace {
+
+// Combines `term` over nested loops of `extents`.
+Expr accumulate(const Node& node, Operands& in, const Exprs& index, Reducer reducer, const Shape& extents,
+                const std::function<Expr(const Exprs&)>& term) {
+  const Register total =
+      in.code.declare("total", identityOf(reducer, computeType(node.output()->dtype())), lanesOf(index));
+  in.code.loops("k", extents, [&](const Exprs& k) {
+    const Expr value = term(k);
+    in.code.assign(total, combine(reducer, in.code.read(total), value));
+  });
+  return in.code.read(total);
+}
+
+Shape prepend(Shape front, const Shape& rest) {
+  front.insert(front.end(), rest.begin(), rest.end());
+  return front;
+}
+
+Types inferConv(const Node& node) {
+  const Shape& weight = node.inputs[1]->shape();
+  const Expr channels = node.is("conv") ? weight[0] : weight[1] * node.integer("groups");
+  return {
+      {node.inputs[0]->dtype(), prepend({node.inputs[0]->shape()[0], channels}, node.get<Exprs>("size"))}};
+}
+
+Expr convElement(const Node& node, Operands& in, const Exprs& index) {
+  const Window window = Window::of(node);
+  const Shape& input = node.inputs[0]->shape();
+  const bool transposed = node.is("conv_transpose");
+  const Expr inPerGroup = input[1] / node.integer("groups");
+  const Expr outPerGroup = node.output()->shape()[1] / node.integer("groups");
+  const Expr group = node.integer("groups") == 1 ? 0 : index[1] / outPerGroup;
+  return accumulate(
+      node, in, index, Reducer::Sum, prepend({inPerGroup}, toShape(window.kernel)), [&](const Exprs& k) {
+        Exprs source = {index[0], group * inPerGroup + k[0]};
+        Exprs tap = transposed ? Exprs{source[1], index[1] - group * outPerGroup} : Exprs{index[1], k[0]};
+        Expr inside = true;
+        for (int axis = 0; axis < window.rank(); ++axis) {
+          Expr position = window.source(axis, index[axis + 2], k[axis + 1]);
+          if (transposed) {
+            const Expr spread = index[axis + 2] - window.source(axis, 0, k[axis + 1]);
+            inside = inside && eq(spread % window.strides[axis], 0);
+            position = spread / window.strides[axis];
+          }
+          inside = inside && position >= 0 && position < input[axis + 2];
+          source.push_back(position);
+          tap.push_back(k[axis + 1]);
+        }
+        const Expr x = in.load(0, source, inside);
+        return select(inside, x * in.load(1, tap), 0);
+      });
+}
+
+Types inferPool(const Node& node) { return {{node.inputs[0]->dtype(), node.get<Exprs>("size")}}; }
+
+Expr poolElement(const Node& node, Operands& in, const Exprs& index) {
+  const Window window = Window::of(node);
+  return accumulate(node, in, index, reducerOf(node), toShape(window.kernel), [&](const Exprs& tap) {
+    Exprs source;
+    Expr inside = true;
+    for (int axis = 0; axis < window.rank(); ++axis) {
+      const Expr extent = node.inputs[0]->shape()[axis];
+      source.push_back(window.source(axis, index[axis], tap[axis]));
+      const bool staysInside =
+          (window.source(axis, window.size[axis] - 1, window.kernel[axis] - 1) < extent) == true;
+      inside =
+          inside && (window.pads[axis] <= 0 || source[axis] >= 0) && (staysInside || source[axis] < extent);
+    }
+    const Expr x = in.load(0, source, inside);
+    return select(inside, x, identityOf(reducerOf(node), x->dtype));
+  });
+}
+
+Types inferMatmul(const Node& node) {
+  Shape shape = node.inputs[0]->shape();
+  const Shape& right = node.inputs[1]->shape();
+  for (size_t axis = 0; axis + 2 < shape.size(); ++axis) {
+    if (shape[axis] == 1) shape[axis] = right[axis];
+  }
+  shape.back() = right.back();
+  return {{node.inputs[0]->dtype(), shape}};
+}
+
+Expr matmulElement(const Node& node, Operands& in, const Exprs& index) {
+  return accumulate(node, in, index, Reducer::Sum, {node.inputs[0]->shape().back()}, [&](const Exprs& k) {
+    Exprs left = broadcastIndex(index, node.inputs[0]->shape());
+    Exprs right = broadcastIndex(index, node.inputs[1]->shape());
+    left.back() = right[right.size() - 2] = k[0];
+    const Expr a = in.load(0, left);
+    return a * in.load(1, right);
+  });
+}
+
+void checkWindow(GraphBuilder& g, const Window& window, int rank) {
+  const auto hasRank = [&](const auto& list) { return std::ssize(list) == rank; };
+  KILN_CHECK(hasRank(window.kernel) && hasRank(window.strides) && hasRank(window.dilations) &&
+             hasRank(window.pads) && hasRank(window.size));
+  for (int axis = 0; axis < rank; ++axis) {
+    if (window.kernel[axis] < 1 || window.strides[axis] < 1 || window.dilations[axis] < 1) {
+      fail("kernel sizes, strides and dilations must be positive");
+    }
+    g.require(window.size[axis] >= 0, "the input is smaller than the window, which leaves size {}",
+              {window.size[axis]});
+  }
+}
+
+Val addConv(std::string_view op, Val x, Val weight, const Window& window, int64_t groups) {
+  GraphBuilder& g = x.builder();
+  requireSameDType({x, weight});
+  if (x.rank() < 3 || x.rank() != weight.rank()) {
+    fail("input {} and weight {} must have the same rank, of at least 3", toString(x.shape()),
+         toString(weight.shape()));
+  }
+  if (groups < 1) fail("group must be positive, not {}", groups);
+  checkWindow(g, window, x.rank() - 2);
+  const Expr expected = op == "conv" ? weight.dim(1) * groups : weight.dim(0);
+  if (eq(x.dim(1), expected) == false) {
+    fail("input has {} channels, but weight '{}' expects {}", toString(x.dim(1)), weight->name,
+         toString(expected));
+  }
+  g.require(eq(x.dim(1), expected), "input has {} channels, but the weight expects {}", {x.dim(1), expected});
+  g.require(eq(weight.dim(0) % groups, 0), "{} channels do not split into {} groups",
+            {weight.dim(0), groups});
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    g.require(eq(weight.dim(axis + 2), window.kernel[axis]), "the kernel size is {}, but the weight's is {}",
+              {window.kernel[axis], weight.dim(axis + 2)});
+  }
+  Attrs attrs = window.toAttrs();
+  attrs["groups"] = groups;
+  return g.add(op, {ops::sliceAxis(x, 1, 0, expected), weight}, std::move(attrs));
+}
+
+}  // namespace
+
+OpDefs contractionOps() {
+  return {
+      {"conv", Pattern::Anchor, inferConv, convElement},
+      {"conv_transpose", Pattern::Anchor, inferConv, convElement},
+      {"pool", Pattern::Anchor, inferPool, poolElement},
+      {"matmul", Pattern::Anchor, inferMatmul, matmulElement},
+  };
+}
+
+namespace ops {
+
+Val conv(Val x, Val weight, const Window& window, int64_t groups) {
+  return addConv("conv", x, weight, window, groups);
+}
+
+Val convTranspose(Val x, Val weight, const Window& window, int64_t groups) {
+  return addConv("conv_transpose", x, weight, window, groups);
+}
+
+Val pool(Val x, const Window& window, Reducer reducer) {
+  checkWindow(x.builder(), window, x.rank());
+  Attrs attrs = window.toAttrs();
+  attrs["reducer"] = std::string(nameOf(reducer));
+  return x.builder().add("pool", {x}, std::move(attrs));
+}
+
+Val matmul(Val a, Val b) {
+  GraphBuilder& g = a.builder();
+  requireSameDType({a, b});
+  KILN_CHECK(a.rank() >= 2 && b.rank() >= 2);
+  if (kiln::eq(a.dim(-1), b.dim(-2)) == false)
+    fail("cannot multiply {} by {}", toString(a.shape()), toString(b.shape()));
+  g.require(kiln::eq(a.dim(-1), b.dim(-2)), "cannot multiply a matrix of {} columns by one of {} rows",
+            {a.dim(-1), b.dim(-2)});
+  a = sliceAxis(a, a.rank() - 1, 0, b.dim(-2));
+  const Shape batch =
+      broadcastShapes(g, {a.shape().begin(), a.shape().end() - 2}, {b.shape().begin(), b.shape().end() - 2});
+  const auto aligned = [&](Val x) {
+    Shape shape = prepend(Shape(batch.size() + 2 - x.rank(), 1), x.shape());
+    x = reshape(x, shape);
+    for (size_t axis = 0; axis < batch.size(); ++axis) {
+      if (shape[axis] != 1) shape[axis] = batch[axis];
+    }
+    return broadcast(x, shape);
+  };
+  return g.add("matmul", {aligned(a), aligned(b)});
+}
+
+}  // namespace ops
+}  // namespace kiln

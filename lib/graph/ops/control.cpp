@@ -1,0 +1,141 @@
+// What the host runs: guards, symbols read from tensors, branches and loops. Also the fused group.
+#include <algorithm>
+
+#include "lib/graph/ops/families.h"
+
+namespace kiln {
+namespace {
+
+Types inferNothing(const Node&) { return {}; }
+
+Types inferFused(const Node& node) {
+  Types types;
+  for (const Value* result : node.regions[0].results) types.push_back(result->type);
+  return types;
+}
+
+// The "shapes" attribute lists the dims of all outputs, one output after another.
+Types inferControl(const Node& node) {
+  const size_t unstacked = node.is("loop") ? node.integer("carried") : node.regions[0].results.size();
+  auto dims = node.get<Exprs>("shapes").begin();
+  Types types;
+  for (const Value* result : node.regions[0].results) {
+    const int rank = result->rank() + (types.size() < unstacked ? 0 : 1);
+    types.push_back({result->dtype(), {dims, dims + rank}});
+    dims += rank;
+  }
+  return types;
+}
+
+Expr symbolLike(const std::string& name, Expr dim) {
+  return makeSymbol(name, {0, int64_t{1} << 40}, typicalValue(dim));
+}
+
+// The symbols that get their values inside `graph`, and so mean nothing outside it.
+void collectDefinedSymbols(const Graph& graph, Exprs& symbols) {
+  for (const auto& node : graph.nodes) {
+    if (node->is("read_dim")) symbols.push_back(node->get<Expr>("symbol"));
+    if (node->op->pattern != Pattern::Control) continue;
+    const auto& own = node->get<Exprs>("defines");
+    symbols.insert(symbols.end(), own.begin(), own.end());
+  }
+}
+
+void requireAlike(const Value* a, const Value* b, std::string_view what) {
+  if (a->dtype() != b->dtype() || a->rank() != b->rank()) {
+    fail("{} must agree in type and rank, but are {} and {}", what, toString(a->type), toString(b->type));
+  }
+}
+
+Vals outputsOf(GraphBuilder& g, const Node& node) {
+  Vals outputs;
+  for (const auto& output : node.outputs) outputs.push_back(g.wrap(output.get()));
+  return outputs;
+}
+
+}  // namespace
+
+OpDefs controlOps() {
+  return {
+      {"guard", Pattern::Effect, inferNothing}, {"read_dim", Pattern::Effect, inferNothing},
+      {"if", Pattern::Control, inferControl},   {"loop", Pattern::Control, inferControl},
+      {"fused", Pattern::Fused, inferFused},
+  };
+}
+
+namespace ops {
+
+Expr readDim(Val x, std::string name, Range range, int64_t typical) {
+  const Expr symbol = makeSymbol(std::move(name), range, typical);
+  x.builder().addNode("read_dim", {cast(reshape(x, {}), DType::I64)}, {{"symbol", symbol}});
+  return symbol;
+}
+
+Vals ifElse(Val condition, const Vals& captures, Graph then, Graph otherwise) {
+  if (condition.dtype() != DType::Bool) fail("a condition must be bool, not {}", nameOf(condition.dtype()));
+  if (then.results.size() != otherwise.results.size()) {
+    fail("one branch has {} outputs and the other {}", then.results.size(), otherwise.results.size());
+  }
+  Exprs shapes;
+  Exprs defines;
+  for (size_t i = 0; i < then.results.size(); ++i) {
+    requireAlike(then.results[i], otherwise.results[i], "the outputs of both branches");
+    for (int axis = 0; axis < then.results[i]->rank(); ++axis) {
+      const Expr dim = then.results[i]->shape()[axis];
+      const bool agree = dim == otherwise.results[i]->shape()[axis];
+      shapes.push_back(agree ? dim : defines.emplace_back(symbolLike("branch_size", dim)));
+    }
+  }
+  Vals inputs = captures;
+  inputs.insert(inputs.begin(), reshape(condition, {}));
+  std::vector<Graph> regions;
+  regions.push_back(std::move(then));
+  regions.push_back(std::move(otherwise));
+  GraphBuilder& g = condition.builder();
+  return outputsOf(g,
+                   g.addNode("if", inputs, {{"shapes", shapes}, {"defines", defines}}, std::move(regions)));
+}
+
+Vals loop(GraphBuilder& g, Expr iteration, Expr limit, bool conditional, const Vals& carried,
+          const Vals& captures, Graph body) {
+  Exprs shapes;
+  Exprs defines = {iteration};
+  for (size_t i = 0; i < carried.size(); ++i) {
+    const Value* param = body.params[i].get();
+    requireAlike(carried[i].value(), param, "a loop's initial and carried values");
+    requireAlike(param, body.results[i], "a loop's carried values before and after a trip");
+    for (int axis = 0; axis < param->rank(); ++axis) {
+      const Expr dim = shapes.emplace_back(param->shape()[axis]);
+      const Expr next = body.results[i]->shape()[axis];
+      if (dim != carried[i].dim(axis)) {
+        defines.push_back(dim);
+      } else {
+        GraphBuilder(body).require(kiln::eq(dim, next),
+                                   "a value carried by a loop changed size from {} to {}", {dim, next});
+      }
+    }
+  }
+  Exprs inner = defines;
+  collectDefinedSymbols(body, inner);
+  for (size_t i = carried.size(); i < body.results.size(); ++i) {
+    shapes.push_back(conditional ? iteration : kiln::max(limit, 0));
+    for (const Expr dim : body.results[i]->shape()) {
+      const bool varies = std::ranges::any_of(inner, [&](Expr symbol) { return dependsOn(dim, symbol); });
+      shapes.push_back(varies ? defines.emplace_back(symbolLike("stacked_size", dim)) : dim);
+    }
+  }
+  Vals inputs = carried;
+  inputs.insert(inputs.end(), captures.begin(), captures.end());
+  std::vector<Graph> regions;
+  regions.push_back(std::move(body));
+  Attrs attrs = {{"iteration", iteration},
+                 {"limit", limit},
+                 {"carried", std::ssize(carried)},
+                 {"conditional", int64_t{conditional}},
+                 {"shapes", shapes},
+                 {"defines", defines}};
+  return outputsOf(g, g.addNode("loop", inputs, std::move(attrs), std::move(regions)));
+}
+
+}  // namespace ops
+}  // namespace kiln

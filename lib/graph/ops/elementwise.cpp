@@ -1,0 +1,183 @@
+#include <algorithm>
+
+#include "lib/graph/ops/families.h"
+#include "lib/ir/conversion.h"
+
+namespace kiln {
+namespace {
+
+constexpr Op kOps[] = {Op::Add, Op::Sub, Op::Mul,    Op::Div,  Op::Mod,   Op::Min,  Op::Max,   Op::Neg,
+                       Op::Abs, Op::Eq,  Op::Lt,     Op::Le,   Op::Not,   Op::And,  Op::Or,    Op::Xor,
+                       Op::Shl, Op::Shr, Op::Select, Op::Sqrt, Op::Floor, Op::Ceil, Op::Round, Op::Exp,
+                       Op::Log, Op::Sin, Op::Cos,    Op::Atan, Op::Tanh,  Op::Erf,  Op::Pow};
+
+bool accepts(Op op, DType dtype) {
+  if (op == Op::Select || op == Op::Eq) return true;
+  if (op >= Op::Sqrt) return isFloat(dtype);
+  if (op == Op::Shl || op == Op::Shr) return isInteger(dtype);
+  if (op >= Op::Not) return !isFloat(dtype);
+  return dtype != DType::Bool || op == Op::Min || op == Op::Max;
+}
+
+Shape commonShape(const Node& node) {
+  Shape shape;
+  for (const Value* input : node.inputs) {
+    if (input->rank() > std::ssize(shape)) shape.insert(shape.begin(), input->rank() - shape.size(), 1);
+    auto dim = shape.end() - input->rank();
+    for (const Expr own : input->shape()) {
+      if (*dim == 1) *dim = own;
+      if (own != 1 && own != *dim) bug("{} of sizes {} and {}", node.op->name, toString(own), toString(*dim));
+      ++dim;
+    }
+  }
+  return shape;
+}
+
+// Division traps on a zero divisor and on the lowest value over -1, so neither reaches it.
+Expr divideIntegers(Op op, Expr a, Expr b) {
+  const Expr byZero = eq(b, 0);
+  const Expr byMinusOne = isSignedInt(a->dtype) ? eq(b, -1) : Expr(false);
+  const Expr result = apply(op, {a, select(byZero || byMinusOne, 1, b)});
+  return op == Op::Mod ? result : select(byZero, 0, select(byMinusOne, -result, result));
+}
+
+Expr shift(Op op, Expr a, Expr count) {
+  const int width = bitsOf(a->dtype);
+  const Expr emptied = op == Op::Shr && isSignedInt(a->dtype) ? a >> (width - 1) : constant(a->dtype, 0);
+  return select(eq(count & -width, 0), apply(op, {a, count & (width - 1)}), emptied);
+}
+
+Expr compute(Op op, const Exprs& x) {
+  switch (op) {
+    case Op::Min: return combine(Reducer::Min, x[0], x[1]);
+    case Op::Max: return combine(Reducer::Max, x[0], x[1]);
+    case Op::Div:
+    case Op::Mod:
+      return isFloat(x[0]->dtype) ? apply(op == Op::Mod ? Op::Fmod : op, x) : divideIntegers(op, x[0], x[1]);
+    case Op::Shl:
+    case Op::Shr: return shift(op, x[0], x[1]);
+    case Op::Abs: return isUnsignedInt(x[0]->dtype) ? x[0] : apply(op, x);
+    default: return apply(op, x);
+  }
+}
+
+OpDef define(Op op) {
+  return {
+      .name = nameOf(op),
+      .pattern = Pattern::Elementwise,
+      .infer = [op](const Node& node) -> Types {
+        const bool compares = op == Op::Eq || op == Op::Lt || op == Op::Le;
+        return {{compares ? DType::Bool : node.inputs.back()->dtype(), commonShape(node)}};
+      },
+      .element =
+          [op](const Node& node, Operands& in, const Exprs& index) {
+            Exprs operands;
+            for (int i = 0; i < std::ssize(node.inputs); ++i) {
+              operands.push_back(in.load(i, broadcastIndex(index, node.inputs[i]->shape())));
+            }
+            const DType dtype = node.output()->dtype();
+            const Expr result = compute(op, operands);
+            return isInteger(dtype) ? convert(result, dtype) : result;
+          },
+  };
+}
+
+Types inferConverted(const Node& node) { return {{node.get<DType>("to"), node.inputs[0]->shape()}}; }
+
+Expr castElement(const Node& node, Operands& in, const Exprs& index) {
+  return convert(in.load(0, index), node.get<DType>("to"), node.flag("saturate"));
+}
+
+Expr bitcastElement(const Node& node, Operands& in, const Exprs& index) {
+  const DType to = node.get<DType>("to");
+  const Expr stored = toStorage(in.load(0, index), node.inputs[0]->dtype());
+  return fromStorage(bitcast(storageType(to), stored), to);
+}
+
+Expr copyElement(const Node&, Operands& in, const Exprs& index) { return in.load(0, index); }
+
+Val materialize(const ops::Operand& operand, Val like) {
+  return operand.val.defined() ? operand.val : like.builder().scalar(like.dtype(), operand.number);
+}
+
+}  // namespace
+
+OpDefs elementwiseOps() {
+  OpDefs defs = {
+      {"cast", Pattern::Elementwise, inferConverted, castElement},
+      {"bitcast", Pattern::Elementwise, inferConverted, bitcastElement},
+      {"copy", Pattern::Elementwise, inferLikeInput, copyElement},
+  };
+  std::ranges::transform(kOps, std::back_inserter(defs), define);
+  return defs;
+}
+
+namespace ops {
+
+Shape broadcastShapes(GraphBuilder& g, const Shape& a, const Shape& b) {
+  if (a.size() < b.size()) return broadcastShapes(g, b, a);
+  Shape shape = a;
+  auto dim = shape.end() - std::ssize(b);
+  for (const Expr y : b) {
+    const Expr x = *dim;
+    const Expr agree = kiln::eq(x, y) || kiln::eq(x, 1) || kiln::eq(y, 1);
+    if (agree == false) fail("shapes {} and {} do not broadcast", toString(a), toString(b));
+    g.require(agree, "sizes {} and {} do not broadcast", {x, y});
+    const bool yDecides = kiln::eq(y, 1) == false && kiln::eq(x, 1) != false;
+    *dim++ = y == 1 ? x : yDecides ? y : kiln::select(kiln::eq(x, 1), y, x);
+  }
+  return shape;
+}
+
+Val elementwise(Op op, Vals operands) {
+  GraphBuilder& g = operands[0].builder();
+  const bool selects = op == Op::Select;
+  if (selects && operands[0].dtype() != DType::Bool)
+    fail("a condition must be bool, not {}", nameOf(operands[0].dtype()));
+  requireSameDType({operands.begin() + (selects ? 1 : 0), operands.end()});
+  if (!accepts(op, operands.back().dtype()))
+    fail("{} is not defined on {}", nameOf(op), nameOf(operands.back().dtype()));
+
+  Shape shape;
+  for (const Val& operand : operands) shape = broadcastShapes(g, shape, operand.shape());
+  for (Val& operand : operands) {
+    // Nodes broadcast only a static 1. A size that may turn out to be 1 needs an explicit broadcast.
+    Shape wanted(shape.end() - operand.rank(), shape.end());
+    for (int axis = 0; axis < operand.rank(); ++axis) {
+      if (operand.dim(axis) == 1) wanted[axis] = 1;
+    }
+    operand = broadcast(operand, wanted);
+  }
+  return g.add(nameOf(op), operands);
+}
+
+Val binary(Op op, Operand a, Operand b) {
+  const Val like = a.val.defined() ? a.val : b.val;
+  return elementwise(op, {materialize(a, like), materialize(b, like)});
+}
+
+Val select(Val condition, Operand ifTrue, Operand ifFalse) {
+  const Val like = ifTrue.val.defined() ? ifTrue.val : ifFalse.val;
+  KILN_CHECK(like.defined());
+  return elementwise(Op::Select, {condition, materialize(ifTrue, like), materialize(ifFalse, like)});
+}
+
+Val cast(Val x, DType to, bool saturate) {
+  if (x.dtype() == to) return x;
+  return x.builder().add("cast", {x}, {{"to", to}, {"saturate", int64_t{saturate}}});
+}
+
+Val bitcast(Val x, DType to) {
+  if (bitsOf(x.dtype()) != bitsOf(to))
+    fail("cannot reinterpret {} as {}: their widths differ", nameOf(x.dtype()), nameOf(to));
+  return x.dtype() == to ? x : x.builder().add("bitcast", {x}, {{"to", to}});
+}
+
+Val copy(Val x, Ints order) {
+  const Val result = x.builder().add("copy", {x});
+  result->type.layout = Layout::ordered(std::move(order));
+  return result;
+}
+
+}  // namespace ops
+}  // namespace kiln

@@ -1,0 +1,31 @@
+// The definitions of the core ops, one file for each family.
+#pragma once
+
+#include "lib/graph/ops.h"
+#include "lib/support/error.h"
+
+namespace kiln {
+
+using OpDefs = std::vector<OpDef>;
+using Types = std::vector<TensorType>;
+
+OpDefs elementwiseOps();
+OpDefs movementOps();
+OpDefs indexingOps();
+OpDefs rowOps();
+OpDefs sequentialOps();
+OpDefs contractionOps();
+OpDefs packedOps();
+OpDefs controlOps();
+
+/// The type rule of an op whose output has input 0's dtype and the "shape" attribute's shape.
+inline Types inferFromShapeAttr(const Node& node) {
+  return {{node.inputs[0]->dtype(), node.get<Exprs>("shape")}};
+}
+/// The type rule of an op whose output is like input 0.
+inline Types inferLikeInput(const Node& node) { return {{node.inputs[0]->dtype(), node.inputs[0]->shape()}}; }
+
+void requireSameDType(const Vals& operands);
+int lanesOf(const Exprs& index);
+
+}  // namespace kiln

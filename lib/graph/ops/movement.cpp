@@ -1,0 +1,188 @@
+// Ops that make or rearrange elements without looking at their values.
+#include <algorithm>
+
+#include "lib/graph/ops/families.h"
+#include "lib/support/text.h"
+
+namespace kiln {
+namespace {
+
+Types inferConstant(const Node& node) {
+  const auto& value = node.get<Tensor>("value");
+  return {{value.dtype(), toShape(value.shape())}};
+}
+
+Types inferSizes(const Node& node) { return {{DType::I64, node.get<Exprs>("shape")}}; }
+
+Expr dimsElement(const Node& node, Operands&, const Exprs& index) {
+  const auto& values = node.get<Exprs>("values");
+  const Expr position = flatten(index, node.output()->shape());
+  Expr value = values[0];
+  for (size_t i = 1; i < values.size(); ++i) value = select(eq(position, i), values[i], value);
+  return cast(DType::I64, value);
+}
+
+Expr iotaElement(const Node& node, Operands&, const Exprs& index) {
+  return cast(DType::I64, index[node.integer("axis")]);
+}
+
+Expr reshapeElement(const Node& node, Operands& in, const Exprs& index) {
+  return in.load(0, reshapeIndex(index, node.output()->shape(), node.inputs[0]->shape()));
+}
+
+Types inferTranspose(const Node& node) {
+  return {{node.inputs[0]->dtype(), permuted(node.inputs[0]->shape(), node.get<Ints>("perm"))}};
+}
+
+Expr transposeElement(const Node& node, Operands& in, const Exprs& index) {
+  return in.load(0, permuted(index, inversePermutation(node.get<Ints>("perm"))));
+}
+
+Expr sliceElement(const Node& node, Operands& in, const Exprs& index) {
+  Exprs source = node.get<Exprs>("starts");
+  for (size_t axis = 0; axis < index.size(); ++axis)
+    source[axis] = source[axis] + index[axis] * node.get<Exprs>("steps")[axis];
+  return in.load(0, source);
+}
+
+Expr broadcastElement(const Node& node, Operands& in, const Exprs& index) {
+  const Shape& own = node.inputs[0]->shape();
+  const auto full = node.output()->shape().end() - std::ssize(own);
+  Exprs source = broadcastIndex(index, own);
+  for (int axis = 0; axis < std::ssize(own); ++axis) {
+    if (own[axis] != full[axis]) source[axis] = select(eq(own[axis], 1), 0, source[axis]);
+  }
+  return in.load(0, source);
+}
+
+Expr padElement(const Node& node, Operands& in, const Exprs& index) {
+  Exprs source;
+  Expr inside = true;
+  for (size_t axis = 0; axis < index.size(); ++axis) {
+    const Expr before = node.get<Exprs>("before")[axis];
+    const Expr extent = node.inputs[0]->shape()[axis];
+    source.push_back(index[axis] - before);
+    if (before != 0 || extent != node.output()->shape()[axis])
+      inside = inside && source[axis] >= 0 && source[axis] < extent;
+  }
+  const Expr fill = in.load(1, Exprs(node.inputs[1]->rank(), 0));
+  return select(inside, in.load(0, source, inside), fill);
+}
+
+Types inferConcat(const Node& node) {
+  const int64_t axis = node.integer("axis");
+  Shape shape = node.inputs[0]->shape();
+  shape[axis] = 0;
+  for (const Value* part : node.inputs) shape[axis] = shape[axis] + part->shape()[axis];
+  return {{node.inputs[0]->dtype(), shape}};
+}
+
+Expr concatElement(const Node& node, Operands& in, const Exprs& index) {
+  const int64_t axis = node.integer("axis");
+  Exprs source = index;
+  Expr value;
+  for (int part = 0; part < std::ssize(node.inputs); ++part) {
+    const Expr extent = node.inputs[part]->shape()[axis];
+    const Expr inside = source[axis] >= 0 && source[axis] < extent;
+    const Expr loaded = in.load(part, source, inside);
+    value = part == 0 ? loaded : select(inside, loaded, value);
+    source[axis] = source[axis] - extent;
+  }
+  return value;
+}
+
+}  // namespace
+
+OpDefs movementOps() {
+  return {
+      {"constant", Pattern::Constant, inferConstant},
+      {"dims", Pattern::View, inferSizes, dimsElement},
+      {"iota", Pattern::View, inferSizes, iotaElement},
+      {"reshape", Pattern::View, inferFromShapeAttr, reshapeElement},
+      {"transpose", Pattern::View, inferTranspose, transposeElement},
+      {"slice", Pattern::View, inferFromShapeAttr, sliceElement},
+      {"broadcast", Pattern::View, inferFromShapeAttr, broadcastElement},
+      {"pad", Pattern::Movement, inferFromShapeAttr, padElement},
+      {"concat", Pattern::Movement, inferConcat, concatElement},
+  };
+}
+
+namespace ops {
+
+Val reshape(Val x, Shape shape) {
+  if (shape == x.shape()) return x;
+  const Expr fits = kiln::eq(product(x.shape()), product(shape));
+  if (fits == false) fail("cannot reshape {} to {}", toString(x.shape()), toString(shape));
+  x.builder().require(fits, "cannot reshape {} elements to {}", {product(x.shape()), product(shape)});
+  return x.builder().add("reshape", {x}, {{"shape", std::move(shape)}});
+}
+
+Val transpose(Val x, Ints perm) {
+  if (!std::ranges::is_permutation(perm, firstAxes(x.rank()))) {
+    fail("[{}] is not a permutation of the {} axes", join(perm, ", "), x.rank());
+  }
+  return std::ranges::is_sorted(perm) ? x : x.builder().add("transpose", {x}, {{"perm", std::move(perm)}});
+}
+
+Val slice(Val x, Exprs starts, Exprs steps, Shape shape) {
+  if (shape == x.shape() && starts == Exprs(x.rank(), 0) && steps == Exprs(x.rank(), 1)) return x;
+  return x.builder().add(
+      "slice", {x},
+      {{"starts", std::move(starts)}, {"steps", std::move(steps)}, {"shape", std::move(shape)}});
+}
+
+Val sliceAxis(Val x, int64_t axis, Expr start, Expr size) {
+  Exprs starts(x.rank(), 0);
+  Shape shape = x.shape();
+  starts[axis] = start;
+  shape[axis] = size;
+  return slice(x, starts, Exprs(x.rank(), 1), shape);
+}
+
+Val broadcast(Val x, Shape shape) {
+  if (shape == x.shape()) return x;
+  if (x.rank() > std::ssize(shape)) fail("cannot broadcast {} to {}", toString(x.shape()), toString(shape));
+  auto full = shape.end() - x.rank();
+  for (const Expr own : x.shape()) {
+    x.builder().require(kiln::eq(own, *full) || kiln::eq(own, 1), "cannot broadcast size {} to {}",
+                        {own, *full});
+    ++full;
+  }
+  return x.builder().add("broadcast", {x}, {{"shape", std::move(shape)}});
+}
+
+Val pad(Val x, Val fill, Exprs before, const Exprs& after) {
+  requireSameDType({x, fill});
+  Shape shape;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    shape.push_back(before[axis] + x.dim(axis) + after[axis]);
+    x.builder().require(shape[axis] >= 0, "padding leaves an axis with size {}", {shape[axis]});
+  }
+  if (shape == x.shape() && before == Exprs(x.rank(), 0)) return x;
+  return x.builder().add("pad", {x, reshape(fill, {})},
+                         {{"before", std::move(before)}, {"shape", std::move(shape)}});
+}
+
+Val concat(const Vals& parts, int64_t axis) {
+  requireSameDType(parts);
+  const Val first = parts[0];
+  Vals kept;
+  for (const Val& part : parts) {
+    if (part.rank() != first.rank())
+      fail("cannot join {} and {}: their ranks differ", toString(first.shape()), toString(part.shape()));
+    Shape shape = first.shape();
+    shape[axis] = part.dim(axis);
+    for (int other = 0; other < first.rank(); ++other) {
+      first.builder().require(kiln::eq(shape[other], part.dim(other)),
+                              "cannot join tensors of sizes {} and {} on axis {}",
+                              {shape[other], part.dim(other), other});
+    }
+    if (part.dim(axis) == 0) continue;
+    kept.push_back(slice(part, Exprs(first.rank(), 0), Exprs(first.rank(), 1), shape));
+  }
+  if (kept.size() <= 1) return kept.empty() ? first : kept[0];
+  return first.builder().add("concat", kept, {{"axis", axis}});
+}
+
+}  // namespace ops
+}  // namespace kiln

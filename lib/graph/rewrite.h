@@ -1,0 +1,25 @@
+// The one way in which passes change a graph: a single sweep that may replace each node.
+#pragma once
+
+#include <functional>
+
+#include "lib/graph/builder.h"
+
+namespace kiln {
+
+/// Returns values that replace the node's outputs, or none to keep the node. Nodes that it adds go before the
+/// node and are not visited. It sees the node's inputs as already rewritten, and may change the node in
+/// place.
+using Rule = std::function<Vals(GraphBuilder&, Node&)>;
+
+/// Applies `rule` to each node in order, in the regions of control flow too, and drops what is left unused.
+/// Takes linear time. Returns whether any node was replaced.
+bool rewrite(Graph& graph, const Rule& rule);
+
+/// Points one of a node's inputs at another value, from within a rule.
+void setInput(Node& node, int input, Value* value);
+
+/// Calls `visit` on the graph and on each region of control flow within it, inner ones first.
+void forEachGraph(Graph& graph, const std::function<void(Graph&)>& visit);
+
+}  // namespace kiln

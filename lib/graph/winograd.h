@@ -1,0 +1,30 @@
+// The matrices of Winograd's minimal filtering algorithm F(m, r), for one axis.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace kiln {
+
+using Matrix = std::vector<std::vector<double>>;
+
+/// m outputs of an r-tap correlation are  output * ((weight * taps) . (input * samples)),  from m + r - 1
+/// samples.
+struct WinogradMatrices {
+  Matrix input;   ///< points x points
+  Matrix weight;  ///< points x r
+  Matrix output;  ///< m x points
+
+  int points() const { return static_cast<int>(input.size()); }
+};
+
+constexpr int kMostWinogradPoints = 8;
+
+/// Derived by Cook-Toom in exact rationals. Needs tile + taps - 1 <= kMostWinogradPoints.
+const WinogradMatrices& winogradMatrices(int64_t tile, int64_t taps);
+
+/// By how much F(tile, taps) magnifies rounding error, against summing the products directly. The factors of
+/// several axes multiply.
+double winogradErrorGrowth(int64_t tile, int64_t taps);
+
+}  // namespace kiln
