@@ -1,0 +1,158 @@
+#include "lib/runtime/context.h"
+
+#include "lib/runtime/cpu_features.h"
+
+namespace kiln::runtime {
+namespace {
+
+using format::Place;
+
+bool checkProcessor(Error& error) {
+  for (const format::Text feature : view(payload().cpuFeatures)) {
+    if (cpuHas(textOf(feature))) continue;
+    return error.fail(KILN_UNAVAILABLE,
+                      "this CPU lacks {}, which the module needs; compile it with another --arch",
+                      textOf(feature));
+  }
+  return true;
+}
+
+bool allocateTables(Context& context) {
+  const format::Header& plan = payload();
+  int64_t outputDims = 0;
+  for (const format::Port& port : view(plan.outputs)) outputDims += port.dims.count;
+  if (!context.frame.allocate(plan.frame.count) || !context.regions.allocate(plan.storages.count) ||
+      !context.slots.allocate(plan.slotCount) || !context.inputs.allocate(plan.inputs.count) ||
+      !context.outputs.allocate(plan.outputs.count) || !context.outputShapes.allocate(outputDims) ||
+      !context.faults.allocate(plan.faults.count) || !context.bufferArguments.allocate(plan.mostArguments) ||
+      !context.scalarArguments.allocate(plan.mostArguments)) {
+    return context.error.outOfMemory();
+  }
+  int64_t* shape = context.outputShapes.items;
+  for (int64_t i = 0; i < plan.outputs.count; ++i) {
+    context.outputs[i].shape = shape;
+    shape += view(plan.outputs)[i].dims.count;
+  }
+  memcpy(context.frame.items, view(plan.frame).items, plan.frame.count * sizeof(int64_t));
+  return true;
+}
+
+void placeFixedStorages(Context& context) {
+  for (int64_t i = 0; i < context.regions.count; ++i) {
+    const format::Storage& storage = view(payload().storages)[i];
+    if (storage.place != Place::Weights && storage.place != Place::Arena) continue;
+    const Memory base = storage.place == Place::Weights ? context.device->weights() : context.arena.memory;
+    context.regions[i] = {base + storage.where, storage.bytes};
+  }
+}
+
+/// An observer must not reach memory that the last run has given back.
+void forgetReservations(Context& context) {
+  for (int64_t i = 0; i < context.regions.count; ++i) {
+    const Place place = view(payload().storages)[i].place;
+    if (place == Place::Slot || place == Place::Output) context.regions[i] = {};
+  }
+}
+
+template <typename Visit>
+void forEachAllocation(const Context& context, Visit visit) {
+  visit(context.arena);
+  for (const Allocation& slot : context.slots) visit(slot);
+  for (const PortState& port : context.inputs) visit(port.own);
+  for (const PortState& port : context.outputs) visit(port.own);
+}
+
+bool anyOnHost(const DLTensor* tensors, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (isOnHost(tensors[i])) return true;
+  }
+  return false;
+}
+
+Memory faultWords(const Context& context) { return context.arena.memory + payload().faultsOffset; }
+
+}  // namespace
+
+Context::~Context() {
+  if (arena.capacity > 0 && device->enter()) {
+    forEachAllocation(*this, [&](const Allocation& allocation) {
+      if (allocation.capacity > 0) device->release(allocation.memory, allocation.capacity);
+    });
+    device->leave();
+  }
+  for (const PortState& port : outputs) unmapMemory(port.hostView, port.hostViewCapacity);
+  if (device != nullptr) device->close();
+}
+
+bool Context::open(const KilnOptions& options) {
+  if (!checkProcessor(error) || !allocateTables(*this)) return false;
+  if ((device = createDevice(error)) == nullptr) return error.outOfMemory();
+  if (!device->open(options) || !device->enter()) return false;
+  frame[0] = device->threads();
+  isOpen = grow(arena, payload().arenaBytes);
+  placeFixedStorages(*this);
+  device->leave();
+  return isOpen;
+}
+
+bool Context::run(const DLTensor* inputTensors, DLTensor* outputTensors, const KilnRunOptions& options) {
+  if (!setShapes(*this, inputTensors) || !device->enter()) return false;
+  forgetReservations(*this);
+  if (options.timings != nullptr) memset(options.timings, 0, payload().operationCount * sizeof(KilnTiming));
+  const bool ran = bindTensors(*this, inputTensors, outputTensors) &&
+                   (faults.count == 0 || device->clear(faultWords(*this), faults.count * sizeof(int32_t))) &&
+                   interpret(*this, payload().runProgram, options) && checkFaults() &&
+                   deliverOutputs(*this, outputTensors);
+  const bool finished = device->finish(!ran || anyOnHost(inputTensors, inputs.count));
+  device->leave();
+  return ran && finished;
+}
+
+bool Context::grow(Allocation& allocation, int64_t bytes, int64_t keptBytes) {
+  if (allocation.capacity > 0 && bytes <= allocation.capacity) return true;
+  const Allocation old = allocation;
+  if (keptBytes == 0 && old.capacity > 0) {  // Releasing first lowers the peak.
+    device->release(old.memory, old.capacity);
+    allocation = {};
+  }
+  // Headroom keeps a size that creeps up, such as a key-value cache's, from allocating in every run.
+  const int64_t headroom = keptBytes > 0 ? old.capacity : old.capacity / 8;
+  Allocation fresh{.capacity =
+                       roundUp(max<int64_t>(max(bytes, old.capacity + headroom), 1), format::kAlignment)};
+  if (!device->allocate(fresh.capacity, fresh.memory)) return false;
+  allocation = fresh;
+  if (keptBytes == 0) return true;
+  const bool copied = device->copy(fresh.memory, old.memory, keptBytes);
+  device->release(old.memory, old.capacity);
+  return copied;
+}
+
+bool Context::reserve(int32_t storage, int64_t bytes, bool keep) {
+  const format::Storage& declared = view(payload().storages)[storage];
+  Region& region = regions[storage];
+  const bool isOutput = declared.place == Place::Output;
+  if (isOutput && outputs[declared.where].inPlace) {
+    return bytes <= region.bytes || error.fail(KILN_INVALID_DATA, "an output outgrew its shape");
+  }
+  Allocation& allocation = isOutput ? outputs[declared.where].own : slots[declared.where];
+  if (!grow(allocation, bytes, keep ? allocation.capacity : 0)) return false;
+  region = {allocation.memory, bytes};
+  return true;
+}
+
+bool Context::checkFaults() {
+  if (faults.count == 0) return true;
+  if (!device->download(faults.items, faultWords(*this), faults.count * sizeof(int32_t))) return false;
+  for (int64_t i = 0; i < faults.count; ++i) {
+    if (faults[i] != 0) return error.fail(KILN_INVALID_DATA, "{}", textOf(view(payload().faults)[i]));
+  }
+  return true;
+}
+
+int64_t Context::memoryBytes() const {
+  int64_t bytes = device->scratchBytes();
+  forEachAllocation(*this, [&](const Allocation& allocation) { bytes += allocation.capacity; });
+  return bytes;
+}
+
+}  // namespace kiln::runtime

@@ -1,0 +1,93 @@
+// The CPU as a device: kernels are functions in the module, and weights are used where they are mapped.
+#include "lib/runtime/device.h"
+#include "lib/runtime/payload.h"
+#include "lib/runtime/thread_pool.h"
+
+namespace kiln::runtime {
+namespace {
+
+constexpr int kMostThreads = 4096;
+constexpr int64_t kPage = 4096;
+
+void* pointerTo(Memory memory) { return reinterpret_cast<void*>(memory.address()); }
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(Error& error) : error_(error) {}
+  ~CpuDevice() { unmapMemory(pointerTo(scratch_), scratchBytes()); }
+
+  bool open(const KilnOptions& options) override {
+    if (options.threads < 0 || options.threads > kMostThreads) {
+      return error_.refuse("cannot run on {} threads; ask for 1 to {}", options.threads, kMostThreads);
+    }
+    preferHugePages(&payload(), payload().weights.position + payload().weights.count);
+    const int threads = options.threads > 0 ? options.threads : min(usableCores(), kMostThreads);
+    return (pool_.configure(threads) && args_.allocate(payload().mostArguments)) || error_.outOfMemory();
+  }
+  void close() override { destroy(this); }
+
+  bool enter() override {
+    pool_.ensureWorkers();
+    return true;
+  }
+
+  DLDevice identity() const override { return {kDLCPU, 0}; }
+  int threads() const override { return pool_.size(); }
+  int64_t scratchBytes() const override { return scratchStride_ * threads(); }
+  Memory weights() const override { return {addressOf(payload().weights.position)}; }
+
+  bool allocate(int64_t bytes, Memory& memory) override {
+    memory = {reinterpret_cast<uintptr_t>(mapMemory(bytes))};
+    return memory.handle != 0 || error_.fail(KILN_OUT_OF_MEMORY, "cannot allocate {} bytes", bytes);
+  }
+  void release(Memory memory, int64_t bytes) override { unmapMemory(pointerTo(memory), bytes); }
+
+  bool upload(Memory to, const void* from, int64_t bytes) override {
+    memcpy(pointerTo(to), from, bytes);
+    return true;
+  }
+  bool download(void* to, Memory from, int64_t bytes) override {
+    memcpy(to, pointerTo(from), bytes);
+    return true;
+  }
+  bool copy(Memory to, Memory from, int64_t bytes) override { return upload(to, pointerTo(from), bytes); }
+  bool clear(Memory memory, int64_t bytes) override {
+    memset(pointerTo(memory), 0, bytes);
+    return true;
+  }
+
+  bool launch(const KernelCall& call, int64_t* elapsedNs) override {
+    if (call.sharedBytes > scratchStride_ && !growScratch(call.sharedBytes)) return false;
+    int64_t* next = args_.items;
+    for (const Memory buffer : call.buffers) *next++ = static_cast<int64_t>(buffer.address());
+    for (const int64_t scalar : call.scalars) *next++ = scalar;
+    const uintptr_t code = addressOf(view(payload().kernels)[call.kernel].position);
+    const int64_t start = elapsedNs != nullptr ? nanoseconds() : 0;
+    pool_.run({reinterpret_cast<decltype(Job::kernel)>(code), args_.items, call.blocks,
+               static_cast<char*>(pointerTo(scratch_)), scratchStride_});
+    if (elapsedNs != nullptr) *elapsedNs = nanoseconds() - start;
+    return true;
+  }
+  bool finish(bool) override { return true; }
+
+ private:
+  bool growScratch(int64_t bytesPerThread) {
+    release(scratch_, scratchBytes());
+    scratchStride_ = roundUp(bytesPerThread, kPage);
+    if (allocate(scratchBytes(), scratch_)) return true;
+    scratchStride_ = 0;
+    return false;
+  }
+
+  Error& error_;
+  ThreadPool pool_;
+  Array<int64_t> args_;
+  Memory scratch_;
+  int64_t scratchStride_ = 0;
+};
+
+}  // namespace
+
+Device* createDevice(Error& error) { return create<CpuDevice>(error); }
+
+}  // namespace kiln::runtime

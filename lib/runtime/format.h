@@ -1,0 +1,138 @@
+// The payload: a module's last segment, which holds its plan as flat tables, its GPU code and its weights.
+//
+// lib/link writes it and the runtime walks it. Positions count bytes from the payload's start, so it needs no
+// relocation. A "cell" is an index into the frame, the array of int64 in which all scalars live.
+#pragma once
+
+#include <stdint.h>
+
+#include "kiln/module.h"
+
+namespace kiln::format {
+
+constexpr uint64_t kMagic = 0x0a444f4d4e4c494b;  // "KILNMOD\n"
+constexpr int64_t kVersion = 1;
+constexpr int64_t kAlignment = 256;
+
+template <typename T>
+struct Table {
+  int64_t position = 0;
+  int64_t count = 0;
+};
+/// Followed by a zero, which `count` leaves out.
+using Text = Table<char>;
+
+enum class Opcode : int32_t {
+  // frame[a] = frame[b] op frame[c]
+  Add,
+  Sub,
+  Mul,
+  Div,
+  Mod,
+  Min,
+  Max,
+  Eq,
+  Lt,
+  Le,
+  And,
+  Or,
+  Select,        ///< frame[a] = frame[b] ? frame[c] : frame[d]
+  Move,          ///< frame[a] = frame[b]
+  Jump,          ///< To instruction a.
+  JumpUnless,    ///< To instruction a, unless frame[b].
+  Guard,         ///< guards[a] fails unless frame[b].
+  Reserve,       ///< frame[b] bytes for storage a; keeps the contents if c.
+  Launch,        ///< launches[a]
+  Copy,          ///< frame[c] bytes to addresses[a] from addresses[b].
+  Read,          ///< frame[a] = the c bytes at addresses[b].
+  EndOperation,  ///< Operation a has its results.
+};
+
+struct Instruction {
+  Opcode opcode;
+  int32_t a = 0, b = 0, c = 0, d = 0;
+};
+
+struct Address {
+  int32_t storage;
+  int32_t offsetCell;
+};
+
+struct Guard {
+  Text message;
+  Table<int32_t> valueCells;
+};
+
+struct Launch {
+  Table<Address> buffers;
+  Table<int32_t> scalarCells;
+  int32_t kernel, operation, blocksCell, sharedBytesCell;
+};
+
+enum class Place : int64_t { Input, Output, Weights, Arena, Slot };
+
+struct Storage {
+  Place place;
+  int64_t where;  ///< The number of the port or the slot, or an offset into the weights or the arena.
+  int64_t bytes;  ///< In the weights or the arena.
+};
+
+struct Dim {
+  Text name;
+  int64_t min, typical, max;
+  int32_t cell;
+  int32_t dependsOnData;
+};
+
+struct Port {
+  Text name;
+  Table<int64_t> shape;
+  Table<Dim> dims;
+  DLDataType dtype;
+  int32_t storage;
+  int64_t dependsOnData;
+};
+
+struct Kernel {
+  Text name;
+  int64_t position;  ///< CPU: of its code, which lies before the payload.
+  int64_t threadsPerBlock;
+};
+
+enum class ImageFormat : int32_t { Cubin, Ptx, OpenClSource };
+
+struct Image {
+  Text bytes;
+  Table<int32_t> kernels;
+  ImageFormat format;
+  int32_t architecture;
+};
+
+struct Header {
+  // Readers of any later version find these three where they are.
+  uint64_t magic = kMagic;
+  int64_t version = kVersion;
+  Text metadata;
+
+  Table<Text> cpuFeatures;
+  Table<Port> inputs, outputs;
+  Table<Storage> storages;
+  Table<Kernel> kernels;
+  Table<Image> images;
+  Table<char> weights;
+
+  Table<int64_t> frame;  ///< Its first contents. Cell 0 is the number of threads.
+  /// Given the inputs' dims, checks what can be checked and works out the outputs' dims.
+  Table<Instruction> shapeProgram;
+  Table<Instruction> runProgram;
+  Table<Guard> guards;
+  Table<Launch> launches;
+  Table<Address> addresses;
+  Table<Text> faults;
+  int64_t faultsOffset = 0;  ///< In the arena.
+
+  int64_t arenaBytes = 0, slotCount = 0, operationCount = 0;
+  int64_t mostArguments = 0;  ///< Of any launch.
+};
+
+}  // namespace kiln::format

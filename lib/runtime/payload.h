@@ -1,0 +1,21 @@
+// The runtime's view of the payload of the module that it is linked into.
+#pragma once
+
+#include "lib/runtime/format.h"
+#include "lib/runtime/system.h"
+
+extern "C" __attribute__((visibility("hidden"))) const kiln::format::Header kiln_payload;
+
+namespace kiln::runtime {
+
+inline const format::Header& payload() { return kiln_payload; }
+inline uintptr_t addressOf(int64_t position) { return reinterpret_cast<uintptr_t>(&kiln_payload) + position; }
+
+template <typename T>
+Span<const T> view(format::Table<T> table) {
+  return {reinterpret_cast<const T*>(addressOf(table.position)), table.count};
+}
+
+inline const char* textOf(format::Text text) { return view(text).items; }
+
+}  // namespace kiln::runtime

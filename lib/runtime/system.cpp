@@ -1,0 +1,112 @@
+#include "lib/runtime/system.h"
+
+// Never called, but the vtable of an abstract class names it.
+extern "C" void __cxa_pure_virtual() {}
+
+namespace kiln::runtime {
+namespace {
+
+#ifdef __x86_64__
+enum : long { kRead = 0, kClose = 3, kMmap = 9, kMunmap = 11, kSigprocmask = 14, kMadvise = 28 };
+enum : long { kGetpid = 39, kFutex = 202, kGetAffinity = 204, kOpenat = 257 };
+#else
+enum : long { kRead = 63, kClose = 57, kMmap = 222, kMunmap = 215, kSigprocmask = 135, kMadvise = 233 };
+enum : long { kGetpid = 172, kFutex = 98, kGetAffinity = 123, kOpenat = 56 };
+#endif
+
+constexpr long kCurrentFolder = -100;
+constexpr long kCloseOnExec = 02000000;
+constexpr int64_t kHugePage = 2 << 20;
+constexpr int64_t kLargestPage = 64 << 10;
+
+bool suitsHugePages(int64_t bytes) { return bytes >= kHugePage / 2; }
+int64_t mappedSize(int64_t bytes) { return roundUp(bytes, suitsHugePages(bytes) ? kHugePage : kLargestPage); }
+
+int64_t parseNumber(const char*& text) {
+  int64_t number = 0;
+  while (*text >= '0' && *text <= '9') number = number * 10 + (*text++ - '0');
+  return number;
+}
+
+/// The cores that the cgroup may keep busy, or 0 for any number.
+int64_t coreQuota() {
+  char line[40] = {};  // "150000 100000", or "max 100000".
+  readFile("/sys/fs/cgroup/cpu.max", line, sizeof(line) - 2);
+  const char* text = line;
+  const int64_t quota = parseNumber(text);
+  const int64_t period = parseNumber(++text);
+  return period > 0 ? (quota + period - 1) / period : 0;
+}
+
+}  // namespace
+
+void* mapMemory(int64_t bytes) {
+  constexpr long kReadWrite = 3, kPrivateAnonymous = 0x22;
+  const int64_t size = mappedSize(bytes);
+  const int64_t slack = suitsHugePages(bytes) ? kHugePage : 0;
+  const long first = syscall(kMmap, 0L, size + slack, kReadWrite, kPrivateAnonymous, -1L, 0L);
+  if (first == -1) return nullptr;
+  if (slack == 0) return reinterpret_cast<void*>(first);
+  const long start = roundUp(first, kHugePage);
+  if (start > first) syscall(kMunmap, first, start - first);
+  syscall(kMunmap, start + size, first + slack - start);
+  preferHugePages(reinterpret_cast<void*>(start), size);
+  return reinterpret_cast<void*>(start);
+}
+
+void unmapMemory(void* memory, int64_t bytes) {
+  if (memory != nullptr) syscall(kMunmap, memory, mappedSize(bytes));
+}
+
+void preferHugePages(const void* memory, int64_t bytes) {
+  constexpr long kAdviseHugePages = 14;
+  if (bytes >= kHugePage) syscall(kMadvise, memory, bytes, kAdviseHugePages);
+}
+
+int64_t nanoseconds() {
+  constexpr int kMonotonic = 1;
+  int64_t time[2];
+  clock_gettime(kMonotonic, &time);
+  return time[0] * 1'000'000'000 + time[1];
+}
+
+int processId() { return static_cast<int>(syscall(kGetpid)); }
+
+int usableCores() {
+  uint64_t mask[128] = {};
+  syscall(kGetAffinity, 0L, sizeof(mask), mask);
+  int64_t cores = 0;
+  for (const uint64_t word : mask) cores += __builtin_popcountll(word);
+  if (const int64_t quota = coreQuota(); quota > 0) cores = min(cores, quota);
+  return static_cast<int>(max<int64_t>(cores, 1));
+}
+
+void futexWait(uint32_t* word, uint32_t whileValue) {
+  constexpr long kWaitPrivate = 128;
+  syscall(kFutex, word, kWaitPrivate, static_cast<long>(whileValue), 0L);
+}
+
+void futexWakeAll(uint32_t* word) {
+  constexpr long kWakePrivate = 129;
+  syscall(kFutex, word, kWakePrivate, long{INT32_MAX});
+}
+
+bool startThread(uintptr_t& thread, void* (*body)(void*), void* argument) {
+  constexpr long kSetMask = 2;
+  const uint64_t all = ~uint64_t{0};
+  uint64_t previous = 0;
+  syscall(kSigprocmask, kSetMask, &all, &previous, sizeof(all));
+  const bool started = pthread_create(&thread, nullptr, body, argument) == 0;
+  syscall(kSigprocmask, kSetMask, &previous, 0L, sizeof(all));
+  return started;
+}
+
+int64_t readFile(const char* path, void* to, int64_t capacity) {
+  const long file = syscall(kOpenat, kCurrentFolder, path, kCloseOnExec);
+  if (file < 0) return -1;
+  const int64_t bytes = syscall(kRead, file, to, capacity);
+  syscall(kClose, file);
+  return bytes;
+}
+
+}  // namespace kiln::runtime
