@@ -1,0 +1,29 @@
+// A linked library, whose placeholder segment is moved to the end of the file and grown to hold the payload.
+// Weights thus go from the plan's tensors straight to the disk, and no linker limit applies to them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+
+namespace kiln {
+
+/// Where each function lies in memory, in bytes from the payload's start.
+using FunctionPositions = std::unordered_map<std::string, int64_t>;
+
+class Library {
+ public:
+  static constexpr int64_t kHugePage = 2 << 20;
+
+  explicit Library(std::string bytes) : bytes_(std::move(bytes)) {}
+
+  const std::string& bytes() const { return bytes_; }
+  FunctionPositions functionPositions();
+  /// Returns the offset in the file at which the payload must follow.
+  int64_t makeRoomForPayload(int64_t payloadBytes);
+
+ private:
+  std::string bytes_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,80 @@
+#include "lib/link/metadata.h"
+
+#include <nlohmann/json.hpp>
+
+#include "lib/link/ports.h"
+#include "lib/runtime/format.h"
+
+namespace kiln {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json describePorts(const std::vector<Port>& ports, const ShapeKnowledge& shapes) {
+  Json all = Json::array();
+  for (const Port& port : ports) {
+    Json shape = Json::array();
+    for (const Expr dim : port.shape) {
+      const auto [name, min, typical, max] = describeDim(dim);
+      shape.push_back(name.empty() ? Json(min)
+                                   : Json{{"name", name}, {"min", min}, {"typical", typical}, {"max", max}});
+    }
+    all.push_back({{"name", port.name},
+                   {"dtype", nameOf(port.dtype)},
+                   {"shape", shape},
+                   {"depends_on_data", shapes.dependsOnData(port.shape)}});
+  }
+  return all;
+}
+
+Json describeOperations(const Plan& plan) {
+  Json all = Json::array();
+  for (const Operation& operation : plan.operations) {
+    all.push_back({{"name", operation.name},
+                   {"impl", operation.impl},
+                   {"config", operation.config},
+                   {"nodes", operation.nodes},
+                   {"flops", operation.flops},
+                   {"bytes", operation.bytes}});
+  }
+  return all;
+}
+
+Json describeRequirements(const Target& target) {
+  Json libraries = {"libc.so.6"};
+  if (target.device == Device::Cuda) libraries.push_back("libcuda.so.1");
+  if (target.device == Device::OpenCl) libraries.push_back("libOpenCL.so.1");
+  return {{"triple", target.cpu.triple},
+          {"cpu_features", target.cpu.features},
+          {"cuda_architectures", target.gpu.architectures},
+          {"libraries", libraries}};
+}
+
+}  // namespace
+
+std::string describeModule(const Plan& plan, const Target& target, const ModuleOptions& options,
+                           int64_t weightBytes) {
+  const ShapeKnowledge shapes(plan);
+  Json buildOptions = Json::array();
+  for (const auto& [name, value] : options.buildOptions)
+    buildOptions.push_back({{"name", name}, {"value", value}});
+  const Json metadata = {{"format_version", format::kVersion},
+                         {"abi_version", KILN_ABI_VERSION},
+                         {"kiln_version", KILN_VERSION},
+                         {"name", options.name},
+                         {"target", target.key()},
+                         {"precision", nameOf(target.precision)},
+                         {"requirements", describeRequirements(target)},
+                         {"inputs", describePorts(plan.inputs, shapes)},
+                         {"outputs", describePorts(plan.outputs, shapes)},
+                         {"memory",
+                          {{"weight_bytes", weightBytes},
+                           {"arena_bytes", plan.arenaBytes},
+                           {"growing_buffers", plan.slotCount}}},
+                         {"kernels", describeOperations(plan)},
+                         {"options", buildOptions}};
+  // A name need not be UTF-8. The C interface has its exact bytes.
+  return metadata.dump(2, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace kiln

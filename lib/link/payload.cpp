@@ -1,0 +1,143 @@
+#include "lib/link/payload.h"
+
+#include <algorithm>
+
+#include "lib/link/program.h"
+#include "lib/support/error.h"
+
+namespace kiln {
+namespace {
+
+using format::Place;
+static_assert(format::kAlignment == kStorageAlignment);
+
+format::ImageFormat formatOf(const DeviceImage& image) {
+  switch (image.format) {
+    case DeviceImage::Format::Cubin: return format::ImageFormat::Cubin;
+    case DeviceImage::Format::Ptx: return format::ImageFormat::Ptx;
+    default: return format::ImageFormat::OpenClSource;
+  }
+}
+
+struct PayloadEncoder {
+  const Plan& plan;
+  const Weights& weights;
+  TableWriter tables;
+  ProgramEncoder program{plan, tables};
+  ShapeKnowledge shapes{plan};
+
+  /// The fault words follow the plan's arena.
+  int64_t faultsOffset() const { return alignStorage(plan.arenaBytes); }
+  int64_t faultsBytes() const { return std::ssize(plan.faults) * int64_t{sizeof(int32_t)}; }
+
+  format::Table<format::Text> addTexts(const std::vector<std::string>& texts) {
+    std::vector<format::Text> added;
+    for (const std::string& text : texts) added.push_back(tables.addText(text));
+    return tables.add(added);
+  }
+
+  format::Port encodePort(const Port& port) {
+    std::vector<int64_t> shape;
+    std::vector<format::Dim> dims;
+    for (const Expr dim : port.shape) {
+      const auto [name, min, typical, max] = describeDim(dim);
+      shape.push_back(dim.asInt().value_or(-1));
+      dims.push_back(
+          {tables.addText(name), min, typical, max, program.cellOf(dim), shapes.dependsOnData(dim)});
+    }
+    return {tables.addText(port.name), tables.add(shape), tables.add(dims),
+            dlpackType(port.dtype),    port.storage,      shapes.dependsOnData(port.shape)};
+  }
+
+  format::Table<format::Port> addPorts(const std::vector<Port>& ports, Storage::Kind kind) {
+    std::vector<format::Port> encoded;
+    for (const Port& port : ports) {
+      KILN_CHECK(plan.storages.at(port.storage).kind == kind);
+      encoded.push_back(encodePort(port));
+    }
+    return tables.add(encoded);
+  }
+
+  static format::Storage placeAtPort(Place place, const std::vector<Port>& ports, int storage) {
+    KILN_CHECK(std::ranges::count(ports, storage, &Port::storage) == 1);
+    return {place, std::ranges::find(ports, storage, &Port::storage) - ports.begin(), 0};
+  }
+
+  format::Storage encodeStorage(int index) const {
+    const Storage& storage = plan.storages[index];
+    switch (storage.kind) {
+      case Storage::Kind::Input: return placeAtPort(Place::Input, plan.inputs, index);
+      case Storage::Kind::Output: return placeAtPort(Place::Output, plan.outputs, index);
+      case Storage::Kind::Faults: return {Place::Arena, faultsOffset(), faultsBytes()};
+      case Storage::Kind::Constant:
+        return {Place::Weights, weights.offsets.at(storage.constant.bytes()), storage.constant.byteSize()};
+      default:
+        if (storage.slot) return {Place::Slot, *storage.slot, 0};
+        // A temporary that no step uses has no place.
+        return {Place::Arena, storage.arenaOffset.value_or(0),
+                storage.arenaOffset ? storage.bytes.value() : 0};
+    }
+  }
+
+  format::Table<format::Storage> addStorages() {
+    std::vector<format::Storage> encoded;
+    for (int i = 0; i < std::ssize(plan.storages); ++i) encoded.push_back(encodeStorage(i));
+    return tables.add(encoded);
+  }
+
+  format::Table<format::Kernel> addKernels(const Target& target, const FunctionPositions& functions) {
+    std::vector<format::Kernel> encoded;
+    for (const Function& kernel : plan.kernels) {
+      const bool isLinked = target.device == Device::Cpu;
+      if (isLinked && !functions.contains(kernel.name)) bug("no object defines the kernel {}", kernel.name);
+      encoded.push_back(
+          {tables.addText(kernel.name), isLinked ? functions.at(kernel.name) : 0, kernel.threadsPerBlock});
+    }
+    return tables.add(encoded);
+  }
+
+  format::Table<format::Image> addImages(const DeviceCode& code) {
+    std::vector<format::Image> encoded;
+    for (const DeviceImage& image : code) {
+      if (image.format == DeviceImage::Format::Object) continue;
+      encoded.push_back(
+          {tables.addText(image.bytes), tables.add(image.kernels), formatOf(image), image.architecture});
+    }
+    return tables.add(encoded);
+  }
+};
+
+}  // namespace
+
+Weights layOutWeights(const Plan& plan) {
+  Weights weights;
+  for (const Storage& storage : plan.storages) {
+    if (storage.kind != Storage::Kind::Constant) continue;
+    if (!weights.offsets.try_emplace(storage.constant.bytes(), weights.bytes).second) continue;
+    weights.tensors.push_back(storage.constant);
+    weights.bytes += alignStorage(storage.constant.byteSize());
+  }
+  return weights;
+}
+
+std::string encodeTables(const Plan& plan, const DeviceCode& code, const Target& target,
+                         const Weights& weights, const FunctionPositions& functions,
+                         const std::string& metadata) {
+  PayloadEncoder encoder{plan, weights};
+  format::Header header{.metadata = encoder.tables.addText(metadata),
+                        .cpuFeatures = encoder.addTexts(target.cpu.features),
+                        .inputs = encoder.addPorts(plan.inputs, Storage::Kind::Input),
+                        .outputs = encoder.addPorts(plan.outputs, Storage::Kind::Output),
+                        .storages = encoder.addStorages(),
+                        .kernels = encoder.addKernels(target, functions),
+                        .images = encoder.addImages(code),
+                        .faults = encoder.addTexts(plan.faults),
+                        .faultsOffset = encoder.faultsOffset(),
+                        .arenaBytes = encoder.faultsOffset() + encoder.faultsBytes(),
+                        .slotCount = plan.slotCount,
+                        .operationCount = std::ssize(plan.operations)};
+  encoder.program.encode(header);
+  return std::move(encoder.tables).finish(header, weights.bytes);
+}
+
+}  // namespace kiln
