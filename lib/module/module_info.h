@@ -1,0 +1,46 @@
+// What a module says about itself, read from its file without running its code.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "lib/support/tensor.h"
+
+namespace kiln {
+
+struct DimInfo {
+  std::string name;  ///< Empty for a fixed size.
+  int64_t min = 0, typical = 0, max = 0;
+};
+
+struct PortInfo {
+  std::string name;
+  DType dtype = DType::F32;
+  std::vector<DimInfo> dims;
+  bool dependsOnData = false;
+};
+
+struct KernelInfo {
+  std::string name, impl, config;
+  std::vector<std::string> nodes;
+  double flops = 0, bytes = 0;
+};
+
+struct ModuleInfo {
+  std::string json;
+  std::string kilnVersion, target, precision, triple;
+  std::vector<std::string> cpuFeatures, libraries;
+  std::vector<PortInfo> inputs, outputs;
+  std::vector<KernelInfo> kernels;
+  int64_t weightBytes = 0, arenaBytes = 0, growingBuffers = 0;
+  std::vector<std::pair<std::string, std::string>> buildOptions;
+};
+
+/// Whether the file starts as a shared library does.
+bool looksLikeModule(const std::string& path);
+/// Refuses a file that is cut short or is not a module.
+ModuleInfo readModuleInfo(const std::string& path);
+ModuleInfo parseModuleInfo(std::string json);
+
+}  // namespace kiln

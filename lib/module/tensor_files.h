@@ -1,0 +1,26 @@
+// Tensors in the files that users have: .npy, .npz and ONNX's .pb.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lib/support/tensor.h"
+
+namespace kiln {
+
+struct NamedTensor {
+  std::string name;
+  Tensor tensor;
+};
+
+/// Tells the format by the contents. Of an .npz, takes the array called `name`, or else its only one.
+Tensor readTensorFile(const std::string& path, const std::string& name = "");
+std::vector<NamedTensor> readNpz(const std::string& path);
+/// Widens the types that NumPy lacks.
+void writeNpz(const std::string& path, const std::vector<NamedTensor>& tensors);
+
+/// Undoes that widening: `tensor` as `dtype` if it has NumPy's stand-in for that type, and otherwise as it
+/// is.
+Tensor narrowedTo(DType dtype, const Tensor& tensor);
+
+}  // namespace kiln

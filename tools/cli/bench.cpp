@@ -1,0 +1,156 @@
+// kiln bench
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+
+#include "lib/module/inputs.h"
+#include "lib/support/error.h"
+#include "lib/support/file.h"
+#include "tools/cli/display.h"
+#include "tools/cli/load.h"
+
+namespace kiln::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+constexpr int kFewestRuns = 3;
+
+class Stopwatch {
+ public:
+  double milliseconds() const {
+    return std::chrono::duration<double, std::milli>(Clock::now() - start_).count();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
+
+struct Measurements {
+  double loadMs = 0, firstRunMs = 0;
+  std::vector<double> runMs;
+  std::vector<double> kernelMs;  ///< Medians; empty without --profile.
+  int64_t activationBytes = 0;
+};
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+template <typename Action>
+void repeatFor(double seconds, Action action) {
+  const Stopwatch total;
+  for (int64_t runs = 0; runs < kFewestRuns || total.milliseconds() < seconds * 1e3; ++runs) action();
+}
+
+double timeRun(Inference& inference) {
+  const Stopwatch watch;
+  inference.run();
+  return watch.milliseconds();
+}
+
+std::vector<double> timeKernels(Inference& inference, double seconds) {
+  std::vector<std::vector<double>> samples;
+  repeatFor(seconds, [&] {
+    const std::vector<KilnTiming> timings = inference.profile();
+    samples.resize(timings.size());
+    for (size_t i = 0; i < timings.size(); ++i)
+      samples[i].push_back(static_cast<double>(timings[i].duration_ns) / 1e6);
+  });
+  std::vector<double> medians;
+  std::ranges::transform(samples, std::back_inserter(medians), median);
+  return medians;
+}
+
+void saveTrace(const std::string& path, const ModuleInfo& info, const std::vector<KilnTiming>& timings) {
+  Json events = Json::array();
+  for (size_t i = 0; i < timings.size(); ++i) {
+    const KernelInfo& kernel = info.kernels.at(i);
+    if (timings[i].launches == 0) continue;
+    events.push_back(
+        {{"name", kernel.name},
+         {"cat", kernel.impl},
+         {"ph", "X"},
+         {"pid", 0},
+         {"tid", 0},
+         {"ts", static_cast<double>(timings[i].start_ns) / 1e3},
+         {"dur", static_cast<double>(timings[i].duration_ns) / 1e3},
+         {"args", {{"config", kernel.config}, {"nodes", kernel.nodes}, {"launches", timings[i].launches}}}});
+  }
+  writeFile(path, Json{{"traceEvents", events}}.dump() + "\n");
+}
+
+double billionsPerSecond(double amount, double ms) { return ms > 0 ? amount / ms / 1e6 : 0; }
+
+void printJson(const ModuleInfo& info, const Measurements& measured) {
+  Json report = {{"median_ms", median(measured.runMs)},
+                 {"min_ms", std::ranges::min(measured.runMs)},
+                 {"max_ms", std::ranges::max(measured.runMs)},
+                 {"runs", measured.runMs.size()},
+                 {"load_ms", measured.loadMs},
+                 {"first_run_ms", measured.firstRunMs},
+                 {"activation_bytes", measured.activationBytes},
+                 {"target", info.target}};
+  for (size_t i = 0; i < measured.kernelMs.size(); ++i) {
+    const KernelInfo& kernel = info.kernels.at(i);
+    const double ms = measured.kernelMs[i];
+    report["kernels"].push_back({{"name", kernel.name},
+                                 {"impl", kernel.impl},
+                                 {"config", kernel.config},
+                                 {"nodes", kernel.nodes},
+                                 {"median_ms", ms},
+                                 {"gflops", billionsPerSecond(kernel.flops, ms)},
+                                 {"gbytes_per_second", billionsPerSecond(kernel.bytes, ms)}});
+  }
+  fmt::print("{}\n", report.dump(2));
+}
+
+void printProfile(const ModuleInfo& info, const std::vector<double>& kernelMs) {
+  const double total = std::reduce(kernelMs.begin(), kernelMs.end());
+  std::vector<Row> rows = {{"ms", "%", "GFLOP/s", "GB/s", "kernel", "impl", "config"}};
+  for (size_t i = 0; i < kernelMs.size(); ++i) {
+    const KernelInfo& kernel = info.kernels.at(i);
+    const double ms = kernelMs[i];
+    rows.push_back({fmt::format("{:.3f}", ms), fmt::format("{:.1f}", total > 0 ? 100 * ms / total : 0),
+                    fmt::format("{:.1f}", billionsPerSecond(kernel.flops, ms)),
+                    fmt::format("{:.1f}", billionsPerSecond(kernel.bytes, ms)), displayName(kernel.name),
+                    kernel.impl, kernel.config});
+  }
+  rows.push_back({fmt::format("{:.3f}", total), "", "", "", "total"});
+  printTable(rows, "rrrrlll");
+  fmt::print("\n");
+}
+
+void printText(const ModuleInfo& info, const Measurements& measured) {
+  if (!measured.kernelMs.empty()) printProfile(info, measured.kernelMs);
+  fmt::print("median {:.3f} ms (min {:.3f}, max {:.3f}, {} runs)\n", median(measured.runMs),
+             std::ranges::min(measured.runMs), std::ranges::max(measured.runMs), measured.runMs.size());
+  fmt::print("load {:.3f} ms, first run {:.3f} ms, activations {}\n", measured.loadMs, measured.firstRunMs,
+             displayBytes(measured.activationBytes));
+}
+
+}  // namespace
+
+int bench(const BenchArguments& arguments) {
+  const Stopwatch loading;
+  Module module = load(arguments.module);
+  Measurements measured{.loadMs = loading.milliseconds()};
+  const ModuleInfo& info = module.info();
+  const GivenInputs given = readInputs(info.inputs, arguments.module.inputs);
+
+  withContext(arguments.module.path, [&] {
+    Inference inference(module, completeInputs(info.inputs, given));
+    measured.firstRunMs = timeRun(inference);
+    repeatFor(arguments.seconds, [&] { measured.runMs.push_back(timeRun(inference)); });
+    measured.activationBytes = module.activationBytes();
+    if (arguments.profile) measured.kernelMs = timeKernels(inference, arguments.seconds);
+    if (!arguments.trace.empty()) saveTrace(arguments.trace, info, inference.profile());
+  });
+  arguments.json ? printJson(info, measured) : printText(info, measured);
+  return kSuccess;
+}
+
+}  // namespace kiln::cli

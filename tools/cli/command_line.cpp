@@ -1,0 +1,105 @@
+// Declares every subcommand and flag. CLI11 is slow to compile, so only this file includes it.
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <memory>
+
+#include "lib/support/text.h"
+#include "tools/cli/commands.h"
+
+namespace kiln::cli {
+namespace {
+
+constexpr int kMostThreads = 4096;
+
+void declareModule(CLI::App& command, ModuleArguments& module) {
+  command.add_option("MODULE", module.path, "A module that `kiln compile` wrote")->required();
+  command
+      .add_option("--input", module.inputs,
+                  "An input, as .npy, .npz or ONNX .pb; or one .npz that holds them all")
+      ->type_name("NAME=FILE")
+      ->allow_extra_args(false);
+  command.add_option("--threads", module.threads, "CPU threads (default: one for each usable core)")
+      ->check(CLI::Range(1, kMostThreads));
+  command.add_option("--device", module.device, "The number of the GPU (default: 0)");
+  command.add_option("--platform", module.platform, "The number of the OpenCL platform (default: 0)");
+}
+
+void declare(CLI::App& command, RunArguments& arguments) {
+  declareModule(command, arguments.module);
+  command.add_option("-o,--output", arguments.output, "Save the outputs, keyed by their names")
+      ->type_name("OUT.npz");
+  command.footer("Example: kiln run model.so --input image=cat.npy -o out.npz");
+}
+
+void declare(CLI::App& command, BenchArguments& arguments) {
+  declareModule(command, arguments.module);
+  command.add_option("--seconds", arguments.seconds, "How long to measure (default: 2)")
+      ->check(CLI::Range(0.0, 86400.0));
+  command.add_flag("--profile", arguments.profile, "Time each kernel too");
+  command.add_option("--trace", arguments.trace, "Save one run's kernels as a Chrome trace")
+      ->type_name("FILE");
+  command.add_flag("--json", arguments.json, "Print one JSON object");
+  command.footer(
+      "Inputs that are not given are seeded random numbers.\nExample: kiln bench model.so --threads 4 "
+      "--profile");
+}
+
+void declare(CLI::App& command, InspectArguments& arguments) {
+  command.add_option("FILE", arguments.path, "A module")->required();
+  command.add_flag("--json", arguments.json, "Print one JSON object");
+}
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "kiln " KILN_VERSION);
+    app_.require_subcommand(1);
+  }
+
+  template <typename Arguments>
+  void add(const char* name, const char* summary, int (*action)(const Arguments&)) {
+    CLI::App& command = *app_.add_subcommand(name, summary);
+    const auto arguments = std::make_shared<Arguments>();
+    declare(command, *arguments);
+    command.callback([this, action, arguments] { status_ = action(*arguments); });
+    names_.emplace_back(name);
+  }
+
+  int run(std::vector<std::string> words) {
+    if (!words.empty() && !words[0].starts_with('-') && std::ranges::count(names_, words[0]) == 0) {
+      return refuse(fmt::format("unknown command '{}'{}", words[0], suggestion(words[0], names_)));
+    }
+    try {
+      std::ranges::reverse(words);
+      app_.parse(words);
+      return status_;
+    } catch (const CLI::Success& request) {
+      return app_.exit(request);
+    } catch (const CLI::ParseError& error) {
+      return refuse(error.what());
+    }
+  }
+
+ private:
+  static int refuse(const std::string& reason) {
+    fmt::print(stderr, "error: {}\nRun with --help for the usage.\n", reason);
+    return kBadUsage;
+  }
+
+  CLI::App app_{"Kiln compiles ONNX models ahead of time into self-contained modules.", "kiln"};
+  std::vector<std::string> names_;
+  int status_ = kSuccess;
+};
+
+}  // namespace
+
+int dispatch(std::vector<std::string> words) {
+  CommandLine commandLine;
+  commandLine.add("run", "Run a module once", run);
+  commandLine.add("bench", "Time a module", bench);
+  commandLine.add("inspect", "Describe a module, without running it", inspect);
+  return commandLine.run(std::move(words));
+}
+
+}  // namespace kiln::cli

@@ -1,0 +1,45 @@
+// The subcommands. Each has a file of its own, takes its parsed arguments, and returns an exit status.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace kiln::cli {
+
+enum ExitStatus { kSuccess = 0, kBadInput = 1, kBadUsage = 2, kBug = 70 };
+
+/// What `run` and `bench` share.
+struct ModuleArguments {
+  std::string path;
+  std::vector<std::string> inputs;
+  int threads = 0;
+  int device = 0;
+  int platform = 0;
+};
+
+struct RunArguments {
+  ModuleArguments module;
+  std::string output;
+};
+
+struct BenchArguments {
+  ModuleArguments module;
+  double seconds = 2;
+  bool profile = false;
+  bool json = false;
+  std::string trace;
+};
+
+struct InspectArguments {
+  std::string path;
+  bool json = false;
+};
+
+int run(const RunArguments& arguments);
+int bench(const BenchArguments& arguments);
+int inspect(const InspectArguments& arguments);
+
+/// Parses the words after the program's name, and runs the subcommand that they ask for.
+int dispatch(std::vector<std::string> words);
+
+}  // namespace kiln::cli

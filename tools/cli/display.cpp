@@ -1,0 +1,38 @@
+#include "tools/cli/display.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "lib/support/text.h"
+
+namespace kiln::cli {
+
+std::string displayName(std::string_view name) {
+  const bool isPlain = std::ranges::none_of(name, [](unsigned char c) { return std::iscntrl(c) != 0; });
+  return isPlain ? std::string(name) : quote(name);
+}
+
+std::string displayBytes(int64_t bytes) {
+  if (bytes < 1000) return fmt::format("{} B", bytes);
+  double size = static_cast<double>(bytes) / 1000;
+  std::string_view prefixes = "kMGT";
+  for (; size >= 1000 && prefixes.size() > 1; size /= 1000) prefixes.remove_prefix(1);
+  return fmt::format("{:.1f} {}B", size, prefixes[0]);
+}
+
+void printTable(const std::vector<Row>& rows, std::string_view alignment) {
+  std::vector<size_t> widths(alignment.size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  for (const Row& row : rows) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - row[i].size(), ' ');
+      line += (alignment[i] == 'r' ? padding + row[i] : row[i] + padding) + "  ";
+    }
+    fmt::print("{}\n", line.erase(line.find_last_not_of(' ') + 1));
+  }
+}
+
+}  // namespace kiln::cli

@@ -1,0 +1,50 @@
+// kiln run
+#include <algorithm>
+
+#include "lib/module/inputs.h"
+#include "lib/module/tensor_files.h"
+#include "lib/support/error.h"
+#include "lib/support/text.h"
+#include "tools/cli/display.h"
+#include "tools/cli/load.h"
+
+namespace kiln::cli {
+namespace {
+
+std::string elementText(const Tensor& tensor, int64_t i) {
+  if (isFloat(tensor.dtype())) return fmt::format("{:.6g}", tensor.getDouble(i));
+  return tensor.dtype() == DType::U64 ? std::to_string(tensor.as<uint64_t>()[i])
+                                      : std::to_string(tensor.getInt(i));
+}
+
+Row summarise(const NamedTensor& output) {
+  constexpr int64_t kShown = 6;
+  const Tensor& tensor = output.tensor;
+  std::vector<std::string> first;
+  for (int64_t i = 0; i < std::min(tensor.size(), kShown); ++i) first.push_back(elementText(tensor, i));
+  if (tensor.size() > kShown) first.emplace_back("...");
+  return {displayName(output.name), fmt::format("{}[{}]", nameOf(tensor.dtype()), join(tensor.shape(), ", ")),
+          join(first, " ")};
+}
+
+}  // namespace
+
+int run(const RunArguments& arguments) {
+  Module module = load(arguments.module);
+  const ModuleInfo& info = module.info();
+  const GivenInputs given = readInputs(info.inputs, arguments.module.inputs);
+  const std::vector<Tensor> results =
+      withContext(arguments.module.path, [&] { return module.run(requireInputs(info.inputs, given)); });
+
+  std::vector<NamedTensor> outputs;
+  std::vector<Row> rows;
+  for (size_t i = 0; i < results.size(); ++i) {
+    outputs.push_back({info.outputs[i].name, results[i]});
+    rows.push_back(summarise(outputs.back()));
+  }
+  if (!arguments.output.empty()) writeNpz(arguments.output, outputs);
+  printTable(rows, "lll");
+  return kSuccess;
+}
+
+}  // namespace kiln::cli
