@@ -138,6 +138,15 @@ Exprs operandsOf(const Stmt& statement);
 Exprs bindingsOf(const Stmt& statement);
 /// Replaces each expression that a statement uses with `rewrite` of it, in nested blocks too.
 void rewriteOperands(Block& block, const std::function<Expr(Expr)>& rewrite);
+void rewriteOwnOperands(Stmt& statement, const std::function<Expr(Expr)>& rewrite);
+std::vector<Block*> nestedBlocksOf(Stmt& statement);
+
+/// The Shared buffers of a function, end to end. Their sizes may depend on its scalars alone.
+struct SharedMemory {
+  std::unordered_map<const BufferDecl*, Expr> offsets;
+  Expr bytes = 0;
+};
+SharedMemory sharedMemoryOf(const Function& function);
 
 bool writesTo(const Function& function, const Buffer& buffer);
 

@@ -1,1 +1,1 @@
-kiln_component(kiln_kernel USES kiln_ir kiln_target)
+kiln_component(kiln_kernel USES kiln_graph kiln_target)

@@ -1,0 +1,86 @@
+#include "lib/kernel/backend.h"
+
+#include <algorithm>
+
+#include "lib/support/error.h"
+
+namespace kiln {
+namespace {
+
+class PortTask : public Procedure::Task {
+ public:
+  PortTask(Ports& ports, LoopBuilder& code) : Task(code), ports_(ports), operands_(ports.operands(code)) {}
+
+  Expr load(int input, const Exprs& index, Expr mask) override { return operands_->load(input, index, mask); }
+  void faultIf(Expr condition, std::string message) override {
+    operands_->faultIf(condition, std::move(message));
+  }
+  Expr readOutput(const Exprs& index) override { return ports_.loadOutput(code, index); }
+  void writeOutput(const Exprs& index, Expr value) override { ports_.store(code, index, value); }
+
+ private:
+  Ports& ports_;
+  std::unique_ptr<Operands> operands_;
+};
+
+// Each step of a procedure is a stage of the map emitter.
+class MappedProcedure : public Procedure {
+ public:
+  MappedProcedure(const Backend& backend, Kernel& kernel) : backend_(backend), kernel_(kernel) {}
+
+  void fill(const std::function<Expr(Operands&, const Exprs&)>& element) override {
+    backend_.emitMap(
+        kernel_, kernel_.node.output()->type, true, [&](LoopBuilder& code, const Exprs& index, Expr mask) {
+          kernel_.ports.store(code, index, element(*kernel_.ports.operands(code, mask), index), mask);
+        });
+  }
+
+  void forEach(const Shape& extents, const std::function<void(Task&, const Exprs&)>& body) override {
+    if (product(extents) == 0) return;
+    backend_.emitMap(kernel_, {.shape = extents}, false,
+                     [&](LoopBuilder& code, const Exprs& index, Expr mask) {
+                       PortTask task(kernel_.ports, code);
+                       code.when(mask, [&] { body(task, index); });
+                     });
+  }
+
+ private:
+  const Backend& backend_;
+  Kernel& kernel_;
+};
+
+}  // namespace
+
+const Implementation* Backend::implementationOf(const Node& node) const {
+  if (node.choice.impl.empty()) return nullptr;
+  const auto found = std::ranges::find(implementations(), node.choice.impl, &Implementation::name);
+  if (found == implementations().end())
+    fail("target {} has no implementation '{}'", target.name, node.choice.impl);
+  return *found;
+}
+
+std::string Backend::describe(const Node& anchor) const {
+  if (const Implementation* impl = implementationOf(anchor))
+    return impl->name + impl->variant(anchor.choice.config);
+  const bool loops = anchor.op->pattern == Pattern::Anchor || anchor.op->pattern == Pattern::Procedure;
+  return fmt::format("{}.generic.{}", target.name, loops ? anchor.op->name : "map");
+}
+
+void Backend::schedule(Kernel& kernel) const {
+  const OpDef& op = *kernel.node.op;
+  if (const Implementation* impl = implementationOf(kernel.node)) {
+    impl->schedule(kernel);
+  } else if (op.row) {
+    emitRows(kernel);
+  } else if (op.procedure) {
+    MappedProcedure procedure(*this, kernel);
+    op.procedure(kernel.node, procedure);
+  } else {
+    KILN_CHECK(op.element);
+    emitMap(kernel, kernel.node.output()->type, true, [&](LoopBuilder& code, const Exprs& index, Expr mask) {
+      kernel.ports.emitElement(code, index, mask);
+    });
+  }
+}
+
+}  // namespace kiln

@@ -1,0 +1,50 @@
+// One way to compute an op on a target. An op's strategy is the list of these that its backend offers.
+#pragma once
+
+#include <optional>
+
+#include "lib/graph/builder.h"
+#include "lib/kernel/kernel.h"
+
+namespace kiln {
+
+/// What may be computed on the way into an anchor. A prologue runs once for each load, so it pays only where
+/// a schedule copies that input anyway.
+enum class Prologue : uint8_t { Views, Elementwise };
+
+class Implementation {
+ public:
+  Implementation(std::string name, std::string op) : name(std::move(name)), op(std::move(op)) {}
+  virtual ~Implementation() = default;
+
+  // Asked by select-implementations, of the node as the model has it.
+
+  /// Why this cannot compute `node`, or nothing if it can.
+  virtual std::string refusal(const Node& node, const Target& target) const = 0;
+  /// Configs worth comparing by their estimates; at least one, and all legal.
+  virtual std::vector<Config> configs(const Node& node, const Target& target) const = 0;
+  virtual double seconds(const Node& node, const Config& config, const Target& target) const = 0;
+  /// Legal configs that differ from `config` in a knob or so. They reach what `configs` leaves out.
+  virtual std::vector<Config> neighbors(const Node&, const Config&, const Target&) const { return {}; }
+  /// What a config adds to the name, such as ".f4x4x4".
+  virtual std::string variant(const Config&) const { return ""; }
+  /// The size of the weights once prepared, over their size in the model.
+  virtual double weightGrowth(const Node&, const Config&) const { return 1; }
+
+  /// Asked by alter-op-layout: the node rewritten to take prepared weights, or no value to leave it.
+  virtual Val alter(GraphBuilder&, const Node&, const Target&) const { return {}; }
+
+  // Asked of the altered node.
+
+  /// The order in which the axes of an input must lie, if it matters.
+  virtual std::optional<Ints> inputOrder(const Node&, int /*input*/) const { return std::nullopt; }
+  virtual Layout outputLayout(const Node&) const { return {}; }
+  virtual Prologue prologue(const Node&, int /*input*/) const { return Prologue::Views; }
+  virtual void schedule(Kernel& kernel) const = 0;
+
+  /// Stable and dotted, such as "cpu.conv.winograd".
+  const std::string name;
+  const std::string op;
+};
+
+}  // namespace kiln

@@ -1,0 +1,58 @@
+#include "lib/kernel/kernel.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "lib/kernel/plan.h"
+#include "lib/support/error.h"
+
+namespace kiln {
+namespace {
+
+void collectFree(Expr e, std::unordered_set<Expr>& seen, Exprs& free) {
+  if (!seen.insert(e).second) return;
+  if (e->op == Op::Var) free.push_back(e);
+  for (const Expr arg : e->args) collectFree(arg, seen, free);
+}
+
+}  // namespace
+
+int64_t Kernel::knob(std::string_view name) const {
+  const auto found = node.choice.config.find(name);
+  if (found == node.choice.config.end()) bug("{} has no knob '{}'", node.choice.impl, name);
+  return found->second;
+}
+
+Buffer Kernel::workspace(std::string name, DType dtype, Expr size) {
+  return workspaces.emplace_back(std::make_shared<BufferDecl>(
+      BufferDecl{std::move(name), dtype, Scope::Global, size, kStorageAlignment}));
+}
+
+void Kernel::stage(std::string name, Expr blocks, int threadsPerBlock, const StageBody& body) {
+  Function function{.name = std::move(name),
+                    .block = makeCounter("block", blocks),
+                    .thread = makeCounter("thread", threadsPerBlock),
+                    .threadsPerBlock = threadsPerBlock};
+  LoopBuilder code;
+  body(code, function.block, function.thread);
+  function.body = code.finish();
+  inferParameters(function);
+  stages.push_back({std::move(function), blocks});
+}
+
+void inferParameters(Function& function) {
+  function.buffers.clear();
+  function.scalars.clear();
+  std::unordered_set<Expr> seen = {function.block, function.thread};
+  walk(function.body, [&](const Stmt& statement) {
+    for (const Expr operand : operandsOf(statement)) collectFree(operand, seen, function.scalars);
+    for (const Expr bound : bindingsOf(statement)) seen.insert(bound);
+    for (const Access& access : accessesOf(statement)) {
+      if (access.buffer->scope == Scope::Global && std::ranges::count(function.buffers, access.buffer) == 0) {
+        function.buffers.push_back(access.buffer);
+      }
+    }
+  });
+}
+
+}  // namespace kiln

@@ -1,0 +1,39 @@
+// A fused group on its way to becoming loop IR.
+#pragma once
+
+#include "lib/kernel/ports.h"
+#include "lib/target/target.h"
+
+namespace kiln {
+
+/// What a schedule works on: the ports, the knobs, and the launches that it has written so far.
+class Kernel {
+ public:
+  struct Stage {
+    Function function;
+    Expr blocks;
+  };
+  using StageBody = std::function<void(LoopBuilder& code, Expr block, Expr thread)>;
+
+  Kernel(Ports& ports, const Target& target) : ports(ports), node(ports.anchor()), target(target) {}
+
+  int64_t knob(std::string_view name) const;
+
+  /// Memory that lasts from stage to stage.
+  Buffer workspace(std::string name, DType dtype, Expr size);
+
+  /// Adds a launch, which starts once the one before has finished. Its parameters follow from what it uses.
+  /// No stage runs when the group's output is empty.
+  void stage(std::string name, Expr blocks, int threadsPerBlock, const StageBody& body);
+
+  Ports& ports;
+  const Node& node;
+  const Target& target;
+  std::vector<Buffer> workspaces;
+  std::vector<Stage> stages;
+};
+
+/// Sets a function's buffers and scalars to those that its body uses.
+void inferParameters(Function& function);
+
+}  // namespace kiln

@@ -1,0 +1,185 @@
+#include "lib/kernel/ports.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "lib/ir/conversion.h"
+#include "lib/support/error.h"
+
+namespace kiln {
+namespace {
+
+Expr offsetOf(const TensorType& type, const Exprs& index) {
+  const Exprs strides = type.strides();
+  const Ints order = type.axisOrder();
+  Expr offset = 0;
+  // Innermost first, which is how quotients and remainders pair up again.
+  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+    if (type.shape[*axis] != 1) offset = offset + index[*axis] * strides[*axis];
+  }
+  return offset;
+}
+
+Expr zeroOf(const Value* value) { return constant(computeType(value->dtype()), 0); }
+
+Expr firstElement(const Tensor& tensor) {
+  const DType dtype = computeType(tensor.dtype());
+  return isFloat(dtype) ? Expr::floatConst(dtype, tensor.getDouble(0))
+                        : Expr::intConst(dtype, tensor.getInt(0));
+}
+
+bool hasLoops(const Node& node) {
+  return node.op->pattern == Pattern::Anchor || node.op->pattern == Pattern::Procedure;
+}
+
+}  // namespace
+
+/// Evaluates the group's values at indices, each once. It must not outlive the block that it began in.
+class Ports::Evaluation {
+ public:
+  Evaluation(Ports& ports, LoopBuilder& code) : ports_(ports), code_(code) {}
+
+  Expr valueAt(const Value* value, const Exprs& index, Expr mask);
+
+  void bind(const Value* value, Expr element) { bound_[value] = element; }
+
+ private:
+  struct Known {
+    const Value* value;
+    Exprs index;
+    Expr mask, element;
+  };
+
+  Ports& ports_;
+  LoopBuilder& code_;
+  std::vector<Known> known_;
+  std::unordered_map<const Value*, Expr> bound_;
+};
+
+class Ports::NodeOperands : public Operands {
+ public:
+  /// Without a `shared` evaluation each load stands alone, as it must when the node has loops of its own.
+  NodeOperands(Ports& ports, LoopBuilder& code, const Node& node, Expr mask, Evaluation* shared)
+      : Operands(code), ports_(ports), node_(node), mask_(mask), shared_(shared) {}
+
+  Expr load(int input, const Exprs& index, Expr mask) override {
+    Evaluation own(ports_, code);
+    return (shared_ != nullptr ? *shared_ : own).valueAt(node_.inputs[input], index, mask_ && mask);
+  }
+
+  void faultIf(Expr condition, std::string message) override {
+    condition = condition && mask_;
+    if (condition == false) return;
+    if (!node_.origins.empty()) message = fmt::format("node '{}': {}", node_.origins[0], message);
+    if (ports_.faultMessage_.find(message) == std::string::npos) {
+      ports_.faultMessage_ += (ports_.faultMessage_.empty() ? "" : ", or ") + message;
+    }
+    Expr anyLane = false;
+    for (int lane = 0; lane < condition->lanes; ++lane) anyLane = anyLane || extract(condition, lane);
+    code.when(anyLane, [&] { code.store(ports_.faultBuffer_, 0, 1); });
+  }
+
+ private:
+  Ports& ports_;
+  const Node& node_;
+  Expr mask_;
+  Evaluation* shared_;
+};
+
+Expr Ports::Evaluation::valueAt(const Value* value, const Exprs& index, Expr mask) {
+  if (const auto found = bound_.find(value); found != bound_.end()) return found->second;
+  if (mask == false || value->type.size() == 0) return zeroOf(value);
+  if (const Tensor* tensor = value->constant()) return firstElement(*tensor);
+  for (const Known& known : known_) {
+    if (known.value == value && known.index == index && known.mask == mask) return known.element;
+  }
+  Expr element;
+  if (value->producer == nullptr) {
+    element = fromStorage(code_.load(ports_.buffers_.at(value), offsetOf(value->type, index), mask),
+                          value->dtype());
+  } else {
+    NodeOperands operands(ports_, code_, *value->producer, mask, this);
+    element = value->producer->op->element(*value->producer, operands, index);
+  }
+  known_.push_back({value, index, mask, element});
+  return element;
+}
+
+const Node& anchorOf(const Node& group) {
+  const auto& members = group.regions[0].nodes;
+  const auto anchor = std::ranges::find_if(members, [](const auto& member) { return hasLoops(*member); });
+  return anchor != members.end() ? **anchor : *members.back();
+}
+
+Ports::Ports(const Node& group, std::vector<Buffer> inputs, std::vector<Buffer> outputs)
+    : body_(group.regions[0]),
+      anchor_(&anchorOf(group)),
+      faultBuffer_(std::make_shared<BufferDecl>(BufferDecl{"fault", DType::I32, Scope::Global, 1, 4})) {
+  for (size_t i = 0; i < inputs.size(); ++i) buffers_[body_.params[i].get()] = std::move(inputs[i]);
+  for (size_t i = 0; i < outputs.size(); ++i) buffers_[body_.results[i]] = std::move(outputs[i]);
+  std::unordered_set<const Node*> after = {anchor_};
+  for (const auto& member : body_.nodes) {
+    if (std::ranges::none_of(member->inputs,
+                             [&](const Value* input) { return after.contains(input->producer); }))
+      continue;
+    after.insert(member.get());
+    epilogue_.push_back(member.get());
+  }
+}
+
+Expr Ports::load(LoopBuilder& code, int input, const Exprs& index, Expr mask) {
+  const Value* value = anchor_->inputs[input];
+  const Expr element = Evaluation(*this, code).valueAt(value, index, mask);
+  const Expr loaded =
+      element->op == Op::Cast && isNarrowFloat(element->args[0]->dtype) ? element->args[0] : element;
+  const bool isZeroWhereMasked =
+      loaded->op == Op::Var && locate(input, index).has_value() && element->lanes >= mask->lanes;
+  return isZeroWhereMasked ? element : select(mask, element, zeroOf(value));
+}
+
+void Ports::store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask, int output) {
+  Evaluation evaluation(*this, code);
+  const Value* last = anchor_->output(output);
+  Exprs at = index;
+  evaluation.bind(last, value);
+  for (const Node* node : epilogue_) {
+    if (node->is("reshape")) {
+      at = reshapeIndex(at, last->shape(), node->output()->shape());
+    } else if (node->is("transpose")) {
+      at = permuted(at, node->get<Ints>("perm"));
+    } else {
+      value = evaluation.valueAt(node->output(), at, mask);
+    }
+    last = node->output();
+    evaluation.bind(last, value);
+  }
+  code.store(buffers_.at(last), offsetOf(last->type, at), toStorage(value, last->dtype()), mask);
+}
+
+void Ports::emitElement(LoopBuilder& code, const Exprs& index, Expr mask) {
+  Evaluation evaluation(*this, code);
+  NodeOperands in(*this, code, *anchor_, mask, hasLoops(*anchor_) ? nullptr : &evaluation);
+  store(code, index, anchor_->op->element(*anchor_, in, index), mask);
+}
+
+std::unique_ptr<Operands> Ports::operands(LoopBuilder& code, Expr mask) {
+  return std::make_unique<NodeOperands>(*this, code, *anchor_, mask, nullptr);
+}
+
+Expr Ports::loadOutput(LoopBuilder& code, const Exprs& index) {
+  const Value* output = anchor_->output();
+  return fromStorage(code.load(buffers_.at(output), offsetOf(output->type, index)), output->dtype());
+}
+
+std::optional<Access> Ports::locate(int input, const Exprs& index) {
+  for (const Value* value = anchor_->inputs[input]; value->producer != nullptr;
+       value = value->producer->inputs[0]) {
+    if (value->producer->op->pattern != Pattern::View || value->producer->inputs.empty()) return std::nullopt;
+  }
+  LoopBuilder trial;
+  Evaluation(*this, trial).valueAt(anchor_->inputs[input], index, true);
+  const Block emitted = trial.finish();
+  return emitted.empty() ? std::nullopt : std::optional(std::get<stmt::Load>(emitted[0]).from);
+}
+
+}  // namespace kiln

@@ -1,0 +1,55 @@
+// Fusion happens here. A schedule reads its op's inputs and writes its results through ports, and the ports
+// emit whatever the group computes before and after that op, and the addressing that each layout needs.
+#pragma once
+
+#include <unordered_map>
+
+#include "lib/graph/op.h"
+
+namespace kiln {
+
+class Ports {
+ public:
+  /// The buffers hold the inputs and the outputs of the "fused" node `group`.
+  Ports(const Node& group, std::vector<Buffer> inputs, std::vector<Buffer> outputs);
+
+  /// The op that the group is built around: its Anchor or Procedure, or else its last node.
+  const Node& anchor() const { return *anchor_; }
+
+  /// The anchor's input at a logical index, in its compute type. Zero where `mask` is false, which makes
+  /// padding apply after the prologue.
+  Expr load(LoopBuilder& code, int input, const Exprs& index, Expr mask = true);
+  /// Hands the anchor's result at a logical index to the epilogue, and stores what comes of it.
+  void store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask = true, int output = 0);
+
+  /// Computes and stores the group's element at an index of the anchor's output, by the anchor's definition.
+  void emitElement(LoopBuilder& code, const Exprs& index, Expr mask);
+  /// The inputs as an op's definition reads them, under `mask`.
+  std::unique_ptr<Operands> operands(LoopBuilder& code, Expr mask = true);
+  /// What a Procedure, which has no epilogue, has stored so far.
+  Expr loadOutput(LoopBuilder& code, const Exprs& index);
+
+  /// Where an input's element lies, if nothing but views stand between it and memory.
+  std::optional<Access> locate(int input, const Exprs& index);
+
+  /// One int32, set when the run must fail with `faultMessage`, which is empty if that cannot happen.
+  const Buffer& faultBuffer() const { return faultBuffer_; }
+  const std::string& faultMessage() const { return faultMessage_; }
+
+ private:
+  class Evaluation;
+  class NodeOperands;
+
+  const Graph& body_;
+  const Node* anchor_ = nullptr;
+  /// The nodes that depend on the anchor, in order.
+  std::vector<const Node*> epilogue_;
+  std::unordered_map<const Value*, Buffer> buffers_;
+  Buffer faultBuffer_;
+  std::string faultMessage_;
+};
+
+/// The anchor of a "fused" node, as Ports sees it.
+const Node& anchorOf(const Node& group);
+
+}  // namespace kiln
