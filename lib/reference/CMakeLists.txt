@@ -1,0 +1,1 @@
+kiln_component(kiln_reference NUMERIC USES kiln_graph)
