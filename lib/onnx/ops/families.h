@@ -1,0 +1,71 @@
+// The families of ONNX ops, one to a file, and what one family borrows from another.
+#pragma once
+
+#include <algorithm>
+
+#include "lib/onnx/op_table.h"
+#include "lib/onnx/ops/idioms.h"
+
+namespace kiln::frontend {
+
+OnnxOps activationOps();
+OnnxOps arithmeticOps();
+OnnxOps attentionOps();
+OnnxOps controlFlowOps();
+OnnxOps convolutionOps();
+OnnxOps generatorOps();
+OnnxOps indexingOps();
+OnnxOps lossOps();
+OnnxOps matrixOps();
+OnnxOps microsoftOps();
+OnnxOps normalizationOps();
+OnnxOps poolingOps();
+OnnxOps quantizationOps();
+OnnxOps randomOps();
+OnnxOps recurrentOps();
+OnnxOps reductionOps();
+OnnxOps resizeOps();
+OnnxOps samplingOps();
+OnnxOps selectionOps();
+OnnxOps sequenceOps();
+OnnxOps shapeOps();
+OnnxOps signalOps();
+OnnxOps slicingOps();
+
+/// An activation that another op names in an attribute. It takes its parameters from the fronts of the lists.
+using Activation = std::function<Val(Val)>;
+Activation namedActivation(std::string name, Reals& alphas, Reals& betas);
+Val sigmoid(Val x);
+Val gelu(Val x, bool approximate);
+
+/// The window that a node's strides, dilations, pads and auto_pad describe, and the padding at its far end.
+struct PaddedWindow : Window {
+  Exprs endPads;
+};
+PaddedWindow windowOf(Call& call, const Shape& input, const Ints& kernel, bool ceilMode = false);
+/// The I64 input positions along one axis of a window, as [outputs..., taps...] with 1s on the other axes.
+Val tapPositions(GraphBuilder& g, const Window& window, int axis);
+/// The kernel's size, from kernel_shape or the weight.
+Ints kernelOf(Call& call, Val weight);
+/// A Conv with no bias.
+Val convolve(Call& call, Val x, Val weight);
+/// Adds a bias, if there is one, along axis 1.
+Val addBias(Val x, Val bias);
+
+/// Reverses the first `lengths` elements along `axis`. The lengths broadcast to x.
+Val reversePrefixes(Val x, Val lengths, int64_t axis);
+/// Consecutive parts that must cover the axis.
+Vals splitInto(Val x, int64_t axis, const Exprs& sizes);
+
+/// NumPy's matmul, which takes vectors too.
+Val multiplyMatrices(Val a, Val b);
+
+/// A loop of `count` trips. `body` builds one trip in the region that it is given: from the carried values, it
+/// returns the next ones and then any to stack. The results are those of ops::loop.
+using Trip = std::function<Vals(Region&, Expr step, const Vals& carried)>;
+Vals repeat(Call& call, Expr count, const Vals& carried, const Trip& body);
+
+/// The weight of a sample at `distance` in cubic interpolation with coefficient `a`.
+Val cubicWeight(Val distance, double a);
+
+}  // namespace kiln::frontend

@@ -1,0 +1,181 @@
+// RNN, GRU and LSTM. All inputs are multiplied by W at once; a loop then walks through time.
+#include "lib/onnx/ops/families.h"
+
+namespace kiln::frontend {
+namespace {
+
+// What one direction's cell needs, as values of the loop's body.
+struct Cell {
+  Val input;       // [batch, gates * hidden]: this step's x W + biases.
+  Val recurrence;  // [gates * hidden, hidden]
+  Val extra;       // A GRU's recurrent bias for its last gate, or an LSTM's peepholes.
+  Expr hidden;
+  std::vector<Activation> activations;
+  std::optional<double> clip;
+  bool variant;  // linear_before_reset, or input_forget.
+
+  Val gate(Val gates, int index) const { return sliceAxis(gates, gates.rank() - 1, hidden * index, hidden); }
+  Val recur(Val h, int first, int count) const {
+    return matmul(h, swapLastAxes(sliceAxis(recurrence, 0, hidden * first, hidden * count)));
+  }
+  Val activate(int index, Val x) const { return activations[index](clip ? clamp(x, -*clip, *clip) : x); }
+};
+
+Vals rnnStep(const Cell& cell, const Vals& state) { return {cell.activate(0, cell.input + cell.recur(state[0], 0, 1))}; }
+
+Vals gruStep(const Cell& cell, const Vals& state) {
+  const Val h = state[0];
+  const Val recurrent = cell.recur(h, 0, cell.variant ? 3 : 2);
+  const Val update = cell.activate(0, cell.gate(cell.input, 0) + cell.gate(recurrent, 0));
+  const Val reset = cell.activate(0, cell.gate(cell.input, 1) + cell.gate(recurrent, 1));
+  const Val memory = cell.variant ? reset * (cell.gate(recurrent, 2) + cell.extra) : cell.recur(reset * h, 2, 1) + cell.extra;
+  return {(1 - update) * cell.activate(1, cell.gate(cell.input, 2) + memory) + update * h};
+}
+
+Vals lstmStep(const Cell& cell, const Vals& state) {
+  const Val gates = cell.recur(state[0], 0, 4) + cell.input;
+  const auto gate = [&](int index, Val c) {
+    const Val sum = cell.gate(gates, index);
+    return cell.activate(0, cell.extra.defined() ? sum + cell.gate(cell.extra, index) * c : sum);
+  };
+  const Val input = gate(0, state[1]);
+  const Val forget = cell.variant ? 1 - input : gate(2, state[1]);
+  const Val c = forget * state[1] + input * cell.activate(1, cell.gate(gates, 3));
+  return {gate(1, c) * cell.activations[2](c), c};
+}
+
+struct Kind {
+  int gates, states;
+  Names activations;
+  std::string_view variant;
+  Vals (*step)(const Cell&, const Vals&);
+};
+
+class Layer {
+ public:
+  Layer(Call& call, Kind kind)
+      : call_(call),
+        kind_(std::move(kind)),
+        batchFirst_(call.flag("layout")),
+        direction_(call.choice("direction", {"forward", "reverse", "bidirectional"})),
+        directions_(direction_ == "bidirectional" ? 2 : 1),
+        x_(swapIfBatchFirst(promoted(call.input(0, 3)))),
+        hidden_(call.has("hidden_size") ? call.positive("hidden_size") : call.input(2, 3).dim(2)),
+        alphas_(call.reals("activation_alpha", Reals())),
+        betas_(call.reals("activation_beta", Reals())) {
+    if (call.opset < 7) call.ignore("output_sequence");
+    if (call.has(4)) lengths_ = unsqueeze(cast(expectShape(call.input(4), {x_.dim(1)}, "sequence_lens"), DType::I64), 1);
+  }
+
+  // Y, and then the last states.
+  Vals run() {
+    std::vector<Vals> byOutput(1 + kind_.states);
+    for (int direction = 0; direction < directions_; ++direction) {
+      const Vals results = runDirection(direction);
+      byOutput[0].push_back(results.back());
+      for (int i = 0; i < kind_.states; ++i) byOutput[i + 1].push_back(results[i]);
+    }
+    Vals outputs = {moveAxis(stack(byOutput[0], 1), 2, batchFirst_ ? 0 : 2)};
+    for (int i = 1; i <= kind_.states; ++i) outputs.push_back(swapIfBatchFirst(stack(byOutput[i], 0)));
+    for (Val& output : outputs) output = cast(output, call_.input(0).dtype());
+    return outputs;
+  }
+
+ private:
+  Val swapIfBatchFirst(Val x) const { return batchFirst_ ? transpose(x, {1, 0, 2}) : x; }
+
+  Val parameter(int index, int direction, const Shape& shape, const std::string& name) const {
+    return promoted(pick(expectShape(call_.input(index), joined({directions_}, shape), name), 0, direction));
+  }
+
+  Vals initialState(int direction) const {
+    const Shape shape = {directions_, x_.dim(1), hidden_};
+    Vals state;
+    for (int index = 5; index < 5 + kind_.states; ++index) {
+      const Val all = call_.has(index) ? swapIfBatchFirst(promoted(call_.input(index, 3))) : filled(call_.g, x_.dtype(), shape, 0);
+      state.push_back(pick(expectShape(all, shape, "the initial state"), 0, direction));
+    }
+    return state;
+  }
+
+  // Its `input` holds every step.
+  Cell cellFor(int direction) {
+    const Expr width = hidden_ * kind_.gates;
+    Cell cell{.input = matmul(x_, swapLastAxes(parameter(1, direction, {width, x_.dim(2)}, "W"))),
+              .recurrence = parameter(2, direction, {width, hidden_}, "R"),
+              .hidden = hidden_,
+              .clip = call_.has("clip") ? std::optional(call_.real("clip")) : std::nullopt,
+              .variant = !kind_.variant.empty() && call_.flag(kind_.variant)};
+    const Val biases = call_.has(3) ? parameter(3, direction, {2 * width}, "B") : filled(call_.g, x_.dtype(), {2 * width}, 0);
+    Val recurrentBias = sliceAxis(biases, 0, width, width);
+    if (kind_.step == gruStep) {
+      cell.extra = cell.gate(recurrentBias, 2);
+      recurrentBias = padAxis(sliceAxis(recurrentBias, 0, 0, 2 * hidden_), 0, 0, hidden_);
+    } else if (kind_.step == lstmStep && call_.has(7)) {
+      cell.extra = parameter(7, direction, {3 * hidden_}, "P");
+    }
+    cell.input = cell.input + (sliceAxis(biases, 0, 0, width) + recurrentBias);
+    const size_t count = kind_.activations.size();
+    const Names names = call_.texts("activations", joined(kind_.activations, kind_.activations));
+    if (names.size() < count * directions_) fail("there are {} activations, but {} are needed", names.size(), count * directions_);
+    for (size_t i = 0; i < count; ++i) cell.activations.push_back(namedActivation(names[direction * count + i], alphas_, betas_));
+    return cell;
+  }
+
+  // The last states, and then every step's output. A step beyond a sequence's length keeps the state.
+  Vals runDirection(int direction) {
+    const Cell outer = cellFor(direction);
+    const bool backwards = direction == 1 || direction_ == "reverse";
+    const Expr steps = x_.dim(0);
+    Vals results = repeat(call_, steps, initialState(direction), [&](Region& body, Expr step, const Vals& state) {
+      const Expr time = backwards ? steps - 1 - step : step;
+      Cell cell = outer;
+      cell.input = pick(body.bring(outer.input), 0, time);
+      cell.recurrence = body.bring(outer.recurrence);
+      cell.extra = body.bring(outer.extra);
+      Vals next = kind_.step(cell, state);
+      if (!lengths_.defined()) return joined(next, {next[0]});
+      const Val running = number(body.g, time) < body.bring(lengths_);
+      const Val output = select(running, next[0], 0);
+      for (size_t i = 0; i < next.size(); ++i) next[i] = select(running, next[i], state[i]);
+      return joined(next, {output});
+    });
+    if (backwards) results.back() = reversed(results.back(), 0);
+    return results;
+  }
+
+  Call& call_;
+  Kind kind_;
+  bool batchFirst_;
+  std::string direction_;
+  int directions_;
+  Val x_;  // [time, batch, features]
+  Expr hidden_;
+  Reals alphas_, betas_;
+  Val lengths_;  // [batch, 1]
+};
+
+std::function<Outputs(Call&)> layer(const Kind& kind) {
+  return [=](Call& call) { return Layer(call, kind).run(); };
+}
+
+}  // namespace
+
+Vals repeat(Call& call, Expr count, const Vals& carried, const Trip& body) {
+  Region region(&call.scope.region());
+  const Expr step = makeSymbol("step", {0, count->range.max}, 0);
+  Vals params;
+  for (const Val& value : carried) params.push_back(region.g.param({value.dtype(), value.shape()}));
+  for (const Val& result : body(region, step, params)) region.graph.results.push_back(result.value());
+  return loop(call.g, step, count, false, carried, region.captures(), std::move(region.graph));
+}
+
+OnnxOps recurrentOps() {
+  return {
+      {"GRU", 1, layer({3, 1, {"Sigmoid", "Tanh"}, "linear_before_reset", gruStep})},
+      {"LSTM", 1, layer({4, 2, {"Sigmoid", "Tanh", "Tanh"}, "input_forget", lstmStep})},
+      {"RNN", 1, layer({1, 1, {"Tanh"}, "", rnnStep})},
+  };
+}
+
+}  // namespace kiln::frontend
