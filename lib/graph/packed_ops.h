@@ -43,8 +43,8 @@ Val packMatrix(Val matrix, int64_t panel);
 Val winogradWeightTransform(Val weight, Ints tile, int64_t panel);
 
 /// `node` as the op "packed_conv", "packed_matmul" or "winograd_conv", reading `weight` for its own. It keeps
-/// its attributes and its choice, and gains `extra` and its output's "shape".
-Val withPreparedWeight(std::string_view op, const Node& node, Val weight, Attrs extra = {});
+/// its attributes and its choice, and gains `extra` and its output's "shape". An `input` replaces its first.
+Val withPreparedWeight(std::string_view op, const Node& node, Val weight, Attrs extra = {}, Val input = {});
 
 }  // namespace ops
 }  // namespace kiln

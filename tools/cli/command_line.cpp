@@ -12,6 +12,53 @@ namespace {
 
 constexpr int kMostThreads = 4096;
 
+void declareCompileFlags(CLI::App& command, CompileFlags& flags) {
+  const auto repeatable = [&](const char* name, std::vector<std::string>& values, const char* form,
+                              const char* help) {
+    command.add_option(name, values, help)->type_name(form)->allow_extra_args(false);
+  };
+  command.add_option("--target", flags.target, "cpu (the default), cuda or opencl");
+  command.add_option(
+      "--arch", flags.arch,
+      "An LLVM CPU name, aarch64, or a list of sm_NN (default: this machine's CPU; sm_75 and later)");
+  command.add_option("--precision", flags.precision, "The narrowest arithmetic allowed in convs and matmuls")
+      ->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}));
+  repeatable("--input-shape", flags.inputShapes, "NAME=1x3x224x224", "Fix the shape of an input");
+  repeatable("--dim", flags.dims, "SYMBOL=N|MIN:TYPICAL:MAX", "Pin or bound a symbolic size");
+  repeatable("--const", flags.constants, "NAME=FILE", "Make an input a constant");
+  command
+      .add_option("-O", flags.level, "0: no rewrites; 1: fusion; 2: schedules; 3: Winograd too (the default)")
+      ->check(CLI::Range(0, 3));
+  repeatable("--disable-pass", flags.disabledPasses, "NAME", "Skip a graph pass");
+  repeatable("--force-impl", flags.forcedImpls, "NAME[:KNOB=N,...]",
+             "Use an implementation wherever it is legal");
+  command
+      .add_option("--max-weight-growth", flags.maxWeightGrowth,
+                  "Let Winograd make a layer's weights at most this many times as large")
+      ->check(CLI::Range(1.0, 1e6));
+  command
+      .add_option("--dump-dir", flags.dumpDir,
+                  "Write the graph after each pass, the plan and the generated code")
+      ->type_name("DIR");
+}
+
+void declare(CLI::App& command, CompileArguments& arguments) {
+  command.add_option("MODEL", arguments.model, "An ONNX file")->required();
+  command
+      .add_option("-o,--output", arguments.output,
+                  "The module (default: the model's name with .so); its C header goes beside it")
+      ->type_name("FILE");
+  declareCompileFlags(command, arguments.flags);
+  command.footer("Example: kiln compile unet.onnx --target cuda --arch sm_80,sm_90 --dim batch=1");
+}
+
+void declare(CLI::App& command, VerifyArguments& arguments) {
+  command
+      .add_option("MODEL", arguments.models, "ONNX files, or ONNX test folders with their expected outputs")
+      ->required();
+  declareCompileFlags(command, arguments.flags);
+}
+
 void declareModule(CLI::App& command, ModuleArguments& module) {
   command.add_option("MODULE", module.path, "A module that `kiln compile` wrote")->required();
   command
@@ -96,6 +143,8 @@ class CommandLine {
 
 int dispatch(std::vector<std::string> words) {
   CommandLine commandLine;
+  commandLine.add("compile", "Compile an ONNX model into a module", compile);
+  commandLine.add("verify", "Compile a model and check its answers", verify);
   commandLine.add("run", "Run a module once", run);
   commandLine.add("bench", "Time a module", bench);
   commandLine.add("inspect", "Describe a module, without running it", inspect);

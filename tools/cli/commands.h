@@ -8,6 +8,28 @@ namespace kiln::cli {
 
 enum ExitStatus { kSuccess = 0, kBadInput = 1, kBadUsage = 2, kBug = 70 };
 
+/// What `compile`, `verify` and `tune` share.
+struct CompileFlags {
+  std::string target = "cpu";
+  std::string arch;
+  std::string precision = "fp32";
+  std::vector<std::string> inputShapes, dims, constants, disabledPasses, forcedImpls;
+  int level = 3;
+  double maxWeightGrowth = 0;
+  std::string dumpDir;
+};
+
+struct CompileArguments {
+  std::string model;
+  std::string output;
+  CompileFlags flags;
+};
+
+struct VerifyArguments {
+  std::vector<std::string> models;
+  CompileFlags flags;
+};
+
 /// What `run` and `bench` share.
 struct ModuleArguments {
   std::string path;
@@ -35,6 +57,8 @@ struct InspectArguments {
   bool json = false;
 };
 
+int compile(const CompileArguments& arguments);
+int verify(const VerifyArguments& arguments);
 int run(const RunArguments& arguments);
 int bench(const BenchArguments& arguments);
 int inspect(const InspectArguments& arguments);

@@ -142,11 +142,11 @@ Val winogradWeightTransform(Val weight, Ints tile, int64_t panel) {
                               {{"tile", std::move(tile)}, {"panel", panel}});
 }
 
-Val withPreparedWeight(std::string_view op, const Node& node, Val weight, Attrs extra) {
+Val withPreparedWeight(std::string_view op, const Node& node, Val weight, Attrs extra, Val input) {
   extra.insert(node.attrs.begin(), node.attrs.end());
   extra["shape"] = node.output()->shape();
   GraphBuilder& g = weight.builder();
-  const Val result = g.add(op, {g.wrap(node.inputs[0]), weight}, std::move(extra));
+  const Val result = g.add(op, {input.defined() ? input : g.wrap(node.inputs[0]), weight}, std::move(extra));
   result->producer->choice = node.choice;
   return result;
 }

@@ -1,0 +1,140 @@
+#include "backends/cpu/codegen/compile.h"
+
+#include <llvm-c/Core.h>
+#include <llvm-c/Error.h>
+#include <llvm-c/Target.h>
+#include <llvm-c/TargetMachine.h>
+#include <llvm-c/Transforms/PassBuilder.h>
+#include <llvm/IR/Verifier.h>
+#include <llvm/Support/raw_ostream.h>
+#include <llvm/Transforms/Utils/Cloning.h>
+
+#include <mutex>
+
+#include "backends/cpu/codegen/function.h"
+#include "lib/support/error.h"
+#include "lib/support/parallel.h"
+#include "lib/support/text.h"
+#include "passes/loop/passes.h"
+
+namespace kiln::cpu {
+namespace {
+
+// Kernels come vectorised and tiled. What is left for LLVM is registers, hoisting and clean-up, and a short
+// pipeline does that in a fraction of the time of -O2.
+constexpr const char* kPipeline =
+    "function(sroa,early-cse,simplifycfg,instcombine<no-verify-fixpoint>,loop-mssa(licm),loop(indvars),"
+    "loop-unroll<O2>,early-cse<memssa>,instcombine<no-verify-fixpoint>,loop-mssa(licm),simplifycfg)";
+
+// Small kernels share an object, since each object has a fixed cost.
+constexpr int64_t kStatementsPerObject = 400;
+
+class Machine {
+ public:
+  explicit Machine(const CpuSpec& cpu) {
+    static std::once_flag initialized;
+    std::call_once(initialized, [] {
+      LLVMInitializeAllTargetInfos();
+      LLVMInitializeAllTargets();
+      LLVMInitializeAllTargetMCs();
+      LLVMInitializeAllAsmPrinters();
+    });
+    LLVMTargetRef target = nullptr;
+    if (LLVMGetTargetFromTriple(cpu.triple.c_str(), &target, nullptr) != 0)
+      fail("this build of LLVM lacks {}", cpu.triple);
+    // The oldest CPU plus the listed features, so that a kernel uses nothing that the module does not check
+    // for.
+    const std::string features =
+        join(cpu.features, ",", [](const std::string& feature) { return "+" + feature; });
+    machine_.reset(LLVMCreateTargetMachine(target, cpu.triple.c_str(), cpu.isX86() ? "x86-64" : "generic",
+                                           features.c_str(), LLVMCodeGenLevelDefault, LLVMRelocPIC,
+                                           LLVMCodeModelSmall));
+  }
+
+  void adopt(llvm::Module& module, const CpuSpec& cpu) const {
+    module.setTargetTriple(cpu.triple);
+    LLVMTargetDataRef layout = LLVMCreateTargetDataLayout(machine_.get());
+    LLVMSetModuleDataLayout(llvm::wrap(&module), layout);
+    LLVMDisposeTargetData(layout);
+  }
+
+  void optimize(llvm::Module& module) const {
+    const std::unique_ptr<LLVMOpaquePassBuilderOptions, decltype(&LLVMDisposePassBuilderOptions)> options(
+        LLVMCreatePassBuilderOptions(), LLVMDisposePassBuilderOptions);
+    if (LLVMErrorRef error = LLVMRunPasses(llvm::wrap(&module), kPipeline, machine_.get(), options.get())) {
+      bug("LLVM's passes failed: {}", LLVMGetErrorMessage(error));
+    }
+  }
+
+  std::string emit(llvm::Module& module, LLVMCodeGenFileType type) const {
+    char* error = nullptr;
+    LLVMMemoryBufferRef buffer = nullptr;
+    if (LLVMTargetMachineEmitToMemoryBuffer(machine_.get(), llvm::wrap(&module), type, &error, &buffer) !=
+        0) {
+      bug("LLVM could not generate code: {}", error);
+    }
+    std::string bytes(LLVMGetBufferStart(buffer), LLVMGetBufferSize(buffer));
+    LLVMDisposeMemoryBuffer(buffer);
+    return bytes;
+  }
+
+ private:
+  std::unique_ptr<LLVMOpaqueTargetMachine, decltype(&LLVMDisposeTargetMachine)> machine_{
+      nullptr, LLVMDisposeTargetMachine};
+};
+
+DeviceCode groupIntoObjects(const std::vector<Function>& kernels) {
+  DeviceCode objects;
+  int64_t statements = kStatementsPerObject;
+  for (int i = 0; i < std::ssize(kernels); ++i) {
+    if (statements >= kStatementsPerObject) {
+      objects.push_back({DeviceImage::Format::Object});
+      statements = 0;
+    }
+    objects.back().kernels.push_back(i);
+    walk(kernels[i].body, [&](const Stmt&) { ++statements; });
+  }
+  return objects;
+}
+
+}  // namespace
+
+DeviceCode compileKernels(const std::vector<Function>& kernels, const CpuSpec& cpu, const DumpFile& dump) {
+  const NativeMath native{.rounding = !cpu.isX86() || cpu.has("sse4.1"),
+                          .half = !cpu.isX86() || cpu.has("f16c")};
+  DeviceCode objects = groupIntoObjects(kernels);
+  struct Listing {
+    std::string llvm, assembly;
+  };
+  std::vector<Listing> listings(objects.size());
+
+  parallelFor(std::ssize(objects), [&](int64_t i) {
+    const Machine machine(cpu);
+    llvm::LLVMContext context;
+    llvm::Module module("kiln", context);
+    machine.adopt(module, cpu);
+    for (const int kernel : objects[i].kernels) {
+      Function function = kernels[kernel];
+      expandMath(function, native);
+      emitFunction(module, function, cpu);
+    }
+    std::string problems;
+    if (llvm::raw_string_ostream stream(problems); llvm::verifyModule(module, &stream))
+      bug("invalid LLVM IR: {}", problems);
+    machine.optimize(module);
+    if (dump) {
+      llvm::raw_string_ostream(listings[i].llvm) << module;
+      listings[i].assembly = machine.emit(*llvm::CloneModule(module), LLVMAssemblyFile);
+    }
+    objects[i].bytes = machine.emit(module, LLVMObjectFile);
+  });
+
+  for (size_t i = 0; dump && i < objects.size(); ++i) {
+    const std::string& first = kernels[objects[i].kernels[0]].name;
+    dump(first + ".ll", listings[i].llvm);
+    dump(first + ".s", listings[i].assembly);
+  }
+  return objects;
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,205 @@
+#include "backends/cpu/codegen/function.h"
+
+#include "backends/cpu/codegen/memory.h"
+#include "backends/cpu/intrinsics.h"
+#include "lib/support/error.h"
+#include "lib/support/text.h"
+
+namespace kiln::cpu {
+namespace {
+
+using llvm::BasicBlock;
+using llvm::Value;
+
+class BodyEmitter {
+ public:
+  explicit BodyEmitter(llvm::Function& function)
+      : function_(function),
+        ir(BasicBlock::Create(function.getContext(), "entry", &function)),
+        values(ir),
+        memory(ir, values) {}
+
+  void emit(const Block& block) {
+    values.scoped([&] {
+      for (const Stmt& statement : block) statement.match([&](const auto& s) { emit(s); });
+    });
+  }
+
+ private:
+  BasicBlock* newBlock(const std::string& name) {
+    return BasicBlock::Create(function_.getContext(), name, &function_);
+  }
+  Value* read(Expr reg) { return ir.CreateLoad(registers_.at(reg)->getAllocatedType(), registers_.at(reg)); }
+
+  void emit(const stmt::Let& s) { values.bind(s.var, values.emit(s.value)); }
+  void emit(const stmt::Load& s) { values.bind(s.var, memory.load(s.from)); }
+  void emit(const stmt::Store& s) { memory.store(s.to, s.value); }
+  void emit(const stmt::Read& s) { values.bind(s.var, read(s.reg)); }
+  void emit(const stmt::Assign& s) {
+    ir.CreateStore(values.emit(s.value, s.reg->lanes), registers_.at(s.reg));
+  }
+  void emit(const stmt::Barrier&) {}
+  void emit(const stmt::Comment&) {}
+
+  void emit(const stmt::Allocate& s) {
+    if (s.buffer->scope != Scope::Private) return;
+    llvm::AllocaInst* room =
+        memory.reserve(ir.getInt8Ty(), s.buffer->size.value() * bytesOf(s.buffer->dtype));
+    room->setAlignment(llvm::Align(64));
+    memory.bind(s.buffer, room);
+  }
+
+  void emit(const stmt::Declare& s) {
+    registers_[s.reg] = memory.reserve(values.typeOf(s.reg->dtype, s.reg->lanes));
+    registers_[s.reg]->setName(toIdentifier(s.reg->name));
+    emit(stmt::Assign{s.reg, s.value});
+  }
+
+  void emit(const stmt::For& s) {
+    const std::string name = toIdentifier(s.var->name);
+    Value* begin = values.emit(s.begin);
+    Value* end = values.emit(s.end);
+    BasicBlock* before = ir.GetInsertBlock();
+    BasicBlock* body = newBlock("for." + name);
+    BasicBlock* after = newBlock("end." + name);
+    ir.CreateCondBr(values.emit(s.begin < s.end), body, after);
+    ir.SetInsertPoint(body);
+    llvm::PHINode* counter = ir.CreatePHI(ir.getInt64Ty(), 2, name);
+    values.bind(s.var, counter);
+    emit(s.body);
+    Value* next = ir.CreateNSWAdd(counter, ir.getInt64(1));
+    counter->addIncoming(begin, before);
+    counter->addIncoming(next, ir.GetInsertBlock());
+    ir.CreateCondBr(ir.CreateICmpSLT(next, end), body, after)
+        ->setMetadata(llvm::LLVMContext::MD_loop, unrolling(s.unroll));
+    after->moveAfter(ir.GetInsertBlock());
+    ir.SetInsertPoint(after);
+  }
+
+  llvm::MDNode* unrolling(int copies) {
+    llvm::LLVMContext& context = ir.getContext();
+    llvm::SmallVector<llvm::Metadata*> hint = {
+        llvm::MDString::get(context, copies > 1 ? "llvm.loop.unroll.count" : "llvm.loop.unroll.disable")};
+    if (copies > 1) hint.push_back(llvm::ConstantAsMetadata::get(ir.getInt32(copies)));
+    llvm::MDNode* loop = llvm::MDNode::getDistinct(context, {nullptr, llvm::MDNode::get(context, hint)});
+    loop->replaceOperandWith(0, loop);
+    return loop;
+  }
+
+  void emit(const stmt::While& s) {
+    BasicBlock* body = newBlock("while");
+    BasicBlock* after = newBlock("end.while");
+    ir.CreateCondBr(read(s.reg), body, after);
+    ir.SetInsertPoint(body);
+    emit(s.body);
+    ir.CreateCondBr(read(s.reg), body, after);
+    ir.SetInsertPoint(after);
+  }
+
+  void emit(const stmt::If& s) {
+    BasicBlock* then = newBlock("then");
+    BasicBlock* otherwise = newBlock("else");
+    BasicBlock* after = newBlock("end.if");
+    ir.CreateCondBr(values.emit(s.condition), then, otherwise);
+    for (const auto& [start, block] : {std::pair(then, &s.then), std::pair(otherwise, &s.otherwise)}) {
+      ir.SetInsertPoint(start);
+      emit(*block);
+      ir.CreateBr(after);
+    }
+    ir.SetInsertPoint(after);
+  }
+
+  void emit(const stmt::Intrinsic& s) {
+    if (s.name != kPrefetch) bug("the CPU backend has no intrinsic '{}'", s.name);
+    Value* address = memory.addressOf(s.reads[0].buffer, s.reads[0].offset);
+    // Its operands: for reading, how long to keep the line, and into the data cache.
+    ir.CreateIntrinsic(llvm::Intrinsic::prefetch, {ir.getPtrTy()},
+                       {address, ir.getInt32(0), ir.getInt32(s.args[0].value()), ir.getInt32(1)});
+  }
+
+  llvm::Function& function_;
+  std::unordered_map<Expr, llvm::AllocaInst*> registers_;
+
+ public:
+  llvm::IRBuilder<> ir;
+  ValueEmitter values;
+  MemoryEmitter memory;
+};
+
+llvm::Function* declare(llvm::Module& module, const std::string& name, llvm::ArrayRef<llvm::Type*> parameters,
+                        const CpuSpec& cpu) {
+  auto* type = llvm::FunctionType::get(llvm::Type::getVoidTy(module.getContext()), parameters, false);
+  llvm::Function* function = llvm::Function::Create(type, llvm::Function::ExternalLinkage, name, module);
+  function->setVisibility(llvm::Function::HiddenVisibility);
+  function->setDoesNotThrow();
+  function->addFnAttr("tune-cpu", cpu.name);
+  function->addFnAttr("prefer-vector-width", std::to_string(cpu.vectorBytes * 8));
+  return function;
+}
+
+std::vector<Buffer> sharedBuffersOf(const Function& function) {
+  std::vector<Buffer> buffers;
+  walk(function.body, [&](const Stmt& statement) {
+    const auto* allocate = std::get_if<stmt::Allocate>(&statement);
+    if (allocate != nullptr && allocate->buffer->scope == Scope::Shared) buffers.push_back(allocate->buffer);
+  });
+  return buffers;
+}
+
+// The body is a function of its own so that each buffer can be a `noalias` parameter.
+llvm::Function* emitBody(llvm::Module& module, const Function& function, const std::vector<Buffer>& buffers,
+                         const Exprs& scalars, const CpuSpec& cpu) {
+  std::vector<llvm::Type*> types(buffers.size(), llvm::PointerType::getUnqual(module.getContext()));
+  types.resize(buffers.size() + scalars.size(), llvm::Type::getInt64Ty(module.getContext()));
+  llvm::Function* body = declare(module, function.name + ".body", types, cpu);
+  BodyEmitter emitter(*body);
+  llvm::Argument* argument = body->arg_begin();
+  for (const Buffer& buffer : buffers) {
+    argument->setName(toIdentifier(buffer->name));
+    argument->addAttr(llvm::Attribute::NoAlias);
+    emitter.memory.bind(buffer, argument++);
+  }
+  for (const Expr scalar : scalars) {
+    argument->setName(toIdentifier(scalar->name));
+    emitter.values.bind(scalar, argument++);
+  }
+  emitter.values.bind(function.thread, emitter.ir.getInt64(0));
+  emitter.emit(function.body);
+  emitter.ir.CreateRetVoid();
+  return body;
+}
+
+}  // namespace
+
+void emitFunction(llvm::Module& module, const Function& function, const CpuSpec& cpu) {
+  const std::vector<Buffer> shared = sharedBuffersOf(function);
+  std::vector<Buffer> buffers = function.buffers;
+  buffers.insert(buffers.end(), shared.begin(), shared.end());
+  Exprs scalars = function.scalars;
+  scalars.push_back(function.block);
+  llvm::Function* body = emitBody(module, function, buffers, scalars, cpu);
+  body->setLinkage(llvm::Function::InternalLinkage);
+
+  llvm::Type* pointer = llvm::PointerType::getUnqual(module.getContext());
+  llvm::Function* entry =
+      declare(module, function.name, {pointer, llvm::Type::getInt64Ty(module.getContext()), pointer}, cpu);
+  llvm::IRBuilder<> ir(BasicBlock::Create(module.getContext(), "entry", entry));
+  ValueEmitter values(ir);
+  uint64_t next = 0;
+  const auto nextArgument = [&](llvm::Type* type) {
+    return ir.CreateLoad(type, ir.CreateConstGEP1_64(ir.getInt64Ty(), entry->getArg(0), next++));
+  };
+
+  std::vector<Value*> arguments;
+  for (size_t i = 0; i < function.buffers.size(); ++i) arguments.push_back(nextArgument(pointer));
+  for (const Expr scalar : function.scalars) values.bind(scalar, nextArgument(ir.getInt64Ty()));
+  values.bind(function.block, entry->getArg(1));
+  const SharedMemory scratch = sharedMemoryOf(function);
+  for (const Buffer& buffer : shared)
+    arguments.push_back(ir.CreatePtrAdd(entry->getArg(2), values.emit(scratch.offsets.at(buffer.get()))));
+  for (const Expr scalar : scalars) arguments.push_back(values.emit(scalar));
+  ir.CreateCall(body, arguments);
+  ir.CreateRetVoid();
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,37 @@
+#include "backends/cpu/cpu_backend.h"
+
+#include "backends/cpu/codegen/compile.h"
+#include "backends/cpu/schedules/schedules.h"
+
+namespace kiln {
+namespace {
+
+class CpuBackend : public Backend {
+ public:
+  using Backend::Backend;
+
+  const std::vector<const Implementation*>& implementations() const override {
+    static const std::vector<const Implementation*> strategies = {
+        cpu::directConv(),
+        cpu::winogradConv(),
+        cpu::depthwiseConv(),
+        cpu::packedMatmul(),
+    };
+    return strategies;
+  }
+
+  void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const MapBody& body) const override {
+    cpu::emitMap(kernel, domain, vectorize, body);
+  }
+  void emitRows(Kernel& kernel) const override { cpu::emitRows(kernel); }
+
+  DeviceCode compile(const std::vector<Function>& kernels, const DumpFile& dump) const override {
+    return cpu::compileKernels(kernels, target.cpu, dump);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> makeCpuBackend(const Target& target) { return std::make_unique<CpuBackend>(target); }
+
+}  // namespace kiln

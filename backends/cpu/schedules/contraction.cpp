@@ -1,0 +1,262 @@
+#include "backends/cpu/schedules/contraction.h"
+
+#include "backends/cpu/intrinsics.h"
+#include "lib/kernel/plan.h"
+
+namespace kiln::cpu {
+namespace {
+
+// Below this many multiplications a second thread costs more than it gives.
+constexpr int64_t kLeastWorkPerTask = 1 << 16;
+
+class ContractionSchedule {
+ public:
+  ContractionSchedule(Kernel& kernel, const Contraction& problem)
+      : kernel_(kernel),
+        ports_(kernel.ports),
+        problem_(problem),
+        tile_(TileShape::of(kernel.node.choice.config, kernel.target)),
+        rowTiles_(problem.rows, tile_.rows),
+        panels_(ceilDiv(problem.columns, tile_.columns())),
+        blockTiles_(min(rowTiles_.count(), kernel.knob("block_tiles"))),
+        blockPanels_(min(panels_, kernel.knob("block_panels"))),
+        copiesLeft_(problem.leftIsPadded || !leftIsStrided()) {
+    cutDepth();
+    shareWork();
+  }
+
+  void emit() {
+    Shape tasks = problem_.batch;
+    tasks.insert(tasks.end(), {rowShares_.count, panelShares_.count});
+    kernel_.stage("multiply", product(tasks), 1, [&](LoopBuilder& code, Expr block, Expr) {
+      code_ = &code;
+      const Exprs task = unflatten(block, tasks);
+      batch_.assign(task.begin(), task.end() - 2);
+      firstTile_ = code.let("first_tile", rowShares_.begin(task.end()[-2]));
+      tileCount_ = code.let("tiles", rowShares_.end(task.end()[-2]) - rowShares_.begin(task.end()[-2]));
+      firstPanel_ = code.let("first_panel", panelShares_.begin(task.back()));
+      panelCount_ = code.let("panels", panelShares_.end(task.back()) - panelShares_.begin(task.back()));
+      allocateScratch();
+      code.loop("taps", tapChunks_.count(), [&](Expr taps) {
+        code.loop("channels", channelChunks_.count(),
+                  [&](Expr channels) { multiplyBlock({taps, channels}); });
+      });
+    });
+  }
+
+ private:
+  /// A block of k: a chunk of the taps and a chunk of the channels. Only one of the two is ever cut.
+  struct Depth {
+    Expr taps, channels;
+  };
+
+  // Whether the left operand can be read where it lies, at a fixed distance from channel to channel.
+  bool leftIsStrided() {
+    Exprs batch;
+    for (const Expr extent : problem_.batch) batch.push_back(makeCounter("batch", extent));
+    const Expr row = makeCounter("row", problem_.rows);
+    const Expr channel = makeCounter("channel", problem_.channels);
+    const Exprs tap(problem_.taps.size(), 0);
+    const auto access = ports_.locate(0, problem_.left(batch, row, tap, channel).index);
+    if (!access || access->buffer->dtype != DType::F32) return false;
+    const Expr step = access->offset - substitute(access->offset, {{channel, 0}});
+    return step == channel || typicalValue(problem_.channels) < tile_.lanes;
+  }
+
+  void cutDepth() {
+    const int64_t taps = elementCount(problem_.taps);
+    const int64_t depth = kernel_.knob("depth");
+    const bool tapsInPlace = taps > 1 && !copiesLeft_;
+    channelChunks_ = tapsInPlace ? Chunks{problem_.channels, problem_.channels}
+                                 : Chunks::evenly(problem_.channels, depth, tile_.lanes);
+    const bool wholeChannels = channelChunks_.count() == 1 && problem_.channels.isConst();
+    tapChunks_ =
+        Chunks::evenly(taps, tapsInPlace     ? taps
+                             : wholeChannels ? std::max<int64_t>(1, depth / problem_.channels.value())
+                                             : 1);
+    // An odd number of lines, so that rows do not evict each other.
+    leftStride_ = roundUp(tapChunks_.size * channelChunks_.size, 2 * kFloatsPerLine) + kFloatsPerLine;
+  }
+
+  // Cuts the larger operand into a multiple of the thread count, and the other only if threads would idle.
+  void shareWork() {
+    const Expr batches = product(problem_.batch);
+    const Expr work =
+        batches * problem_.rows * problem_.columns * problem_.channels * elementCount(problem_.taps);
+    const Expr threads = clamp(work / kLeastWorkPerTask, 1, threadCount());
+    rowShares_ = {rowTiles_.count(), ceilDiv(rowTiles_.count(), kernel_.knob("block_tiles"))};
+    panelShares_ = {panels_, ceilDiv(panels_, kernel_.knob("block_panels"))};
+    const bool rowsLead =
+        typicalValue(problem_.rows) * (copiesLeft_ ? 4 : 1) >= typicalValue(problem_.columns);
+    Shares& lead = rowsLead ? rowShares_ : panelShares_;
+    Shares& other = rowsLead ? panelShares_ : rowShares_;
+    const Expr tasks = batches * lead.count * other.count;
+    lead.count = select(eq(tasks % threads, 0) || tasks >= 16 * threads, lead.count,
+                        min(lead.total, roundUp(lead.count, threads)));
+    other.count = min(other.total, max(other.count, ceilDiv(threads, batches * lead.count)));
+  }
+
+  bool cutsDepth() const { return tapChunks_.count() * channelChunks_.count() != 1; }
+  bool rowsOuter() const { return kernel_.knob("rows_outer") != 0 && problem_.rightIsPacked; }
+
+  void allocateScratch() {
+    const auto scratch = [&](const char* name, Expr size) {
+      return code_->allocate(name, DType::F32, Scope::Shared, size);
+    };
+    sums_ = scratch("sums", (cutsDepth() ? blockPanels_ * blockTiles_ : 1) * tile_.rows * tile_.columns());
+    if (copiesLeft_) left_ = scratch("left", blockTiles_ * tile_.rows * leftStride_);
+    if (!problem_.rightIsPacked)
+      right_ = scratch("right", tapChunks_.size * channelChunks_.size * tile_.columns());
+  }
+
+  Expr firstStep(Depth depth) const {
+    return tapChunks_.begin(depth.taps) * problem_.channels + channelChunks_.begin(depth.channels);
+  }
+  Expr steps(Depth depth) const {
+    return tapChunks_.length(depth.taps) * channelChunks_.length(depth.channels);
+  }
+  Expr firstRow() const { return rowTiles_.begin(firstTile_); }
+
+  void multiplyBlock(Depth depth) {
+    if (copiesLeft_) copyLeft(depth);
+    if (rowsOuter()) {
+      return code_->loop("tile", tileCount_, [&](Expr tile) {
+        code_->loop("panel", panelCount_, [&](Expr panel) { multiplyTile(depth, tile, panel); });
+      });
+    }
+    code_->loop("panel", panelCount_, [&](Expr panel) {
+      if (!problem_.rightIsPacked) copyRight(depth, firstPanel_ + panel);
+      code_->loop("tile", tileCount_, [&](Expr tile) { multiplyTile(depth, tile, panel); });
+    });
+  }
+
+  void copyLeft(Depth depth) {
+    LoopBuilder& code = *code_;
+    code.comment("copy the left operand, with its prologue and padding");
+    const Expr channels = channelChunks_.length(depth.channels);
+    code.loop("row", rowTiles_.begin(firstTile_ + tileCount_) - firstRow(), [&](Expr local) {
+      const Expr row = code.let("row", firstRow() + local);
+      code.loop("tap", tapChunks_.length(depth.taps), [&](Expr tap) {
+        const Exprs position = unflatten(tapChunks_.begin(depth.taps) + tap, toShape(problem_.taps));
+        // A last, partial vector is stored whole: the next tap overwrites the excess, and the row has room.
+        const auto copy = [&](Expr channel, Expr mask) {
+          const auto source =
+              problem_.left(batch_, row, position, channelChunks_.begin(depth.channels) + channel);
+          code.store(left_, local * leftStride_ + tap * channels + channel,
+                     ports_.load(code, 0, source.index, mask && source.inside));
+        };
+        vectorLoop(code, "channel", channels, tile_.lanes, copy, 4);
+      });
+    });
+  }
+
+  void copyRight(Depth depth, Expr panel) {
+    LoopBuilder& code = *code_;
+    code.comment("pack a panel of the right operand");
+    withStretch(code, panel, problem_.columns, tile_.vectors, tile_.lanes, [&](const Stretch& stretch) {
+      code.loop("k", steps(depth), [&](Expr k) {
+        for (int v = 0; v < tile_.vectors; ++v) {
+          Expr value = constant(DType::F32, 0);
+          if (v < std::ssize(stretch.indices)) {
+            value = ports_.load(code, 1, problem_.right(batch_, 0, firstStep(depth) + k, stretch.indices[v]),
+                                stretch.masks[v]);
+          }
+          code.store(right_, k * tile_.columns() + columnOf(v), value);
+        }
+      });
+    });
+  }
+
+  Expr columnOf(int vector) const { return vector * tile_.lanes + laneIndex(tile_.lanes); }
+
+  // While one panel is in use, its tiles share the work of fetching the next.
+  std::vector<Lookahead> nextPanel(Depth depth, Expr tile, Expr panel) {
+    if (!problem_.rightIsPacked || rowsOuter()) return {};
+    const Expr wraps = eq(panel + 1, panelCount_) && cutsDepth();
+    const auto at = [&](Expr p, Expr k) { return ports_.locate(1, problem_.right(batch_, p, k, 0)); };
+    const auto beside = at(firstPanel_ + panel + 1, firstStep(depth));
+    if (!beside) return {};
+    const Expr start =
+        select(wraps, at(firstPanel_, firstStep(depth) + steps(depth))->offset, beside->offset);
+    const int64_t sharers = std::max<int64_t>(1, typicalValue(rowShares_.total / rowShares_.count));
+    return {{beside->buffer,
+             code_->let("next_panel", start + tile * (steps(depth) * tile_.columns() / sharers)),
+             static_cast<double>(tile_.columns()) / static_cast<double>(sharers)}};
+  }
+
+  void multiplyTile(Depth depth, Expr localTile, Expr localPanel) {
+    LoopBuilder& code = *code_;
+    const Expr tile = firstTile_ + localTile;
+    const Expr panel = firstPanel_ + localPanel;
+    const Expr row = code.let("first_row", rowTiles_.begin(tile));
+    const Expr slot = cutsDepth() ? (localPanel * blockTiles_ + localTile) * tile_.rows * tile_.columns() : 0;
+    const std::vector<Lookahead> lookaheads = nextPanel(depth, localTile, localPanel);
+    const auto right = [&](Expr first) {
+      return [&, first](int v, Expr k) {
+        if (!problem_.rightIsPacked) return code.load(right_, (first + k) * tile_.columns() + columnOf(v));
+        return ports_.load(code, 1, problem_.right(batch_, panel, firstStep(depth) + first + k, columnOf(v)));
+      };
+    };
+
+    rowTiles_.forHeight(code, tile, [&](int height) {
+      RegisterTile sums(code, {height, tile_.vectors, tile_.lanes});
+      if (copiesLeft_) {
+        const Expr local = code.let("local_row", row - firstRow());
+        sums.accumulate(
+            steps(depth), [&](int r, Expr k) { return code.load(left_, (local + r) * leftStride_ + k); },
+            right(0), lookaheads);
+      } else {
+        code.loops("tap", toShape(problem_.taps), [&](const Exprs& tap) {
+          const auto left = [&](int r, Expr k) {
+            return ports_.load(
+                code, 0, problem_.left(batch_, row + r, tap, channelChunks_.begin(depth.channels) + k).index);
+          };
+          sums.accumulate(channelChunks_.length(depth.channels), left,
+                          right(flatten(tap, toShape(problem_.taps)) * problem_.channels), lookaheads);
+        });
+      }
+      sums.spill(sums_, slot, firstStep(depth) > 0);
+    });
+    code.when(eq(depth.taps + 1, tapChunks_.count()) && eq(depth.channels + 1, channelChunks_.count()),
+              [&] { finishTile(row, rowTiles_.height(tile), panel, slot); });
+  }
+
+  void finishTile(Expr firstRow, Expr height, Expr panel, Expr slot) {
+    LoopBuilder& code = *code_;
+    code.comment("epilogue");
+    withStretch(code, panel, problem_.columns, tile_.vectors, tile_.lanes, [&](const Stretch& stretch) {
+      code.loop("row", height, [&](Expr r) {
+        for (int v = 0; v < std::ssize(stretch.indices); ++v) {
+          const Expr sum = code.load(sums_, slot + r * tile_.columns() + columnOf(v));
+          ports_.store(code, problem_.output(batch_, firstRow + r, stretch.indices[v]), sum,
+                       stretch.masks[v]);
+        }
+      });
+    });
+  }
+
+  Kernel& kernel_;
+  Ports& ports_;
+  const Contraction& problem_;
+  const TileShape tile_;
+  const RowTiles rowTiles_;
+  const Expr panels_, blockTiles_, blockPanels_;
+  const bool copiesLeft_;
+  Chunks tapChunks_, channelChunks_;
+  Shares rowShares_, panelShares_;
+  Expr leftStride_;
+
+  // The task being emitted.
+  LoopBuilder* code_ = nullptr;
+  Exprs batch_;
+  Expr firstTile_, tileCount_, firstPanel_, panelCount_;
+  Buffer left_, right_, sums_;
+};
+
+}  // namespace
+
+void ContractionImplementation::schedule(Kernel& kernel) const {
+  ContractionSchedule(kernel, *contractionOf(kernel.node)).emit();
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,59 @@
+// The one schedule behind direct convolutions and matrix products:
+//
+//   out[batch, row, column] = sum over tap and channel of left[batch, row, tap, channel] * right[batch, k,
+//   column]
+//
+// A task owns a block of rows and columns. For each block of k it copies its part of the left operand into
+// scratch, if that needs padding or a prologue, and runs register tiles over it. The last block of k hands
+// each finished tile to the epilogue.
+//
+// Knobs:
+//   rows, vectors    the register tile
+//   block_tiles      register tiles down a task's block, at most
+//   block_panels     panels across it, at most
+//   depth            the length of a block of k, at most
+//   rows_outer       1 keeps a tile's rows in cache while the panels pass; 0 keeps a panel
+#pragma once
+
+#include "backends/cpu/schedules/register_tile.h"
+#include "lib/kernel/implementation.h"
+
+namespace kiln::cpu {
+
+/// How an op maps onto the product above.
+class Contraction {
+ public:
+  struct Element {
+    Exprs index;
+    Expr inside = true;
+  };
+
+  virtual ~Contraction() = default;
+  virtual Element left(const Exprs& batch, Expr row, const Exprs& tap, Expr channel) const = 0;
+  /// Packed, `column` counts within the panel. Otherwise there is one panel of all columns.
+  virtual Exprs right(const Exprs& batch, Expr panel, Expr k, Expr column) const = 0;
+  virtual Exprs output(const Exprs& batch, Expr row, Expr column) const = 0;
+
+  Shape batch;
+  Expr rows, columns, channels;
+  Ints taps;
+  bool leftIsPadded = false;
+  bool rightIsPacked = true;
+};
+
+/// The part of an Implementation that convolutions and matrix products share.
+class ContractionImplementation : public Implementation {
+ public:
+  using Implementation::Implementation;
+
+  std::vector<Config> configs(const Node& node, const Target& target) const override;
+  double seconds(const Node& node, const Config& config, const Target& target) const override;
+  std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override;
+  void schedule(Kernel& kernel) const override;
+
+ protected:
+  /// Of the node before or after `alter`.
+  virtual std::unique_ptr<Contraction> contractionOf(const Node& node) const = 0;
+};
+
+}  // namespace kiln::cpu

@@ -1,0 +1,91 @@
+// Default configs and cost estimates for the contraction schedule.
+#include <cmath>
+
+#include "backends/cpu/schedules/contraction.h"
+#include "backends/cpu/schedules/costs.h"
+
+namespace kiln::cpu {
+namespace {
+
+constexpr int64_t kFloat = sizeof(float);
+
+struct Sizes {
+  int64_t batch, rows, columns, depth;
+
+  explicit Sizes(const Contraction& problem)
+      : batch(typical(product(problem.batch))),
+        rows(typical(problem.rows)),
+        columns(typical(problem.columns)),
+        depth(typical(problem.channels * elementCount(problem.taps))) {}
+};
+
+Config defaultConfig(const Contraction& problem, TileShape tile, const CpuSpec& cpu) {
+  const Sizes sizes(problem);
+  const int64_t panels = divideUp(sizes.columns, tile.columns());
+  // Weights that fit in L2 stay there, and rows stream past in the order in which they lie in memory.
+  const bool rowsOuter = problem.rightIsPacked && sizes.depth * sizes.columns * kFloat <= cpu.l2Bytes / 2 &&
+                         sizes.rows > sizes.columns;
+  const int64_t depth = sizes.rows <= tile.rows ? 4096 : 512;
+  const int64_t blockDepth = std::min(depth, sizes.depth);
+  // Otherwise a block of the left operand stays in L2, beside the sums if k is cut, and the panels stream
+  // past.
+  const int64_t blockRows =
+      std::min(cpu.l2Bytes * 3 / 8 / (blockDepth * kFloat), rowsOuter ? int64_t{96} : int64_t{256});
+  const int64_t sumColumns = cpu.l2Bytes * 3 / 8 / (std::min(blockRows, sizes.rows) * kFloat);
+  const int64_t blockPanels =
+      sizes.depth > depth || !problem.channels.isConst() ? divideUp(sumColumns, tile.columns()) : panels;
+  return {{"rows", tile.rows},
+          {"vectors", tile.vectors},
+          {"block_tiles", divideUp(blockRows, tile.rows)},
+          {"block_panels", blockPanels},
+          {"depth", depth},
+          {"rows_outer", rowsOuter ? 1 : 0}};
+}
+
+}  // namespace
+
+std::vector<Config> ContractionImplementation::configs(const Node& node, const Target& target) const {
+  const auto problem = contractionOf(node);
+  // A symbolic number of rows is planned for as many, since one module also serves larger inputs.
+  const int64_t rows = problem->rows.isConst() ? problem->rows.value() : problem->rows->range.max;
+  std::vector<Config> configs;
+  for (const TileShape tile : TileShape::candidates(target, rows)) {
+    if (problem->rows.isConst() || tile.rows >= std::min<int64_t>(rows, 4))
+      configs.push_back(defaultConfig(*problem, tile, target.cpu));
+  }
+  return configs;
+}
+
+double ContractionImplementation::seconds(const Node& node, const Config& config,
+                                          const Target& target) const {
+  const TileShape tile = TileShape::of(config, target);
+  const auto problem = contractionOf(node);
+  const Sizes sizes(*problem);
+  const auto panels = static_cast<double>(divideUp(sizes.columns, tile.columns()));
+  const auto depth = static_cast<double>(sizes.depth);
+  const auto rows = static_cast<double>(sizes.rows);
+
+  const double multiplying = panels * depth * tile.cyclesPerStep(sizes.rows);
+  const double spilling =
+      panels * rows * (2.0 * tile.vectors + 4) * divideUp(sizes.depth, config.at("depth"));
+  const double copies = problem->leftIsPadded ? std::ceil(panels / config.at("block_panels")) : 0;
+  const double copying = copies * rows * (2 * depth / tile.lanes + 12.0 * elementCount(problem->taps));
+  const double weightBytes = panels * tile.columns() * depth * kFloat;
+  return sizes.batch * overlapped(multiplying + spilling + copying, weightBytes / kMemoryBytesPerCycle) /
+         kCyclesPerSecond;
+}
+
+std::vector<Config> ContractionImplementation::neighbors(const Node&, const Config& config,
+                                                         const Target& target) const {
+  std::vector<Config> configs =
+      varied(config, {{"rows", {1, 2, 3, 4, 5, 6, 7, 8}},
+                      {"vectors", {1, 2, 3, 4, 6, 8}},
+                      {"block_tiles", {1, 2, 4, 8, 12, 16, 24, 36, 64}},
+                      {"block_panels", {1, 2, 4, 8, 16, 32, 64, 256}},
+                      {"depth", {16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096}},
+                      {"rows_outer", {0, 1}}});
+  std::erase_if(configs, [&](const Config& each) { return !TileShape::of(each, target).fits(target); });
+  return configs;
+}
+
+}  // namespace kiln::cpu

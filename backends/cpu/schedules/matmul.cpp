@@ -1,0 +1,82 @@
+// A matrix product as a contraction. A constant matrix on the right is packed at compile time, and all the
+// left's leading axes count as rows. Any other is packed a panel at a time as the product runs.
+#include "backends/cpu/schedules/contraction.h"
+#include "backends/cpu/schedules/costs.h"
+#include "backends/cpu/schedules/schedules.h"
+#include "lib/graph/packed_ops.h"
+
+namespace kiln::cpu {
+namespace {
+
+bool hasWeight(const Node& node) {
+  const Shape& right = node.inputs[1]->shape();
+  return node.is("packed_matmul") ||
+         (node.inputs[1]->constant() != nullptr && product({right.begin(), right.end() - 2}) == 1);
+}
+
+class MatmulContraction : public Contraction {
+ public:
+  explicit MatmulContraction(const Node& node) : node_(node) {
+    const Shape& shape = node.output()->shape();
+    rightIsPacked = hasWeight(node);
+    const auto firstRowAxis = rightIsPacked ? shape.begin() : shape.end() - 2;
+    batch.assign(shape.begin(), firstRowAxis);
+    rowAxes_.assign(firstRowAxis, shape.end() - 1);
+    rows = product(rowAxes_);
+    columns = shape.back();
+    channels = node.inputs[0]->shape().back();
+  }
+
+  Element left(const Exprs& matrix, Expr row, const Exprs&, Expr channel) const override {
+    return {broadcastIndex(output(matrix, row, channel), node_.inputs[0]->shape())};
+  }
+
+  Exprs right(const Exprs& matrix, Expr panel, Expr k, Expr column) const override {
+    if (rightIsPacked) return {panel, k, column};
+    Exprs index = matrix;
+    index.insert(index.end(), {k, column});
+    return broadcastIndex(index, node_.inputs[1]->shape());
+  }
+
+  Exprs output(const Exprs& matrix, Expr row, Expr column) const override {
+    Exprs index = matrix;
+    for (const Expr position : unflatten(row, rowAxes_)) index.push_back(position);
+    index.push_back(column);
+    return index;
+  }
+
+ private:
+  const Node& node_;
+  Shape rowAxes_;
+};
+
+class PackedMatmul : public ContractionImplementation {
+ public:
+  PackedMatmul() : ContractionImplementation("cpu.matmul.packed", "matmul") {}
+
+  std::string refusal(const Node& node, const Target&) const override { return refuseUnlessSingle(node); }
+
+  Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
+    if (!hasWeight(node)) return {};
+    const int panel = TileShape::of(node.choice.config, target).columns();
+    return ops::withPreparedWeight("packed_matmul", node, ops::packMatrix(g.wrap(node.inputs[1]), panel));
+  }
+
+  Prologue prologue(const Node& node, int input) const override {
+    return input == 0 || !hasWeight(node) ? Prologue::Elementwise : Prologue::Views;
+  }
+
+ private:
+  std::unique_ptr<Contraction> contractionOf(const Node& node) const override {
+    return std::make_unique<MatmulContraction>(node);
+  }
+};
+
+}  // namespace
+
+const Implementation* packedMatmul() {
+  static const PackedMatmul implementation;
+  return &implementation;
+}
+
+}  // namespace kiln::cpu

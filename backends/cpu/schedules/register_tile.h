@@ -1,0 +1,71 @@
+// The innermost loop of every product on a CPU: a tile of sums that stays in vector registers. Output columns
+// lie in the lanes, elements of the left operand are broadcast, and the right operand comes packed in panels.
+#pragma once
+
+#include <optional>
+
+#include "backends/cpu/schedules/tiling.h"
+#include "lib/graph/graph.h"
+
+namespace kiln::cpu {
+
+struct TileShape {
+  int rows, vectors, lanes;
+
+  /// From the knobs "rows" and "vectors".
+  static TileShape of(const Config& config, const Target& target);
+  /// The tallest tile of each width that fits the registers and `rows`.
+  static std::vector<TileShape> candidates(const Target& target, int64_t rows);
+  bool fits(const Target& target) const;
+
+  int columns() const { return vectors * lanes; }
+  /// The cycles that one step of the sum takes over `total` rows and one panel.
+  double cyclesPerStep(int64_t total) const;
+};
+
+/// Cuts rows into register tiles. A known number is cut evenly, 49 as 4 x 6 + 5 x 5, since a tile of one or
+/// two rows would wait on the latency of its few sums.
+class RowTiles {
+ public:
+  RowTiles(Expr total, int height);
+
+  Expr count() const { return count_; }
+  Expr begin(Expr tile) const;
+  Expr height(Expr tile) const;
+  /// Emits `body` for each height that the tile can have, and branches to the right one.
+  void forHeight(LoopBuilder& code, Expr tile, const std::function<void(int)>& body) const;
+
+ private:
+  Expr total_, count_;
+  int tallest_;
+};
+
+/// Memory to fetch while a tile works: `perStep` elements for each step of the sum, from `start` on.
+struct Lookahead {
+  Buffer buffer;
+  Expr start;
+  double perStep = 0;
+};
+
+class RegisterTile {
+ public:
+  using Operand = std::function<Expr(int rowOrVector, Expr step)>;
+
+  /// Starts from zero.
+  RegisterTile(LoopBuilder& code, TileShape shape);
+
+  /// Adds left(row, k) * right(vector, k) for each k below `depth`.
+  void accumulate(Expr depth, const Operand& left, const Operand& right,
+                  const std::vector<Lookahead>& lookaheads = {});
+  /// Writes the rows, each `columns` after the last, from `offset` on; with `add`, adds to what is there.
+  void spill(const Buffer& buffer, Expr offset, Expr add = false);
+
+ private:
+  void step(Expr k, const Operand& left, const Operand& right);
+
+  LoopBuilder& code_;
+  TileShape shape_;
+  std::vector<Register> sums_;
+};
+
+}  // namespace kiln::cpu

@@ -1,0 +1,16 @@
+// The CPU's schedules.
+#pragma once
+
+#include "lib/kernel/backend.h"
+
+namespace kiln::cpu {
+
+const Implementation* directConv();
+const Implementation* winogradConv();
+const Implementation* depthwiseConv();
+const Implementation* packedMatmul();
+
+void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const Backend::MapBody& body);
+void emitRows(Kernel& kernel);
+
+}  // namespace kiln::cpu

@@ -1,0 +1,286 @@
+#include "backends/cpu/schedules/winograd.h"
+
+#include "backends/cpu/intrinsics.h"
+#include "backends/cpu/schedules/register_tile.h"
+#include "lib/graph/packed_ops.h"
+#include "lib/kernel/plan.h"
+#include "lib/kernel/winograd_transform.h"
+
+namespace kiln::cpu {
+namespace {
+
+// An odd number of cache lines, so that what lies this far apart spreads over all the cache's sets.
+Expr oddLines(Expr floats) { return roundUp(floats, 2 * kFloatsPerLine) + kFloatsPerLine; }
+
+Exprs with(Exprs index, int axis, Expr position) {
+  index[axis] = position;
+  return index;
+}
+
+class WinogradSchedule {
+ public:
+  explicit WinogradSchedule(Kernel& kernel)
+      : kernel_(kernel),
+        ports_(kernel.ports),
+        window_(Window::of(kernel.node)),
+        tiling_(kernel.node.get<Ints>("tile"), window_.kernel),
+        input_(kernel.node.inputs[0]->shape()),
+        output_(kernel.node.output()->shape()),
+        points_(toShape(tiling_.points())),
+        grid_(gridOfTiles()),
+        tile_(TileShape::of(kernel.node.choice.config, kernel.target)),
+        rowTiles_(product(grid_), tile_.rows),
+        panels_(ceilDiv(output_[1], tile_.columns())),
+        depth_(input_[1] * elementCount(tiling_.taps())),
+        blockRows_(min(product(grid_), kernel.knob("block_tiles") * tile_.rows)),
+        tileStride_(depth_ % 256 == 0 ? depth_ + kFloatsPerLine : roundUp(depth_, tile_.lanes)),
+        pointStride_(oddLines(blockRows_ * tileStride_)),
+        sumStride_(oddLines(blockRows_ * tile_.columns())) {
+    for (int axis = 0; axis < window_.rank(); ++axis) {
+      if (tiling_.axes[axis].isTransformed()) transformed_.push_back(axis);
+    }
+  }
+
+  void emit() {
+    const Expr blocks = ceilDiv(rowTiles_.count(), kernel_.knob("block_tiles"));
+    kernel_.knob("staged") != 0
+        ? emitStaged({rowTiles_.count(), blocks})
+        : emitFused({rowTiles_.count(), min(rowTiles_.count(), roundUp(blocks, threadCount()))});
+  }
+
+ private:
+  /// Some register tiles' worth of Winograd tiles, and where their transformed input is.
+  struct TileBlock {
+    Expr firstRowTile, rowTiles, firstTile, tiles;
+    Buffer inputs;
+    Expr offset;
+  };
+  using Read = std::function<Exprs(const Exprs& line, int axis, int vector)>;
+  using Write = std::function<void(const Exprs& point, int vector, Expr value)>;
+
+  Shape gridOfTiles() const {
+    Shape grid = {output_[0]};
+    for (int axis = 0; axis < window_.rank(); ++axis)
+      grid.push_back(ceilDiv(window_.size[axis], tiling_.axes[axis].tile));
+    return grid;
+  }
+
+  Expr blockFloats() const { return product(points_) * pointStride_; }
+  Expr laneOf(int vector) const { return vector * tile_.lanes + laneIndex(tile_.lanes); }
+
+  TileBlock beginBlock(LoopBuilder& code, const Shares& blocks, Expr number, Buffer inputs, Expr offset) {
+    code_ = &code;
+    scratch_ = code.allocate("lines", DType::F32, Scope::Shared,
+                             product(points_) * std::max(tile_.columns(), kFloatsPerLine));
+    const Expr first = code.let("first_row_tile", blocks.begin(number));
+    const Expr end = code.let("end_row_tile", blocks.end(number));
+    return {first,
+            end - first,
+            code.let("first_tile", rowTiles_.begin(first)),
+            code.let("tiles", rowTiles_.begin(end) - rowTiles_.begin(first)),
+            std::move(inputs),
+            offset};
+  }
+
+  void emitFused(const Shares& blocks) {
+    kernel_.stage("winograd", blocks.count, 1, [&](LoopBuilder& code, Expr number, Expr) {
+      const TileBlock block = beginBlock(
+          code, blocks, number, code.allocate("inputs", DType::F32, Scope::Shared, blockFloats()), 0);
+      code.loop("tile", block.tiles, [&](Expr tile) { transformInput(block, tile); });
+      const Buffer sums = allocateSums();
+      code.loop("panel", panels_, [&](Expr panel) { computePanel(block, sums, panel); });
+    });
+  }
+
+  void emitStaged(const Shares& blocks) {
+    const Buffer inputs = kernel_.workspace("inputs", DType::F32, blocks.count * blockFloats());
+    kernel_.stage("transform_input", blocks.count * blockRows_, 1, [&](LoopBuilder& code, Expr task, Expr) {
+      const Expr number = task / blockRows_;
+      const TileBlock block = beginBlock(code, blocks, number, inputs, number * blockFloats());
+      code.when(task % blockRows_ < block.tiles, [&] { transformInput(block, task % blockRows_); });
+    });
+    kernel_.stage("multiply", blocks.count * panels_, 1, [&](LoopBuilder& code, Expr task, Expr) {
+      const Expr number = task % blocks.count;
+      const TileBlock block = beginBlock(code, blocks, number, inputs, number * blockFloats());
+      computePanel(block, allocateSums(), task / blocks.count);
+    });
+  }
+
+  Buffer allocateSums() {
+    return code_->allocate("sums", DType::F32, Scope::Shared, product(points_) * sumStride_);
+  }
+
+  void computePanel(const TileBlock& block, const Buffer& sums, Expr panel) {
+    multiply(block, sums, panel);
+    code_->comment("transform the output");
+    withStretch(*code_, panel, output_[1], tile_.vectors, tile_.lanes, [&](const Stretch& channels) {
+      code_->loop("tile", block.tiles, [&](Expr tile) { transformOutput(block, sums, tile, channels); });
+    });
+  }
+
+  // Applies a matrix along each transformed axis in turn, in the order given. The first pass reads with
+  // `read` and the last writes with `write`; between them the lines wait in scratch.
+  void transform(const std::vector<int>& axes, Matrix WinogradMatrices::* which, int vectors,
+                 const Read& read, const Write& write) {
+    LoopBuilder& code = *code_;
+    const auto inScratch = [&](const Exprs& point, int v) {
+      return flatten(point, points_) * vectors * tile_.lanes + laneOf(v);
+    };
+    Shape extents = points_;
+    for (const int axis : axes) {
+      const Matrix& matrix = winogradMatrices(tiling_.axes[axis].tile, tiling_.axes[axis].kernel).*which;
+      code.loops("line", with(extents, axis, 1), [&](const Exprs& line) {
+        for (int v = 0; v < vectors; ++v) {
+          Exprs values = axis == axes.front() ? read(line, axis, v) : Exprs{};
+          while (values.size() < matrix[0].size())
+            values.push_back(code.load(scratch_, inScratch(with(line, axis, values.size()), v)));
+          const Exprs results = applyMatrix(matrix, values);
+          for (size_t i = 0; i < results.size(); ++i) {
+            const Exprs point = with(line, axis, i);
+            axis == axes.back() ? write(point, v, results[i])
+                                : code.store(scratch_, inScratch(point, v), results[i]);
+          }
+        }
+      });
+      extents[axis] = matrix.size();
+    }
+  }
+
+  // The batch index of a tile, and the position of its first output.
+  Exprs cornerOf(Expr tile) {
+    Exprs corner = unflatten(tile, grid_);
+    for (int axis = 0; axis < window_.rank(); ++axis)
+      corner[axis + 1] = code_->let("corner", corner[axis + 1]) * tiling_.axes[axis].tile;
+    return corner;
+  }
+
+  void transformInput(const TileBlock& block, Expr tile) {
+    LoopBuilder& code = *code_;
+    code.comment("transform the input");
+    const Exprs corner = cornerOf(block.firstTile + tile);
+    const Shape taps = toShape(tiling_.taps());
+    const int vectors = std::max(1, kFloatsPerLine / tile_.lanes);
+    code.loops("tap", taps, [&](const Exprs& tap) {
+      code.loop("channels", ceilDiv(input_[1], vectors * tile_.lanes), [&](Expr number) {
+        withStretch(code, number, input_[1], vectors, tile_.lanes, [&](const Stretch& channels) {
+          const Expr row = block.offset + tile * tileStride_ + flatten(tap, taps) * input_[1];
+          const auto read = [&](const Exprs& line, int axis, int v) {
+            return readLine(corner, tap, line, axis, channels.indices[v], channels.masks[v]);
+          };
+          const auto write = [&](const Exprs& point, int v, Expr value) {
+            code.store(block.inputs, row + flatten(point, points_) * pointStride_ + channels.indices[v],
+                       value, channels.masks[v]);
+          };
+          transform({transformed_.rbegin(), transformed_.rend()}, &WinogradMatrices::input,
+                    std::ssize(channels.indices), read, write);
+        });
+      });
+    });
+  }
+
+  // Most lines lie wholly inside the input, and are read with no tests.
+  Exprs readLine(const Exprs& corner, const Exprs& tap, const Exprs& line, int along, Expr channel,
+                 Expr mask) {
+    LoopBuilder& code = *code_;
+    const auto sample = [&](int64_t i) {
+      std::pair<Exprs, Expr> element = {{corner[0], channel}, true};
+      for (int axis = 0; axis < window_.rank(); ++axis) {
+        const Expr position =
+            window_.source(axis, corner[axis + 1], tap[axis] + (axis == along ? Expr(i) : line[axis]));
+        element.first.push_back(position);
+        element.second = element.second && position >= 0 && position < input_[axis + 2];
+      }
+      return element;
+    };
+    std::vector<Register> samples;
+    for (int64_t i = 0; i < points_[along].value(); ++i)
+      samples.push_back(code.declare("sample", constant(DType::F32, 0), tile_.lanes));
+    const auto readAll = [&](bool tested) {
+      for (int64_t i = 0; i < std::ssize(samples); ++i) {
+        const auto [index, inside] = sample(i);
+        code.when(inside || !tested, [&] { code.assign(samples[i], ports_.load(code, 0, index, mask)); });
+      }
+    };
+    code.when(
+        sample(0).second && sample(std::ssize(samples) - 1).second, [&] { readAll(false); },
+        [&] { readAll(true); });
+    Exprs values;
+    for (const Register reg : samples) values.push_back(code.read(reg));
+    return values;
+  }
+
+  void multiply(const TileBlock& block, const Buffer& sums, Expr panel) {
+    LoopBuilder& code = *code_;
+    code.comment("multiply at each point");
+    const int64_t sharers =
+        typicalValue(ceilDiv(rowTiles_.count(), ceilDiv(rowTiles_.count(), kernel_.knob("block_tiles"))));
+    code.loop("point", product(points_), [&](Expr point) {
+      code.loop("row_tile", block.rowTiles, [&](Expr local) {
+        const Expr rowTile = block.firstRowTile + local;
+        const Expr row = code.let("row", rowTiles_.begin(rowTile) - block.firstTile);
+        const Expr inputs = block.offset + point * pointStride_ + row * tileStride_;
+        // The tiles at one point share the work of fetching the next point's weights.
+        std::vector<Lookahead> lookaheads = {
+            {block.inputs, inputs + pointStride_, static_cast<double>(tile_.rows)}};
+        if (const auto next = ports_.locate(1, {panel, point, 0, 0})) {
+          const Expr size = depth_ * tile_.columns();
+          lookaheads.push_back({next->buffer, next->offset + max(size, 2048) + local * (size / sharers),
+                                tile_.columns() / static_cast<double>(sharers)});
+        }
+        rowTiles_.forHeight(code, rowTile, [&](int height) {
+          RegisterTile tile(code, {height, tile_.vectors, tile_.lanes});
+          tile.accumulate(
+              depth_, [&](int r, Expr k) { return code.load(block.inputs, inputs + r * tileStride_ + k); },
+              [&](int v, Expr k) { return ports_.load(code, 1, {panel, point, k, laneOf(v)}); }, lookaheads);
+          tile.spill(sums, point * sumStride_ + row * tile_.columns());
+        });
+      });
+    });
+  }
+
+  void transformOutput(const TileBlock& block, const Buffer& sums, Expr tile, const Stretch& channels) {
+    LoopBuilder& code = *code_;
+    const Exprs corner = cornerOf(block.firstTile + tile);
+    const auto read = [&](const Exprs& line, int axis, int v) {
+      Exprs values;
+      for (int64_t i = 0; i < points_[axis].value(); ++i) {
+        values.push_back(code.load(
+            sums, flatten(with(line, axis, i), points_) * sumStride_ + tile * tile_.columns() + laneOf(v)));
+      }
+      return values;
+    };
+    const auto write = [&](const Exprs& within, int v, Expr value) {
+      Exprs index = {corner[0], channels.indices[v]};
+      Expr inside = true;
+      for (int axis = 0; axis < window_.rank(); ++axis) {
+        index.push_back(corner[axis + 1] + within[axis]);
+        if (window_.size[axis] % tiling_.axes[axis].tile != 0)
+          inside = inside && index.back() < window_.size[axis];
+      }
+      code.when(inside, [&] { ports_.store(code, index, value, channels.masks[v]); });
+    };
+    transform(transformed_, &WinogradMatrices::output, std::ssize(channels.indices), read, write);
+  }
+
+  Kernel& kernel_;
+  Ports& ports_;
+  const Window window_;
+  const WinogradTiling tiling_;
+  const Shape input_, output_, points_, grid_;
+  const TileShape tile_;
+  const RowTiles rowTiles_;
+  const Expr panels_, depth_, blockRows_;
+  // The transformed input is [point][tile][tap, channel], and a panel's sums are [point][tile][column].
+  const Expr tileStride_, pointStride_, sumStride_;
+  std::vector<int> transformed_;
+
+  // The stage being emitted.
+  LoopBuilder* code_ = nullptr;
+  Buffer scratch_;
+};
+
+}  // namespace
+
+void scheduleWinograd(Kernel& kernel) { WinogradSchedule(kernel).emit(); }
+
+}  // namespace kiln::cpu

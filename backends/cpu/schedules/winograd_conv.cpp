@@ -1,0 +1,179 @@
+// When Winograd is legal on a CPU, and which tile and blocking it should use.
+#include <cmath>
+
+#include "backends/cpu/schedules/costs.h"
+#include "backends/cpu/schedules/register_tile.h"
+#include "backends/cpu/schedules/schedules.h"
+#include "backends/cpu/schedules/winograd.h"
+#include "lib/graph/packed_ops.h"
+#include "lib/support/text.h"
+
+namespace kiln::cpu {
+namespace {
+
+// Half of what one layer is allowed, since the estimate is of a typical input.
+constexpr double kMostError = 5e-6;
+constexpr double kFloatRoundoff = 0x1p-24;
+constexpr double kFloat = sizeof(float);
+
+std::string tileKnob(size_t axis) { return fmt::format("tile{}", axis); }
+
+Ints tileOf(const Config& config) {
+  Ints tile;
+  while (config.contains(tileKnob(tile.size()))) tile.push_back(config.at(tileKnob(tile.size())));
+  return tile;
+}
+
+Config withTile(Config config, const Ints& tile) {
+  for (size_t axis = 0; axis < tile.size(); ++axis) config[tileKnob(axis)] = tile[axis];
+  return config;
+}
+
+std::vector<Ints> accurateTiles(const Node& node) {
+  const Window window = Window::of(node);
+  std::vector<Ints> tiles = winogradTiles(window);
+  std::erase_if(tiles, [&](const Ints& tile) {
+    const WinogradTiling tiling(tile, window.kernel);
+    return tiling.error(node.inputs[1]->shape()[1].value() * elementCount(tiling.taps()), kFloatRoundoff) >
+           kMostError;
+  });
+  return tiles;
+}
+
+/// A layer under one tiling, at typical sizes.
+struct Layer {
+  double tiles, points, depth, outputChannels;
+  /// Vectors that the passes over one tile read and write.
+  double inputMoves = 0, outputMoves = 0;
+
+  Layer(const Node& node, const Ints& tile)
+      : tiles(typical(node.output()->shape()[0])), outputChannels(typical(node.output()->shape()[1])) {
+    const Window window = Window::of(node);
+    const WinogradTiling tiling(tile, window.kernel);
+    points = static_cast<double>(elementCount(tiling.points()));
+    depth = typical(node.inputs[0]->shape()[1] * elementCount(tiling.taps()));
+    double remaining = points;
+    for (int axis = 0; axis < window.rank(); ++axis) {
+      const WinogradAxis& along = tiling.axes[axis];
+      tiles *= typical(ceilDiv(window.size[axis], along.tile));
+      if (!along.isTransformed()) continue;
+      inputMoves += points;
+      outputMoves += remaining;
+      remaining *= static_cast<double>(along.tile) / static_cast<double>(along.points());
+    }
+  }
+};
+
+class WinogradConv : public Implementation {
+ public:
+  WinogradConv() : Implementation("cpu.conv.winograd", "conv") {}
+
+  std::string refusal(const Node& node, const Target&) const override {
+    const Window window = Window::of(node);
+    if (node.output()->dtype() != DType::F32) return "transformed weights need the precision of f32";
+    if (node.integer("groups") != 1) return "the conv is grouped";
+    if (!isStatic(node.inputs[1]->shape())) return "the weight's shape is symbolic";
+    if (window.rank() > 4) return "the conv has more than four spatial axes";
+    if (winogradTiles(window).empty())
+      return "no axis has stride 1, dilation 1 and a kernel size from 2 to 7";
+    return accurateTiles(node).empty() ? "no tile is accurate enough" : "";
+  }
+
+  std::vector<Config> configs(const Node& node, const Target& target) const override {
+    std::vector<Config> configs;
+    for (const Ints& tile : accurateTiles(node)) {
+      for (const TileShape shape : TileShape::candidates(target, INT32_MAX)) {
+        if (shape.rows < 4) continue;
+        for (const int64_t blockTiles : {2, 3, 4, 6, 9, 16}) {
+          for (const int64_t staged : {0, 1}) {
+            configs.push_back(withTile({{"rows", shape.rows},
+                                        {"vectors", shape.vectors},
+                                        {"block_tiles", blockTiles},
+                                        {"staged", staged}},
+                                       tile));
+          }
+        }
+      }
+    }
+    return configs;
+  }
+
+  double seconds(const Node& node, const Config& config, const Target& target) const override {
+    const Layer layer(node, tileOf(config));
+    const TileShape tile = TileShape::of(config, target);
+    const double panels = std::ceil(layer.outputChannels / tile.columns());
+    const double rowTiles = std::ceil(layer.tiles / tile.rows);
+    const bool staged = config.at("staged") != 0;
+    // Planned for a few threads, each of which needs a block of its own unless the panels are shared out.
+    const double blocks = std::max(std::ceil(rowTiles / config.at("block_tiles")), staged ? 1.0 : 2.0);
+    const double idle = blocks > rowTiles ? 2 : 1;
+
+    const double multiplying =
+        layer.points * panels * (layer.depth * tile.cyclesPerStep(layer.tiles) + rowTiles * 25);
+    const double transforming =
+        layer.tiles * 2 *
+        (layer.inputMoves * std::ceil(layer.depth / tile.lanes) + layer.outputMoves * panels * tile.vectors);
+
+    const double weightBytes = layer.points * layer.depth * panels * tile.columns() * kFloat;
+    const double inputBytes = layer.points * layer.tiles * layer.depth * kFloat;
+    const double sumBytes = layer.points * layer.tiles * tile.columns() * kFloat;
+    const auto spilled = [&](double bytes) {
+      return std::clamp(bytes / blocks / target.cpu.l2Bytes * 2 - 1, 0.0, 1.0);
+    };
+    const double streaming =
+        weightBytes / kMemoryBytesPerCycle +
+        (weightBytes * (blocks - 1) + inputBytes * panels * spilled(inputBytes)) / kL3BytesPerCycle;
+    const double stalling =
+        (inputBytes * (staged ? 2 : spilled(inputBytes)) + sumBytes * panels * spilled(2 * sumBytes)) /
+        kL3BytesPerCycle;
+    return idle * (overlapped(multiplying, streaming) + transforming + stalling) / kCyclesPerSecond;
+  }
+
+  std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override {
+    std::vector<Config> configs = varied(config, {{"rows", {1, 2, 3, 4, 5, 6, 7, 8}},
+                                                  {"vectors", {1, 2, 3, 4}},
+                                                  {"block_tiles", {1, 2, 3, 4, 5, 6, 9, 12, 16, 32}},
+                                                  {"staged", {0, 1}}});
+    std::erase_if(configs, [&](const Config& each) { return !TileShape::of(each, target).fits(target); });
+    const Ints current = tileOf(config);
+    for (const Ints& tile : accurateTiles(node)) {
+      int changes = 0;
+      for (size_t axis = 0; axis < tile.size(); ++axis) changes += tile[axis] != current[axis] ? 1 : 0;
+      if (changes == 1) configs.push_back(withTile(config, tile));
+    }
+    return configs;
+  }
+
+  std::string variant(const Config& config) const override { return ".f" + join(tileOf(config), "x"); }
+
+  double weightGrowth(const Node& node, const Config& config) const override {
+    const Layer layer(node, tileOf(config));
+    return layer.points * layer.depth * layer.outputChannels / typical(node.inputs[1]->type.size());
+  }
+
+  Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
+    const Ints tile = tileOf(node.choice.config);
+    const int panel = TileShape::of(node.choice.config, target).columns();
+    return ops::withPreparedWeight("winograd_conv", node,
+                                   ops::winogradWeightTransform(g.wrap(node.inputs[1]), tile, panel),
+                                   {{"tile", tile}});
+  }
+
+  std::optional<Ints> inputOrder(const Node& node, int input) const override {
+    return input == 0 ? outputLayout(node).order : Ints{};
+  }
+  Layout outputLayout(const Node& node) const override { return Layout::channelsLast(node.output()->rank()); }
+  Prologue prologue(const Node&, int input) const override {
+    return input == 0 ? Prologue::Elementwise : Prologue::Views;
+  }
+  void schedule(Kernel& kernel) const override { scheduleWinograd(kernel); }
+};
+
+}  // namespace
+
+const Implementation* winogradConv() {
+  static const WinogradConv implementation;
+  return &implementation;
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "lib/driver/options.h"
+#include "lib/kernel/backend.h"
+
+namespace kiln {
+
+std::unique_ptr<Backend> makeBackend(const CompileOptions& options);
+
+}  // namespace kiln

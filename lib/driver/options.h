@@ -1,0 +1,28 @@
+// Everything that decides what a compile writes.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lib/link/module_writer.h"
+#include "lib/onnx/importer.h"
+#include "passes/graph/passes.h"
+
+namespace kiln {
+
+struct CompileOptions {
+  std::string target = "cpu";
+  std::string arch;
+  std::string precision = "fp32";
+  ImportOptions import;
+  /// 0: a generic kernel for each op. 1: rewrites and fusion. 2: schedules, but no Winograd. 3: everything.
+  int level = 3;
+  std::vector<std::string> disabledPasses;
+  SelectionOptions selection;
+  ModuleOptions module;
+  std::string dumpDir;
+  /// Runs the graph's verifier after every pass.
+  bool verifyEach = false;
+};
+
+}  // namespace kiln

@@ -1,0 +1,63 @@
+#include "lib/driver/pipeline.h"
+
+#include <algorithm>
+
+#include "lib/support/error.h"
+#include "lib/support/text.h"
+
+namespace kiln {
+namespace {
+
+bool isDisabled(const std::string& name, const CompileOptions& options) {
+  return std::ranges::count(options.disabledPasses, name) > 0;
+}
+
+std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& options) {
+  SelectionOptions selection = options.selection;
+  if (options.level < 3) selection.maxWeightGrowth = 1;  // Which rules out Winograd.
+  const bool fuses = options.level >= 1 && !isDisabled("fuse", options);
+  return {
+      // First the graph is brought to the forms that the later patterns look for.
+      {"fold-constants", 1, foldConstants},
+      {"simplify", 1, simplify},
+      {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},
+      {"raise-norms", 1, raiseNorms},
+      {"fold-scales", 1, foldScales},
+      {"expand-transposed-convs", 2, expandTransposedConvs},
+      {"split-long-rows", 1, splitLongRows},
+      // A strategy asks whether a weight is constant, so the arithmetic on weights must be done by now.
+      {"fold-constants", 1, foldConstants},
+      // Before fusion and layouts, since the choice decides both.
+      {"select-implementations", 2,
+       [&, selection](Graph& graph) { selectImplementations(graph, backend, selection); }},
+      {"alter-op-layout", 0, [&](Graph& graph) { alterOpLayout(graph, backend); }},
+      // A shared weight is prepared once, and then its packing or Winograd transform disappears.
+      {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},
+      {"fold-constants", 1, foldConstants},
+      // From here on a `copy` is there for its layout, and nothing may merge or fold it away.
+      {"bound-view-chains", 0, boundViewChains},
+      {"propagate-layouts", 0, [&](Graph& graph) { propagateLayouts(graph, backend); }},
+      {"place-concats", 1, placeConcats},
+      {fuses ? "fuse" : "group", 0, [&, fuses](Graph& graph) { fuse(graph, backend, fuses); }},
+  };
+}
+
+}  // namespace
+
+std::vector<Pass> pipeline(const Backend& backend, const CompileOptions& options) {
+  std::vector<Pass> passes = allPasses(backend, options);
+  std::vector<std::string> optional = {"fuse"};
+  for (const Pass& pass : passes) {
+    if (pass.level > 0 && std::ranges::count(optional, pass.name) == 0) optional.push_back(pass.name);
+  }
+  for (const std::string& name : options.disabledPasses) {
+    if (std::ranges::count(optional, name) > 0) continue;
+    fail("cannot disable pass '{}' (those that can be disabled are {}){}", name, join(optional, ", "),
+         suggestion(name, optional));
+  }
+  std::erase_if(
+      passes, [&](const Pass& pass) { return pass.level > options.level || isDisabled(pass.name, options); });
+  return passes;
+}
+
+}  // namespace kiln

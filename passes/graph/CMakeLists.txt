@@ -1,0 +1,1 @@
+kiln_component(kiln_graph_passes NUMERIC USES kiln_kernel PRIVATE kiln_reference)

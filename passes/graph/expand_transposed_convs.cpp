@@ -1,0 +1,94 @@
+// Along one axis, output q * s + r of a transposed conv (before cropping) is the sum over j of
+// x[q - j] * w[j * s + r]. For each phase r that is a plain conv of stride 1 with ceil(k / s) taps, so no
+// inserted zero is multiplied. The phases become output channels, and views interleave them again.
+#include <algorithm>
+
+#include "lib/graph/ops.h"
+#include "lib/graph/rewrite.h"
+#include "passes/graph/passes.h"
+
+namespace kiln {
+namespace {
+
+using namespace ops;
+
+// [C, O, k...] to [groups * phases... * O, C / groups, taps...], with the taps reversed.
+Val phaseWeights(Val weight, const Window& window, const Ints& taps, int64_t groups) {
+  const int rank = window.rank();
+  Exprs after(weight.rank(), 0);
+  Shape split = {groups, weight.dim(0) / groups, weight.dim(1)};
+  Exprs starts(3, 0);
+  Exprs steps(3, 1);
+  for (int axis = 0; axis < rank; ++axis) {
+    after[axis + 2] = taps[axis] * window.strides[axis] - window.kernel[axis];
+    split.insert(split.end(), {taps[axis], window.strides[axis]});
+    starts.insert(starts.end(), {taps[axis] - 1, 0});
+    steps.insert(steps.end(), {taps[axis] == 1 ? 1 : -1, 1});
+  }
+  const Val padded = pad(weight, weight.builder().scalar(weight.dtype(), 0), Exprs(weight.rank(), 0), after);
+  const Val reversed = slice(reshape(padded, split), starts, steps, split);
+
+  Ints order = {0};
+  for (int axis = 0; axis < rank; ++axis) order.push_back(4 + 2 * axis);
+  order.insert(order.end(), {2, 1});
+  Shape shape = {groups * elementCount(window.strides) * weight.dim(1), split[1]};
+  for (int axis = 0; axis < rank; ++axis) {
+    order.push_back(3 + 2 * axis);
+    shape.emplace_back(taps[axis]);
+  }
+  return reshape(transpose(reversed, order), shape);
+}
+
+// [N, groups * phases... * O, q...] to [N, groups * O, q * phases...]
+Val interleave(Val phases, const Ints& strides, int64_t groups, Expr channelsPerGroup) {
+  const int rank = static_cast<int>(strides.size());
+  Shape split = {phases.dim(0), groups};
+  split.insert(split.end(), strides.begin(), strides.end());
+  split.push_back(channelsPerGroup);
+  Ints order = {0, 1, 2 + rank};
+  Shape shape = {phases.dim(0), groups * channelsPerGroup};
+  for (int axis = 0; axis < rank; ++axis) {
+    split.push_back(phases.dim(axis + 2));
+    order.insert(order.end(), {3 + rank + axis, 2 + axis});
+    shape.push_back(phases.dim(axis + 2) * strides[axis]);
+  }
+  return reshape(transpose(reshape(phases, split), order), shape);
+}
+
+Val expand(GraphBuilder& g, const Node& node) {
+  const Window window = Window::of(node);
+  const int64_t groups = node.integer("groups");
+  const Val weight = g.wrap(node.inputs[1]);
+  Window plain{.strides = Ints(window.rank(), 1), .dilations = window.dilations};
+  Exprs crop = {0, 0};
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    const int64_t stride = window.strides[axis];
+    plain.kernel.push_back((window.kernel[axis] + stride - 1) / stride);
+    plain.pads.push_back((plain.kernel[axis] - 1) * window.dilations[axis] - window.pads[axis] / stride);
+    crop.push_back(window.pads[axis] % stride);
+    plain.size.push_back(ceilDiv(crop.back() + window.size[axis], stride));
+  }
+  const Val phases =
+      conv(g.wrap(node.inputs[0]), phaseWeights(weight, window, plain.kernel, groups), plain, groups);
+  const Val whole = interleave(phases, window.strides, groups, weight.dim(1));
+  return slice(whole, crop, Exprs(crop.size(), 1), node.output()->shape());
+}
+
+bool hasPhases(const Node& node) {
+  const Window window = Window::of(node);
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    if (window.strides[axis] > 1 && window.dilations[axis] > 1) return false;
+  }
+  return isStatic(node.inputs[1]->shape()) && node.inputs[1]->type.size() != 0 &&
+         node.output()->type.size() != 0;
+}
+
+}  // namespace
+
+void expandTransposedConvs(Graph& graph) {
+  rewrite(graph, [](GraphBuilder& g, Node& node) {
+    return node.is("conv_transpose") && hasPhases(node) ? Vals{expand(g, node)} : Vals{};
+  });
+}
+
+}  // namespace kiln

@@ -1,0 +1,81 @@
+#include <algorithm>
+#include <unordered_set>
+
+#include "lib/graph/rewrite.h"
+#include "lib/reference/evaluator.h"
+#include "lib/support/error.h"
+#include "passes/graph/passes.h"
+#include "passes/graph/winograd_weights.h"
+
+namespace kiln {
+namespace {
+
+// A result may be this large whatever its inputs, or else a few times their size (as dequantizing makes it).
+constexpr int64_t kFreeBytes = 1 << 18;
+constexpr int64_t kMostGrowth = 16;
+// A weight is folded even if it comes from next to nothing, since it has to be packed. Up to this size.
+constexpr int64_t kMostWeightBytes = int64_t{1} << 30;
+
+bool hasSymbols(const Attr& attr) {
+  if (const auto* e = std::get_if<Expr>(&attr)) return !e->isConst();
+  const auto* list = std::get_if<Exprs>(&attr);
+  return list != nullptr && !isStatic(*list);
+}
+
+bool isFoldable(const Node& node) {
+  const Pattern pattern = node.op->pattern;
+  return pattern != Pattern::Constant && pattern != Pattern::Effect && node.regions.empty() &&
+         node.choice.impl.empty() &&
+         std::ranges::all_of(node.inputs, [](const Value* input) { return input->constant() != nullptr; }) &&
+         std::ranges::none_of(node.attrs, [](const auto& attr) { return hasSymbols(attr.second); });
+}
+
+// The values that the weight of a conv or a matmul is made from.
+std::unordered_set<const Value*> weightSources(Graph& graph) {
+  std::unordered_set<const Value*> sources;
+  forEachGraph(graph, [&](Graph& each) {
+    for (auto node = each.nodes.rbegin(); node != each.nodes.rend(); ++node) {
+      const Node& n = **node;
+      if (n.is("conv") || n.is("conv_transpose") || n.is("matmul") || !n.choice.impl.empty()) {
+        sources.insert(n.inputs.back());
+      } else if (!n.outputs.empty() && sources.contains(n.output())) {
+        sources.insert(n.inputs.begin(), n.inputs.end());
+      }
+    }
+  });
+  return sources;
+}
+
+bool isWorthFolding(const Node& node, bool isWeight) {
+  int64_t before = 0;
+  for (const Value* input : node.inputs) before += input->constant()->byteSize();
+  const Expr size = node.output()->type.byteSize();
+  if (node.is("winograd_weight_transform") || size.value() <= (isWeight ? kMostWeightBytes : kFreeBytes))
+    return true;
+  return !node.is("broadcast") && size.value() / kMostGrowth <= before;
+}
+
+std::vector<Tensor> compute(const Node& node) {
+  std::vector<Tensor> inputs;
+  for (const Value* input : node.inputs) inputs.push_back(*input->constant());
+  if (node.is("winograd_weight_transform")) return {transformWinogradWeight(node, inputs[0])};
+  try {
+    return evaluateNode(node, inputs);
+  } catch (const UserError&) {
+    return {};  // An index out of range is an error only if the run comes this way.
+  }
+}
+
+}  // namespace
+
+void foldConstants(Graph& graph) {
+  const auto weights = weightSources(graph);
+  rewrite(graph, [&](GraphBuilder& g, Node& node) {
+    Vals folded;
+    if (!isFoldable(node) || !isWorthFolding(node, weights.contains(node.output()))) return folded;
+    for (Tensor& tensor : compute(node)) folded.push_back(g.constant(std::move(tensor)));
+    return folded;
+  });
+}
+
+}  // namespace kiln

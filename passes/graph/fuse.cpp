@@ -1,0 +1,205 @@
+// Groups nodes into kernels, in two sweeps.
+//
+// Forward, each anchor claims its epilogue: the elementwise nodes after it, up to the furthest one through
+// which all paths from the anchor pass (its post-dominator), so diamonds fuse and no cycle can form.
+// Backward, any other node joins its consumers if they are in one group and read it at one index; otherwise
+// its result is stored, and it starts a group of its own. Views are copied into every group that reads them.
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "lib/graph/rewrite.h"
+#include "passes/graph/passes.h"
+
+namespace kiln {
+namespace {
+
+// Bounds a kernel's size, its parameters and the depth of recursion in building it.
+constexpr int kMostMembers = 48;
+
+Pattern patternOf(const Node& node) { return node.op->pattern; }
+bool isPlaced(const Value* value) { return !value->type.layout.enclosing.empty(); }
+bool isReordering(const Node& node) { return node.is("reshape") || node.is("transpose"); }
+
+bool computes(const Node& node) {
+  const Pattern pattern = patternOf(node);
+  return (pattern == Pattern::Elementwise || pattern == Pattern::Movement || pattern == Pattern::Anchor ||
+          pattern == Pattern::Procedure) &&
+         !node.attrs.contains("in_place");
+}
+
+/// Where in a kernel a value is wanted. Two reads with the same site are at the same index.
+struct Site {
+  const Node* root = nullptr;     ///< The last node of the group; null if the value must be in memory.
+  const Node* through = nullptr;  ///< The nearest consumer that changes the index, and its input.
+  int input = 0;
+  bool operator==(const Site&) const = default;
+};
+
+class Partition {
+ public:
+  Partition(const Graph& graph, const Backend& backend, bool merge) : backend_(backend) {
+    for (const auto& node : graph.nodes) {
+      position_[node.get()] = static_cast<int>(position_.size());
+      for (const Value* input : node->inputs) users_[input].push_back(node.get());
+    }
+    results_.insert(graph.results.begin(), graph.results.end());
+    for (const auto& node : graph.nodes) {
+      if (merge && patternOf(*node) == Pattern::Anchor && node->outputs.size() == 1) claimEpilogue(*node);
+    }
+    for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) place(**node, merge);
+  }
+
+  /// The last node of the group that `node` is in, if it is in one.
+  const Node* rootOf(const Node& node) const {
+    const auto found = roots_.find(&node);
+    return found == roots_.end() ? nullptr : found->second;
+  }
+
+ private:
+  bool mustBeStored(const Value* value) const { return results_.contains(value) || isPlaced(value); }
+
+  void claimEpilogue(const Node& anchor) {
+    std::vector<const Node*> chain = {&anchor};
+    size_t closed = 1;
+    std::map<int, const Node*> pending;
+    while (std::ssize(chain) < kMostMembers && !mustBeStored(chain.back()->output())) {
+      const Value* last = chain.back()->output();
+      for (const Node* user : users_[last]) pending[position_.at(user)] = user;
+      if (pending.empty()) break;
+      const Node& next = *pending.extract(pending.begin()).mapped();
+      const bool elementwise =
+          patternOf(next) == Pattern::Elementwise && next.output()->shape() == last->shape();
+      const bool reorders = isReordering(next) && pending.empty() && next.inputs[0] == last;
+      if (roots_.contains(&next) || !(elementwise || reorders)) break;
+      chain.push_back(&next);
+      if (elementwise && pending.empty()) closed = chain.size();
+    }
+    for (size_t i = 0; i < closed; ++i) roots_[chain[i]] = chain[closed - 1];
+    members_[chain[closed - 1]] = static_cast<int>(closed);
+  }
+
+  bool takesPrologue(const Node& anchor, int input) const {
+    if (const Implementation* impl = backend_.implementationOf(anchor))
+      return impl->prologue(anchor, input) == Prologue::Elementwise;
+    return anchor.op->row || anchor.is("pool");
+  }
+
+  // Where `node`, itself wanted at `site`, wants its input. No site means that computing the input there
+  // would repeat work.
+  Site siteOfInput(const Node& node, int input, Site site) const {
+    if (site.root == nullptr) return {};
+    const Site moved{site.root, &node, input};
+    switch (patternOf(node)) {
+      case Pattern::Elementwise:
+        return node.inputs[input]->type.size() == node.output()->type.size() ? site : Site{};
+      case Pattern::View: return node.is("broadcast") ? Site{} : moved;
+      case Pattern::Movement: return node.is("gather") && input == 0 ? Site{} : moved;
+      case Pattern::Anchor: return takesPrologue(node, input) ? moved : Site{};
+      default: return {};
+    }
+  }
+
+  // A copy is there to be stored, and a schedule's loads are too many to repeat a gather's or a concat's
+  // tests.
+  static bool mayJoin(const Node& node, bool inPrologue) {
+    if (node.is("copy")) return false;
+    return patternOf(node) == Pattern::Elementwise || (patternOf(node) == Pattern::Movement && !inPrologue);
+  }
+
+  void place(const Node& node, bool merge) {
+    Site site;
+    if (node.outputs.size() == 1 && !mustBeStored(node.output()))
+      site = wanted_[node.output()].value_or(Site{});
+    bool inPrologue = node.outputs.size() == 1 && inPrologue_.contains(node.output());
+    if (const Node* root = rootOf(node)) {
+      site = {root, site.root == root ? site.through : nullptr};
+      inPrologue = false;
+    } else if (computes(node)) {
+      if (!merge || site.root == nullptr || !mayJoin(node, inPrologue) ||
+          members_[site.root] >= kMostMembers) {
+        site = {&node};
+        inPrologue = false;
+      }
+      roots_[&node] = site.root;
+      ++members_[site.root];
+    } else if (patternOf(node) != Pattern::View) {
+      site = {};
+    }
+    for (int i = 0; i < std::ssize(node.inputs); ++i) {
+      const Site own = siteOfInput(node, i, site);
+      std::optional<Site>& all = wanted_[node.inputs[i]];
+      all = !all || *all == own ? own : Site{};
+      if (inPrologue || patternOf(node) == Pattern::Anchor) inPrologue_.insert(node.inputs[i]);
+    }
+  }
+
+  const Backend& backend_;
+  std::unordered_map<const Node*, int> position_;
+  std::unordered_map<const Value*, std::vector<const Node*>> users_;
+  std::unordered_set<const Value*> results_, inPrologue_;
+  std::unordered_map<const Value*, std::optional<Site>> wanted_;
+  std::unordered_map<const Node*, const Node*> roots_;
+  std::unordered_map<const Node*, int> members_;
+};
+
+/// Copies the nodes of one group into a graph of their own.
+class GroupBody {
+ public:
+  GroupBody(const Partition& partition, const Node& root) : partition_(partition), root_(root) {
+    for (const auto& output : add(root).outputs) graph.results.push_back(output.get());
+  }
+
+  Graph graph;
+  Values inputs;
+  std::vector<std::string> origins;
+
+ private:
+  const Node& add(const Node& node) {
+    Values own;
+    for (Value* input : node.inputs) own.push_back(twinOf(input));
+    for (const std::string& origin : node.is("constant") ? std::vector<std::string>{} : node.origins) {
+      if (std::ranges::count(origins, origin) == 0) origins.push_back(origin);
+    }
+    return *graph.nodes.emplace_back(clone(node, own));
+  }
+
+  Value* twinOf(Value* value) {
+    if (const auto found = twins_.find(value); found != twins_.end()) return found->second;
+    const Node* producer = value->producer;
+    const bool isScalar = value->constant() != nullptr && value->constant()->size() == 1;
+    const bool inside = producer != nullptr && (isScalar || patternOf(*producer) == Pattern::View ||
+                                                partition_.rootOf(*producer) == &root_);
+    if (!inside) inputs.push_back(value);
+    Value* twin = inside ? add(*producer).output() : graph.addParam(value->type, value->name);
+    return twins_[value] = twin;
+  }
+
+  const Partition& partition_;
+  const Node& root_;
+  std::unordered_map<const Value*, Value*> twins_;
+};
+
+}  // namespace
+
+void fuse(Graph& graph, const Backend& backend, bool merge) {
+  std::unordered_map<const Graph*, Partition> partitions;
+  forEachGraph(graph, [&](Graph& each) { partitions.try_emplace(&each, each, backend, merge); });
+  rewrite(graph, [&](GraphBuilder& g, Node& node) {
+    const Partition& partition = partitions.at(&g.graph());
+    Vals outputs;
+    if (partition.rootOf(node) != &node) return outputs;
+    GroupBody body(partition, node);
+    Vals inputs;
+    for (Value* input : body.inputs) inputs.push_back(g.wrap(input));
+    std::vector<Graph> regions;
+    regions.push_back(std::move(body.graph));
+    g.origins = body.origins;
+    for (const auto& output : g.addNode("fused", inputs, {}, std::move(regions)).outputs)
+      outputs.push_back(g.wrap(output.get()));
+    return outputs;
+  });
+}
+
+}  // namespace kiln

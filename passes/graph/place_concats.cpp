@@ -1,0 +1,77 @@
+#include <algorithm>
+#include <unordered_set>
+
+#include "lib/graph/ops.h"
+#include "lib/graph/rewrite.h"
+#include "passes/graph/passes.h"
+
+namespace kiln {
+namespace {
+
+// A concat of a few small or finely interleaved parts is better off as one ordinary kernel.
+bool isWorthPlacing(const Node& node) {
+  constexpr size_t kFewParts = 4;
+  constexpr int64_t kSmall = 256;
+  constexpr int64_t kShortRun = 4;
+  if (node.inputs.size() > kFewParts) return true;
+  const TensorType& whole = node.output()->type;
+  const int64_t axis = node.integer("axis");
+  return typicalValue(whole.size()) > kSmall &&
+         typicalValue(whole.strides()[axis] * whole.shape[axis]) >= kShortRun * std::ssize(node.inputs);
+}
+
+// Values that something other than a kernel reads, and that must therefore be dense.
+std::unordered_set<const Value*> denseValues(Graph& graph) {
+  std::unordered_set<const Value*> dense;
+  forEachGraph(graph, [&](Graph& each) {
+    dense.insert(each.results.begin(), each.results.end());
+    for (const auto& node : each.nodes) {
+      if (node->op->pattern == Pattern::Control || node->op->pattern == Pattern::Effect)
+        dense.insert(node->inputs.begin(), node->inputs.end());
+    }
+  });
+  return dense;
+}
+
+// Outer concats first, since the parts of a nested one lie within the outermost.
+void encloseParts(Graph& graph) {
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (!(*node)->attrs.contains("in_place")) continue;
+    const TensorType& whole = (*node)->output()->type;
+    for (Value* part : (*node)->inputs) {
+      part->type.layout = {whole.layout.order,
+                           whole.layout.enclosing.empty() ? whole.shape : whole.layout.enclosing};
+    }
+  }
+}
+
+}  // namespace
+
+void placeConcats(Graph& graph) {
+  const std::unordered_set<const Value*> dense = denseValues(graph);
+  // Results of kernels that have no home yet. The whole must be allocated before its first part is written,
+  // so none is placed across a node that may define its size.
+  std::unordered_set<const Value*> homeless;
+  rewrite(graph, [&](GraphBuilder& g, Node& node) {
+    if (node.is("concat") && isWorthPlacing(node)) {
+      const Ints& order = node.output()->type.layout.order;
+      node.attrs["in_place"] = int64_t{1};
+      for (int i = 0; i < std::ssize(node.inputs); ++i) {
+        Value* part = node.inputs[i];
+        if (!part->type.liesInOrder(order) || homeless.erase(part) == 0)
+          setInput(node, i, ops::copy(g.wrap(part), order).value());
+      }
+    }
+    const Pattern pattern = node.op->pattern;
+    if (pattern == Pattern::Control || node.is("read_dim")) {
+      homeless.clear();
+    } else if (pattern != Pattern::Constant && pattern != Pattern::View && node.outputs.size() == 1 &&
+               !dense.contains(node.output())) {
+      homeless.insert(node.output());
+    }
+    return Vals{};
+  });
+  forEachGraph(graph, encloseParts);
+}
+
+}  // namespace kiln

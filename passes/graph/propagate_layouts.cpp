@@ -1,0 +1,163 @@
+// Layouts flow forward from the schedules that care about them. A view takes the layout in which it moves
+// nothing, so a transpose costs nothing until some consumer insists on another order.
+#include <algorithm>
+#include <map>
+#include <unordered_set>
+
+#include "lib/graph/ops.h"
+#include "lib/graph/rewrite.h"
+#include "passes/graph/passes.h"
+
+namespace kiln {
+namespace {
+
+Ints extendedAxes(const TensorType& type) {
+  Ints axes = type.axisOrder();
+  std::erase_if(axes, [&](int64_t axis) { return type.shape[axis] == 1; });
+  return axes;
+}
+
+struct ViewLayout {
+  Layout layout;
+  bool scrambles = false;  ///< Neighbouring elements of the view are not a fixed distance apart in memory.
+};
+
+// Cuts both shapes into runs of axes of equal size, and orders the output's runs as the input's lie.
+ViewLayout reshapedLayout(const TensorType& from, const Shape& to) {
+  const Ints inMemory = extendedAxes(from);
+  std::vector<std::pair<int64_t, Ints>> runs;
+  bool scrambles = false;
+  int64_t in = 0;
+  int64_t out = 0;
+  while (out < std::ssize(to)) {
+    Ints axes = {out};
+    Expr wanted = to[out++];
+    Expr covered = 1;
+    int64_t place = -1;
+    while (covered != wanted && (in < from.rank() || out < std::ssize(to))) {
+      if (in == from.rank() || (out < std::ssize(to) && exactDiv(covered, wanted))) {
+        wanted = wanted * to[axes.emplace_back(out++)];
+      } else if (const Expr extent = from.shape[in++]; extent != 1) {
+        const int64_t position = std::ranges::find(inMemory, in - 1) - inMemory.begin();
+        scrambles |= place >= 0 && position != place + 1;
+        place = std::max(place, position);
+        covered = covered * extent;
+      }
+    }
+    // An axis of extent 1 stays behind the one before it, where a broadcast would want it.
+    runs.emplace_back(place < 0 && !runs.empty() ? runs.back().first : place, axes);
+  }
+  std::ranges::sort(runs);
+  Ints order;
+  for (const auto& run : runs) order.insert(order.end(), run.second.begin(), run.second.end());
+  return {Layout::ordered(order), scrambles};
+}
+
+// The layout of the input that has most to say: the fullest, and of those one that a schedule chose.
+Layout inheritedLayout(const Node& node) {
+  const auto weight = [](const Value* input) {
+    const bool computed = input->constant() == nullptr && input->producedBy("broadcast") == nullptr;
+    return std::tuple(computed, extendedAxes(input->type).size(), !input->type.isPlain());
+  };
+  const Value* leader = nullptr;
+  for (const Value* input : node.inputs) {
+    if (input->rank() == node.output()->rank() && (leader == nullptr || weight(input) > weight(leader)))
+      leader = input;
+    if (node.op->pattern != Pattern::Elementwise && !node.is("concat")) break;
+  }
+  return leader == nullptr ? Layout{} : Layout{leader->type.layout.order};
+}
+
+class Propagation {
+ public:
+  explicit Propagation(const Backend& backend) : backend_(backend) {}
+
+  void visit(GraphBuilder& g, Node& node) {
+    const Pattern pattern = node.op->pattern;
+    if (pattern == Pattern::Control || pattern == Pattern::Effect) {
+      for (int i = 0; i < std::ssize(node.inputs); ++i) {
+        if (isView(node.inputs[i]) || !node.inputs[i]->type.isPlain()) relayout(g, node, i, {});
+      }
+    } else if (const Implementation* impl = backend_.implementationOf(node)) {
+      for (int i = 0; i < std::ssize(node.inputs); ++i) {
+        const std::optional<Ints> order = impl->inputOrder(node, i);
+        const TensorType& type = node.inputs[i]->type;
+        if (scrambled_.contains(node.inputs[i]) || (order && !type.liesInOrder(*order)))
+          relayout(g, node, i, order.value_or(type.layout.order));
+      }
+      node.output()->type.layout = impl->outputLayout(node);
+    } else if (pattern == Pattern::View) {
+      visitView(node);
+    } else if (pattern != Pattern::Constant && !node.is("copy")) {
+      for (const auto& output : node.outputs) output->type.layout = inheritedLayout(node);
+      if (pattern == Pattern::Elementwise) alignConstants(node);
+    }
+  }
+
+  static void materializeResults(Graph& graph) {
+    GraphBuilder g(graph);
+    std::unordered_set<const Value*> returned;
+    for (Value*& result : graph.results) {
+      const Node* producer = result->producer;
+      const bool computed =
+          producer != nullptr && !isView(result) && !producer->is("constant") && producer->regions.empty();
+      if (computed && result->type.isPlain() && returned.insert(result).second) continue;
+      g.origins = producer != nullptr ? producer->origins : std::vector<std::string>{};
+      const std::string name = result->name;
+      result = ops::copy(g.wrap(result)).value();
+      result->name = name;
+    }
+  }
+
+ private:
+  static bool isView(const Value* value) {
+    return value->producer != nullptr && value->producer->op->pattern == Pattern::View;
+  }
+
+  void visitView(Node& node) {
+    if (node.inputs.empty()) return;
+    const TensorType& from = node.inputs[0]->type;
+    ViewLayout view{inheritedLayout(node)};
+    if (node.is("reshape")) view = reshapedLayout(from, node.output()->shape());
+    if (node.is("transpose"))
+      view.layout = Layout::ordered(permuted(inversePermutation(node.get<Ints>("perm")), from.axisOrder()));
+    node.output()->type.layout = view.layout;
+    if (view.scrambles || scrambled_.contains(node.inputs[0])) scrambled_.insert(node.output());
+  }
+
+  // A constant can be stored in any order for free.
+  static void alignConstants(const Node& node) {
+    for (Value* input : node.inputs) {
+      if (input->constant() == nullptr || input->uses > 1) continue;
+      const int missing = node.output()->rank() - input->rank();
+      Ints order;
+      for (const int64_t axis : node.output()->type.axisOrder()) {
+        if (axis >= missing) order.push_back(axis - missing);
+      }
+      if (!input->type.liesInOrder(order)) input->type.layout = Layout::ordered(order);
+    }
+  }
+
+  void relayout(GraphBuilder& g, Node& node, int input, const Ints& order) {
+    Value*& copy = copies_[{node.inputs[input], Layout::ordered(order).order}];
+    if (copy == nullptr) copy = ops::copy(g.wrap(node.inputs[input]), order).value();
+    setInput(node, input, copy);
+  }
+
+  const Backend& backend_;
+  std::unordered_set<const Value*> scrambled_;
+  std::map<std::pair<const Value*, Ints>, Value*> copies_;
+};
+
+}  // namespace
+
+void propagateLayouts(Graph& graph, const Backend& backend) {
+  Propagation propagation(backend);
+  rewrite(graph, [&](GraphBuilder& g, Node& node) {
+    propagation.visit(g, node);
+    return Vals{};
+  });
+  forEachGraph(graph, Propagation::materializeResults);
+}
+
+}  // namespace kiln

@@ -1,0 +1,131 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "lib/graph/ops.h"
+#include "lib/graph/rewrite.h"
+#include "passes/graph/match.h"
+#include "passes/graph/passes.h"
+
+namespace kiln {
+namespace {
+
+using namespace ops;
+
+// reshape(reshape(x)) => reshape(x)
+Val mergeReshapes(GraphBuilder& g, const Node& node) {
+  const Node* inner = node.inputs[0]->producedBy("reshape");
+  if (inner == nullptr) return {};
+  const Val x = g.wrap(inner->inputs[0]);
+  return x.shape() == node.output()->shape() ? x : g.add("reshape", {x}, node.attrs);
+}
+
+// transpose(transpose(x)) => transpose(x)
+Val mergeTransposes(GraphBuilder& g, const Node& node) {
+  const Node* inner = node.inputs[0]->producedBy("transpose");
+  if (inner == nullptr) return {};
+  return transpose(g.wrap(inner->inputs[0]), permuted(inner->get<Ints>("perm"), node.get<Ints>("perm")));
+}
+
+// x * 1 => x
+Val dropUnitFactor(GraphBuilder& g, const Node& node) {
+  const auto product = matchWithConstant(node.output(), "mul");
+  return product && scalarOf(product->constant) == 1 ? g.wrap(product->other) : Val();
+}
+
+// pow(x, 2) => x * x, and likewise for the other small whole exponents
+Val expandPower(GraphBuilder& g, const Node& node) {
+  const Val x = g.wrap(node.inputs[0]);
+  const std::optional<double> exponent = scalarOf(node.inputs[1]);
+  if (x.shape() != node.output()->shape()) return {};
+  if (exponent == 1) return x;
+  if (exponent == 2) return x * x;
+  if (exponent == 3) return x * x * x;
+  if (exponent == -1) return 1 / x;
+  return {};
+}
+
+// conv(pad(x, 0)) => conv(x) with more padding
+Val absorbPadding(GraphBuilder& g, const Node& node) {
+  const Node* padding = node.inputs[0]->producedBy("pad");
+  if (padding == nullptr || scalarOf(padding->inputs[1]) != 0) return {};
+  const Val x = g.wrap(padding->inputs[0]);
+  Window window = Window::of(node);
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    const Expr before = padding->get<Exprs>("before")[axis];
+    const Expr after = padding->output()->shape()[axis] - x.dim(axis) - before;
+    if (axis < 2 ? before != 0 || after != 0 : (before >= 0 && after >= 0) != true) return {};
+    if (axis >= 2) window.pads[axis - 2] = window.pads[axis - 2] + before;
+  }
+  return conv(x, g.wrap(node.inputs[1]), window, node.integer("groups"));
+}
+
+// x + broadcast(y) => x + y, where x has the full shape anyway
+Val dropBroadcast(GraphBuilder& g, const Node& node) {
+  const Shape& shape = node.output()->shape();
+  Vals inputs;
+  bool dropped = false;
+  for (Value* input : node.inputs) {
+    const Node* spread = input->producedBy("broadcast");
+    Value* source = spread != nullptr ? spread->inputs[0] : input;
+    const bool implicit = std::equal(source->shape().rbegin(), source->shape().rend(), shape.rbegin(),
+                                     [](Expr own, Expr full) { return own == 1 || own == full; });
+    dropped |= implicit && spread != nullptr;
+    inputs.push_back(g.wrap(implicit ? source : input));
+  }
+  const bool keepsShape = std::ranges::any_of(inputs, [&](Val input) { return input.shape() == shape; });
+  return dropped && keepsShape ? g.add(node.op->name, inputs, node.attrs) : Val();
+}
+
+struct Identity {
+  std::string_view op;
+  Val (*apply)(GraphBuilder&, const Node&);
+};
+
+constexpr Identity kIdentities[] = {
+    {"reshape", mergeReshapes}, {"transpose", mergeTransposes}, {"mul", dropUnitFactor},
+    {"pow", expandPower},       {"conv", absorbPadding},
+};
+
+// concat(a, b, c) => concat(concat(a, b), c) where concat(a, b) exists. A dense block then grows in one
+// buffer.
+class ConcatChains {
+ public:
+  Val extend(GraphBuilder& g, const Node& node) {
+    Chain& last = byFirstPart_[node.inputs[0]];
+    const bool extends = last.whole != nullptr && last.whole->uses > 0 && last.axis == node.integer("axis") &&
+                         last.parts.size() < node.inputs.size() &&
+                         std::equal(last.parts.begin(), last.parts.end(), node.inputs.begin());
+    Val longer;
+    if (extends) {
+      Vals parts = {g.wrap(last.whole)};
+      for (size_t i = last.parts.size(); i < node.inputs.size(); ++i) parts.push_back(g.wrap(node.inputs[i]));
+      longer = concat(parts, last.axis);
+    }
+    last = {node.inputs, node.integer("axis"), extends ? longer.value() : node.output()};
+    return longer;
+  }
+
+ private:
+  struct Chain {
+    Values parts;
+    int64_t axis = 0;
+    Value* whole = nullptr;
+  };
+  std::unordered_map<const Value*, Chain> byFirstPart_;
+};
+
+}  // namespace
+
+void simplify(Graph& graph) {
+  ConcatChains chains;
+  rewrite(graph, [&](GraphBuilder& g, Node& node) {
+    Val simpler;
+    const auto* identity = std::ranges::find(kIdentities, node.op->name, &Identity::op);
+    if (identity != std::end(kIdentities)) simpler = identity->apply(g, node);
+    if (node.is("concat")) simpler = chains.extend(g, node);
+    if (!simpler.defined() && node.op->pattern == Pattern::Elementwise) simpler = dropBroadcast(g, node);
+    return simpler.defined() ? Vals{simpler} : Vals{};
+  });
+}
+
+}  // namespace kiln

@@ -1,0 +1,1 @@
+kiln_component(kiln_loop_passes USES kiln_ir)

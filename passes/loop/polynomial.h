@@ -1,0 +1,23 @@
+// Polynomial approximations, fitted when Kiln first needs them rather than copied from tables.
+#pragma once
+
+#include <vector>
+
+#include "lib/ir/expr.h"
+
+namespace kiln {
+
+/// A function on an interval, as one polynomial good to F32's precision and one good to F64's.
+class Approximation {
+ public:
+  Approximation(long double (*function)(long double), long double low, long double high, int singleDegree,
+                int doubleDegree);
+
+  Expr operator()(Expr x) const;
+
+ private:
+  double origin_;
+  std::vector<double> single_, double_;  ///< Coefficients in x - origin, lowest first.
+};
+
+}  // namespace kiln

@@ -1,0 +1,1 @@
+kiln_component(kiln_plan_passes USES kiln_kernel PRIVATE kiln_loop_passes kiln_reference)

@@ -1,0 +1,224 @@
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "lib/graph/ops.h"
+#include "lib/ir/conversion.h"
+#include "lib/reference/evaluator.h"
+#include "lib/support/error.h"
+#include "lib/support/text.h"
+#include "passes/loop/passes.h"
+#include "passes/plan/plan_builder.h"
+
+namespace kiln {
+namespace {
+
+using Kind = Storage::Kind;
+
+Tensor inMemoryOrder(const Value* constant) {
+  if (constant->type.isPlain()) return *constant->constant();
+  Graph scratch;
+  const Val moved =
+      ops::transpose(GraphBuilder(scratch).constant(*constant->constant()), constant->type.layout.order);
+  return evaluateNode(*moved->producer, {*constant->constant()})[0];
+}
+
+// From a tensor's first element to just past its last.
+Expr spanOf(const TensorType& type) {
+  if (type.layout.enclosing.empty()) return type.size();
+  Expr span = 1;
+  const Exprs strides = type.strides();
+  for (int axis = 0; axis < type.rank(); ++axis) span = span + (type.shape[axis] - 1) * strides[axis];
+  return span;
+}
+
+step::Guard guardAt(const Node& node, Expr condition, const std::string& message, Exprs values) {
+  std::string where = node.origins.empty() ? "" : fmt::format("node '{}': ", node.origins[0]);
+  std::ranges::replace(where, '{', '(');  // In a node's name, "{}" must not stand for a value.
+  std::ranges::replace(where, '}', ')');
+  return {condition, where + message, std::move(values)};
+}
+
+void lowerReadDim(PlanBuilder& builder, const Node& node) {
+  // Read into an unbounded symbol first: the simplifier would take the real one's range for granted.
+  const Expr symbol = node.get<Expr>("symbol");
+  const Expr value = makeVar(symbol->name, DType::Index);
+  const auto [least, most] = symbol->range;
+  builder.emit(step::Read{value, builder.addressOf(node.inputs[0]), DType::I64});
+  const Expr inRange =
+      (least <= -Range::kUnbounded || value >= least) && (most >= Range::kUnbounded || value <= most);
+  builder.emit(guardAt(node, inRange, "a size is {}, outside {} to {}", {value, least, most}));
+  builder.emit(step::Assign{{symbol}, {value}});
+}
+
+Operation describe(const Node& group, const Backend& backend, size_t number) {
+  const Node& anchor = anchorOf(group);
+  const std::string source = anchor.origins.empty() ? std::string(anchor.op->name) : anchor.origins[0];
+  Operation operation{.name = fmt::format("k{}_{}", number, toIdentifier(source)),
+                      .impl = backend.describe(anchor),
+                      .config = toString(anchor.choice.config),
+                      .nodes = group.origins,
+                      .flops = flopsOf(group)};
+  for (const Value* input : group.inputs)
+    operation.bytes += static_cast<double>(typicalValue(input->type.byteSize()));
+  for (const auto& output : group.outputs)
+    operation.bytes += static_cast<double>(typicalValue(output->type.byteSize()));
+  return operation;
+}
+
+}  // namespace
+
+int PlanBuilder::addStorage(Kind kind, std::string name, Expr bytes) {
+  plan.storages.push_back({kind, std::move(name), bytes});
+  reserved_.push_back(false);
+  return static_cast<int>(plan.storages.size()) - 1;
+}
+
+Address PlanBuilder::addressOf(const Value* value) {
+  if (const auto found = addresses_.find(value); found != addresses_.end()) return found->second;
+  if (value->constant() == nullptr)
+    return addresses_[value] = {addStorage(Kind::Temporary, value->name, value->type.byteSize())};
+  const Tensor data = inMemoryOrder(value);
+  const auto [entry, isNew] =
+      constantsByData_.try_emplace(data.bytes(), static_cast<int>(plan.storages.size()));
+  if (isNew) {
+    addStorage(Kind::Constant, value->name, data.byteSize());
+    plan.storages.back().constant = data;
+  }
+  return addresses_[value] = {entry->second};
+}
+
+void PlanBuilder::reserve(int storage, bool keep) {
+  reserved_[storage] = true;
+  if (plan.storages[storage].kind == Kind::Output || !plan.storages[storage].bytes.isConst())
+    emit(step::Reserve{storage, keep});
+}
+
+Steps PlanBuilder::collect(const std::function<void()>& body) {
+  Steps outer = std::exchange(plan.steps, {});
+  body();
+  return std::exchange(plan.steps, std::move(outer));
+}
+
+void PlanBuilder::lower(const Graph& graph) {
+  placeParts(graph);
+  for (const auto& node : graph.nodes) {
+    if (node->is("fused")) {
+      lowerGroup(*node);
+    } else if (node->is("guard")) {
+      emit(guardAt(*node, node->get<Expr>("condition"), node->get<std::string>("message"),
+                   node->get<Exprs>("values")));
+    } else if (node->is("read_dim")) {
+      lowerReadDim(*this, *node);
+    } else if (node->is("if")) {
+      lowerIf(*this, *node);
+    } else if (node->is("loop")) {
+      lowerLoop(*this, *node);
+    } else if (!node->is("constant") && !node->attrs.contains("in_place")) {
+      bug("{} is in no fused group", node->op->name);
+    }
+  }
+}
+
+void PlanBuilder::placeParts(const Graph& graph) {
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (!(*node)->attrs.contains("in_place")) continue;
+    const Value* whole = (*node)->output();
+    const int64_t axis = (*node)->integer("axis");
+    Address next = addressOf(whole);
+    for (const Value* part : (*node)->inputs) {
+      setAddress(part, next);
+      next.offset = next.offset + part->shape()[axis] * whole->type.strides()[axis] * bytesOf(whole->dtype());
+    }
+  }
+}
+
+Buffer PlanBuilder::bufferFor(const Value* value) {
+  const Address address = addressOf(value);
+  const Kind kind = plan.storages[address.storage].kind;
+  const bool callersOwn =
+      backend.target.device == Device::Cpu && (kind == Kind::Input || kind == Kind::Output);
+  const int alignment =
+      callersOwn ? bytesOf(value->dtype()) : static_cast<int>(std::gcd(knownDivisor(address.offset), 16));
+  return std::make_shared<BufferDecl>(
+      BufferDecl{value->name, storageType(value->dtype()), Scope::Global, spanOf(value->type), alignment});
+}
+
+Address PlanBuilder::faultWord(const std::string& message) {
+  if (faultStorage_ < 0) faultStorage_ = addStorage(Kind::Faults, "faults", 0);
+  const Address word{faultStorage_, plan.storages[faultStorage_].bytes};
+  plan.faults.push_back(message);
+  plan.storages[faultStorage_].bytes = word.offset + sizeof(int32_t);
+  return word;
+}
+
+void PlanBuilder::lowerGroup(const Node& group) {
+  std::unordered_map<const BufferDecl*, Address> addresses;
+  std::vector<Buffer> inputs;
+  std::vector<Buffer> outputs;
+  for (const Value* input : group.inputs)
+    addresses[inputs.emplace_back(bufferFor(input)).get()] = addressOf(input);
+  for (const auto& output : group.outputs) {
+    const Address address = addressOf(output.get());
+    addresses[outputs.emplace_back(bufferFor(output.get())).get()] = address;
+    if (!reserved_[address.storage]) reserve(address.storage);
+  }
+  const Expr isEmpty = eq(group.output()->type.size(), 0);
+  if (isEmpty == true) return;
+
+  Ports ports(group, inputs, outputs);
+  Kernel kernel(ports, backend.target);
+  backend.schedule(kernel);
+  plan.operations.push_back(describe(group, backend, plan.operations.size()));
+  if (!ports.faultMessage().empty()) addresses[ports.faultBuffer().get()] = faultWord(ports.faultMessage());
+  for (const Buffer& workspace : kernel.workspaces) {
+    const int storage =
+        addStorage(Kind::Temporary, workspace->name, workspace->size * bytesOf(workspace->dtype));
+    addresses[workspace.get()] = {storage};
+    reserve(storage);
+  }
+  const size_t firstNew = plan.kernels.size();
+  for (Kernel::Stage& stage : kernel.stages) launch(stage, addresses, isEmpty);
+  for (size_t i = firstNew; i < plan.kernels.size(); ++i) {
+    std::string& name = plan.kernels[i].name;
+    const std::string& stem = plan.operations.back().name;
+    name = kernel.stages.size() == 1 ? stem : fmt::format("{}_{}{}", stem, toIdentifier(name), i - firstNew);
+  }
+}
+
+void PlanBuilder::launch(Kernel::Stage& stage,
+                         const std::unordered_map<const BufferDecl*, Address>& addresses, Expr isEmpty) {
+  Function& function = stage.function;
+  removeDeadCode(function);
+  inferParameters(function);
+  verify(function);
+  step::Launch launch{.scalars = function.scalars,
+                      .blocks = select(isEmpty, 0, stage.blocks),
+                      .sharedBytes = sharedMemoryOf(function).bytes,
+                      .operation = static_cast<int>(plan.operations.size()) - 1};
+  for (const Buffer& buffer : function.buffers) launch.buffers.push_back(addresses.at(buffer.get()));
+  // The range of the block's number decides what a backend may assume, so it is part of a kernel's identity.
+  const std::string identity = fmt::format("{} {}", function.block->range.max, toString(function, false));
+  const auto [entry, isNew] = kernelsByText_.try_emplace(identity, static_cast<int>(plan.kernels.size()));
+  if (isNew) plan.kernels.push_back(std::move(function));
+  launch.kernel = entry->second;
+  emit(std::move(launch));
+}
+
+Plan lowerToPlan(const Model& model, const Backend& backend) {
+  PlanBuilder builder(backend);
+  const auto port = [&](Kind kind, const std::string& name, const Value* value) {
+    const int storage = builder.addStorage(kind, name, value->type.byteSize());
+    builder.setAddress(value, {storage});
+    return Port{name, value->dtype(), value->shape(), storage};
+  };
+  for (const auto& input : model.graph.params)
+    builder.plan.inputs.push_back(port(Kind::Input, input->name, input.get()));
+  for (size_t i = 0; i < model.outputNames.size(); ++i) {
+    builder.plan.outputs.push_back(port(Kind::Output, model.outputNames[i], model.graph.results[i]));
+  }
+  builder.lower(model.graph);
+  return std::move(builder.plan);
+}
+
+}  // namespace kiln

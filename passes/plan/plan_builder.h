@@ -1,0 +1,49 @@
+// The state that lowering shares: the plan so far, and where each value lives.
+#pragma once
+
+#include <unordered_map>
+
+#include "passes/plan/passes.h"
+
+namespace kiln {
+
+class PlanBuilder {
+ public:
+  explicit PlanBuilder(const Backend& backend) : backend(backend) {}
+
+  /// Emits the steps of a graph whose parameters have addresses.
+  void lower(const Graph& graph);
+
+  int addStorage(Storage::Kind kind, std::string name, Expr bytes);
+  /// Where a value lives, giving it storage if it has none.
+  Address addressOf(const Value* value);
+  void setAddress(const Value* value, Address address) { addresses_[value] = address; }
+  /// Makes sure that a storage has room as the symbols stand now.
+  void reserve(int storage, bool keep = false);
+
+  void emit(Step step) { plan.steps.push_back(std::move(step)); }
+  /// The steps that `body` emits, kept out of the current list.
+  Steps collect(const std::function<void()>& body);
+
+  Plan plan;
+  const Backend& backend;
+
+ private:
+  void placeParts(const Graph& graph);
+  void lowerGroup(const Node& group);
+  void launch(Kernel::Stage& stage, const std::unordered_map<const BufferDecl*, Address>& addresses,
+              Expr isEmpty);
+  Buffer bufferFor(const Value* value);
+  Address faultWord(const std::string& message);
+
+  std::unordered_map<const Value*, Address> addresses_;
+  std::unordered_map<std::string, int> kernelsByText_;
+  std::unordered_map<const std::byte*, int> constantsByData_;
+  std::vector<bool> reserved_;
+  int faultStorage_ = -1;
+};
+
+void lowerIf(PlanBuilder& builder, const Node& node);
+void lowerLoop(PlanBuilder& builder, const Node& node);
+
+}  // namespace kiln

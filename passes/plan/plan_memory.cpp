@@ -1,0 +1,143 @@
+// Walks the steps in order, giving each temporary the tightest free place when it is born.
+#include <algorithm>
+#include <map>
+
+#include "passes/plan/passes.h"
+
+namespace kiln {
+namespace {
+
+struct Lifetime {
+  int first = -1;
+  int last = -1;
+};
+
+class Liveness {
+ public:
+  explicit Liveness(const Plan& plan) : lifetimes(plan.storages.size()) {
+    visit(plan.steps);
+    // What enters or leaves a loop must last through all of its trips.
+    for (const Lifetime loop : loops_) {
+      for (Lifetime& life : lifetimes) {
+        const bool overlaps = life.first <= loop.last && life.last >= loop.first;
+        if (overlaps && (life.first < loop.first || life.last > loop.last))
+          life = {std::min(life.first, loop.first), std::max(life.last, loop.last)};
+      }
+    }
+  }
+
+  std::vector<Lifetime> lifetimes;
+  int now = 0;
+
+ private:
+  void touch(int storage) {
+    if (lifetimes[storage].first < 0) lifetimes[storage].first = now;
+    lifetimes[storage].last = now;
+  }
+
+  void visit(const Steps& steps) {
+    for (const Step& step : steps) {
+      ++now;
+      if (const auto* s = std::get_if<step::Reserve>(&step)) touch(s->storage);
+      if (const auto* s = std::get_if<step::Read>(&step)) touch(s->from.storage);
+      if (const auto* s = std::get_if<step::Launch>(&step)) {
+        for (const Address& address : s->buffers) touch(address.storage);
+      } else if (const auto* s = std::get_if<step::Copy>(&step)) {
+        touch(s->from.storage);
+        touch(s->to.storage);
+      } else if (const auto* s = std::get_if<step::If>(&step)) {
+        visit(s->then);
+        visit(s->otherwise);
+      } else if (const auto* s = std::get_if<step::While>(&step)) {
+        const int start = now;
+        visit(s->body);
+        loops_.push_back({start, now});
+      }
+    }
+  }
+
+  std::vector<Lifetime> loops_;
+};
+
+class Arena {
+ public:
+  int64_t allocate(int64_t bytes) {
+    bytes = std::max<int64_t>(roundUp(bytes, kStorageAlignment).value(), kStorageAlignment);
+    int64_t end = 0;
+    std::optional<std::pair<int64_t, int64_t>> tightest;  // Size and offset of a gap.
+    const auto consider = [&](int64_t gap) {
+      if (gap >= bytes && (!tightest || gap < tightest->first)) tightest = {gap, end};
+    };
+    for (const auto& [offset, length] : taken_) {
+      consider(offset - end);
+      end = offset + length;
+    }
+    consider(size - end);
+    const int64_t offset = tightest ? tightest->second : end;
+    taken_[offset] = bytes;
+    size = std::max(size, offset + bytes);
+    return offset;
+  }
+
+  void release(int64_t offset) { taken_.erase(offset); }
+
+  int64_t size = 0;
+
+ private:
+  std::map<int64_t, int64_t> taken_;
+};
+
+class Slots {
+ public:
+  /// The smallest free slot that will typically hold `bytes`, or else the largest.
+  int allocate(int64_t bytes) {
+    if (free_.empty()) {
+      free_.emplace(0, static_cast<int>(sizes.size()));
+      sizes.push_back(0);
+    }
+    const auto fitting = free_.lower_bound(bytes);
+    const int slot = free_.extract(fitting != free_.end() ? fitting : std::prev(fitting)).mapped();
+    sizes[slot] = std::max(sizes[slot], bytes);
+    return slot;
+  }
+
+  void release(int slot) { free_.emplace(sizes[slot], slot); }
+
+  std::vector<int64_t> sizes;
+
+ private:
+  std::multimap<int64_t, int> free_;
+};
+
+}  // namespace
+
+void planMemory(Plan& plan) {
+  const Liveness liveness(plan);
+  std::vector<std::vector<Storage*>> born(liveness.now + 1);
+  std::vector<std::vector<Storage*>> dying(liveness.now + 1);
+  for (size_t i = 0; i < plan.storages.size(); ++i) {
+    if (plan.storages[i].kind != Storage::Kind::Temporary) continue;
+    const Lifetime life = liveness.lifetimes[i];
+    if (life.first < 0) plan.storages[i].bytes = 0;
+    born[std::max(life.first, 0)].push_back(&plan.storages[i]);
+    dying[std::max(life.last, 0)].push_back(&plan.storages[i]);
+  }
+
+  Arena arena;
+  Slots slots;
+  for (int now = 0; now <= liveness.now; ++now) {
+    for (Storage* storage : born[now]) {
+      if (storage->bytes.isConst()) {
+        storage->arenaOffset = arena.allocate(storage->bytes.value());
+      } else {
+        storage->slot = slots.allocate(typicalValue(storage->bytes));
+      }
+    }
+    for (const Storage* storage : dying[now])
+      storage->slot ? slots.release(*storage->slot) : arena.release(*storage->arenaOffset);
+  }
+  plan.arenaBytes = arena.size;
+  plan.slotCount = static_cast<int>(slots.sizes.size());
+}
+
+}  // namespace kiln
