@@ -4,6 +4,7 @@
 
 #include "lib/module/npy.h"
 #include "lib/module/zip.h"
+#include "lib/onnx/tensor_file.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
 
@@ -45,7 +46,8 @@ Tensor readTensorFile(const std::string& path, const std::string& name) {
   const std::string bytes = readFile(path);
   if (bytes.starts_with(kNpyMagic)) return withContext(path, [&] { return parseNpy(bytes); });
   if (bytes.starts_with(kZipMagic)) return withContext(path, [&] { return choose(parseNpz(bytes), name); });
-  fail("{}: this is not a NumPy file; save it with numpy.save", path);
+  if (path.ends_with(".pb")) return readTensorProto(path);
+  fail("{}: this is not a NumPy file; save it with numpy.save, or name an ONNX tensor .pb", path);
 }
 
 std::vector<NamedTensor> readNpz(const std::string& path) {
