@@ -9,6 +9,11 @@
 namespace kiln::frontend {
 namespace {
 
+std::string symbolName(const SourceValue& input, size_t axis) {
+  const auto& name = std::get<std::string>((*input.shape)[axis]);
+  return name.empty() ? fmt::format("{}_dim{}", input.name, axis) : name;
+}
+
 // What cost models assume of a size that nobody has described.
 int64_t typicalSize(size_t axis, size_t rank) {
   if (axis == 0) return 1;
@@ -56,18 +61,14 @@ class InputDeclarer {
  private:
   void checkNames() const {
     Names inputs;
-    std::set<std::string> symbols;
     for (const SourceValue& input : graph_.inputs) {
       if (!graph_.initializers.contains(input.name) || options_.constants.contains(input.name)) {
         inputs.push_back(input.name);
       }
-      for (size_t axis = 0; input.shape && axis < input.shape->size(); ++axis) {
-        if (std::holds_alternative<std::string>((*input.shape)[axis])) symbols.insert(symbolName(input, axis));
-      }
     }
     requireKnownNames(options_.inputShapes, inputs, "--input-shape", "input");
     requireKnownNames(options_.constants, inputs, "--const", "input");
-    requireKnownNames(options_.dims, {symbols.begin(), symbols.end()}, "--dim", "symbol");
+    requireKnownNames(options_.dims, symbolsOf(graph_), "--dim", "symbol");
   }
 
   const Ints* givenShape(const SourceValue& input) const {
@@ -133,9 +134,14 @@ Items declareInputs(const SourceGraph& graph, const ImportOptions& options, Grap
   return items;
 }
 
-std::string symbolName(const SourceValue& input, size_t axis) {
-  const auto& name = std::get<std::string>((*input.shape)[axis]);
-  return name.empty() ? fmt::format("{}_dim{}", input.name, axis) : name;
+Names symbolsOf(const SourceGraph& graph) {
+  std::set<std::string> symbols;
+  for (const SourceValue& input : graph.inputs) {
+    for (size_t axis = 0; input.shape && axis < input.shape->size(); ++axis) {
+      if (std::holds_alternative<std::string>((*input.shape)[axis])) symbols.insert(symbolName(input, axis));
+    }
+  }
+  return {symbols.begin(), symbols.end()};
 }
 
 std::string describeType(const SourceValue& value) {

@@ -10,8 +10,8 @@ namespace kiln::frontend {
 /// stands in. Refuses options that name no input or symbol, or that contradict the file.
 Items declareInputs(const SourceGraph& graph, const ImportOptions& options, GraphBuilder& g);
 
-/// The symbol of an input's dim: its own name, or one made from the input's name if it has none.
-std::string symbolName(const SourceValue& input, size_t axis);
+/// The names of the inputs' symbolic dims. A dim that has none is named for its input, such as "x_dim0".
+Names symbolsOf(const SourceGraph& graph);
 
 /// Such as "f32[batch, 3, 224, ?]".
 std::string describeType(const SourceValue& value);

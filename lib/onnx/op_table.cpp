@@ -18,7 +18,17 @@ const std::vector<Family>& onnxFamilies() {
       {"Convolution", convolutionOps()},
       {"Pooling", poolingOps()},
       {"Resizing", resizeOps()},
+      {"Sampling at computed positions", samplingOps()},
+      {"Sorting and selecting", selectionOps()},
       {"Recurrent layers", recurrentOps()},
+      {"Attention", attentionOps()},
+      {"Quantization", quantizationOps()},
+      {"Signals", signalOps()},
+      {"Random numbers", randomOps()},
+      {"Losses", lossOps()},
+      {"Control flow", controlFlowOps()},
+      {"Sequences and optionals", sequenceOps()},
+      {"ONNX Runtime's own ops", microsoftOps()},
   };
   return families;
 }

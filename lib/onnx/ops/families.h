@@ -52,18 +52,17 @@ Val convolve(Call& call, Val x, Val weight);
 /// Adds a bias, if there is one, along axis 1.
 Val addBias(Val x, Val bias);
 
-/// Reverses the first `lengths` elements along `axis`. The lengths broadcast to x.
-Val reversePrefixes(Val x, Val lengths, int64_t axis);
 /// Consecutive parts that must cover the axis.
 Vals splitInto(Val x, int64_t axis, const Exprs& sizes);
 
 /// NumPy's matmul, which takes vectors too.
 Val multiplyMatrices(Val a, Val b);
+Val gemm(Call& call);
+/// x * factor, for integers too.
+Val scaled(Val x, double factor);
 
-/// A loop of `count` trips. `body` builds one trip in the region that it is given: from the carried values, it
-/// returns the next ones and then any to stack. The results are those of ops::loop.
-using Trip = std::function<Vals(Region&, Expr step, const Vals& carried)>;
-Vals repeat(Call& call, Expr count, const Vals& carried, const Trip& body);
+Val quantizeLinear(Call& call);
+Val dequantizeLinear(Call& call);
 
 /// The weight of a sample at `distance` in cubic interpolation with coefficient `a`.
 Val cubicWeight(Val distance, double a);

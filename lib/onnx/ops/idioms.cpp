@@ -103,6 +103,11 @@ Val floorMod(Val a, Val b) {
   return select(((remainder < 0) & (b > 0)) | ((remainder > 0) & (b < 0)), remainder + b, remainder);
 }
 
+Val saturated(Val x, DType to) {
+  const double half = std::ldexp(1, bitsOf(to) - 1);
+  return cast(isSignedInt(to) ? clamp(x, -half, half - 1) : clamp(x, 0, 2 * half - 1), to);
+}
+
 // The quotient undoes what rounding 1 + x lost.
 Val logOnePlus(Val x) {
   const Val sum = x + 1;

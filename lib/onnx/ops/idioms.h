@@ -51,6 +51,8 @@ inline Val sum(Val x, Ints axes) { return reduce(x, std::move(axes), Reducer::Su
 inline Val isNan(Val x) { return !eq(x, x); }
 /// The remainder that has the sign of the divisor.
 Val floorMod(Val a, Val b);
+/// Whole floats as integers, clamped to the type's range.
+Val saturated(Val x, DType to);
 /// log(1 + x), accurate for small x too.
 Val logOnePlus(Val x);
 /// NumPy's take_along_axis.

@@ -100,16 +100,12 @@ Outputs reverseSequence(Call& call) {
   const int64_t batchAxis = normalizedAxis(call.integer("batch_axis", 1), 2);
   const int64_t timeAxis = normalizedAxis(call.integer("time_axis", 0), 2);
   if (batchAxis == timeAxis) fail("batch_axis and time_axis must differ");
-  return reversePrefixes(x, alongAxis(call.input(1, 1), batchAxis, x.rank()), timeAxis);
+  const Val step = positions(call.g, x.dim(timeAxis), timeAxis, x.rank());
+  const Val length = alongAxis(cast(call.input(1, 1), DType::I64), batchAxis, x.rank());
+  return takeAlong(x, broadcast(select(step < length, length - 1 - step, step), x.shape()), timeAxis);
 }
 
 }  // namespace
-
-Val reversePrefixes(Val x, Val lengths, int64_t axis) {
-  const Val step = positions(x.builder(), x.dim(axis), axis, x.rank());
-  const Val length = cast(lengths, DType::I64);
-  return takeAlong(x, broadcast(select(step < length, length - 1 - step, step), x.shape()), axis);
-}
 
 OnnxOps indexingOps() {
   return {

@@ -3,26 +3,10 @@
 
 #include "lib/onnx/ops/einsum.h"
 #include "lib/onnx/ops/families.h"
+#include "lib/onnx/ops/loops.h"
 
 namespace kiln::frontend {
 namespace {
-
-Val scaled(Val x, double factor) {
-  if (factor == 1) return x;
-  return isFloat(x.dtype()) || factor == std::floor(factor) ? x * factor : cast(cast(x, DType::F64) * factor, x.dtype());
-}
-
-Outputs gemm(Call& call) {
-  const auto operand = [&](int index, std::string_view transposes) {
-    return call.flag(transposes) ? swapLastAxes(call.input(index, 2)) : call.input(index, 2);
-  };
-  if (call.opset < 7) call.ignore("broadcast");
-  const Val a = operand(0, "transA");
-  const Val product = scaled(matmul(a, operand(1, "transB")), call.real("alpha", 1));
-  const double beta = call.real("beta", 1);
-  if (!call.has(2) || beta == 0) return product;
-  return expectShape(product + scaled(call.inputOfRank(2, 0, 2), beta), product.shape(), "the sum with C");
-}
 
 // One step of Gaussian elimination with partial pivoting, on [batch, n, n]. Returns the new matrices, and the
 // factor that the step adds to the determinant.
@@ -45,7 +29,7 @@ Outputs det(Call& call) {
   const Shape batch = dimsOf(x, 0, x.rank() - 2);
   const Val matrices = reshape(promoted(expectShape(x, joined(batch, {n, n}), "the input")), {product(batch), n, n});
   const Vals start = {matrices, filled(call.g, matrices.dtype(), {product(batch), 1, 1}, 1)};
-  const Vals end = repeat(call, n, start, [](Region&, Expr step, const Vals& state) {
+  const Vals end = repeat(call.scope.region(), n, start, [](Region&, Expr step, const Vals& state) {
     const auto [reduced, factor] = eliminateColumn(state[0], step);
     return Vals{reduced, state[1] * factor};
   });
@@ -53,6 +37,23 @@ Outputs det(Call& call) {
 }
 
 }  // namespace
+
+Val scaled(Val x, double factor) {
+  if (factor == 1) return x;
+  return isFloat(x.dtype()) || factor == std::floor(factor) ? x * factor : cast(cast(x, DType::F64) * factor, x.dtype());
+}
+
+Val gemm(Call& call) {
+  const auto operand = [&](int index, std::string_view transposes) {
+    return call.flag(transposes) ? swapLastAxes(call.input(index, 2)) : call.input(index, 2);
+  };
+  if (call.opset < 7) call.ignore("broadcast");
+  const Val a = operand(0, "transA");
+  const Val product = scaled(matmul(a, operand(1, "transB")), call.real("alpha", 1));
+  const double beta = call.real("beta", 1);
+  if (!call.has(2) || beta == 0) return product;
+  return expectShape(product + scaled(call.inputOfRank(2, 0, 2), beta), product.shape(), "the sum with C");
+}
 
 Val multiplyMatrices(Val a, Val b) {
   if (a.rank() == 0 || b.rank() == 0) fail("cannot multiply {} by {}", toString(a.shape()), toString(b.shape()));

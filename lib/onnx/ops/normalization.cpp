@@ -135,6 +135,7 @@ OnnxOps normalizationOps() {
       {"LpNormalization", 1, lpNorm},
       {"MeanVarianceNormalization", 9, meanVarianceNorm},
       {"RMSNormalization", 23, rmsNorm},
+      {"SimplifiedLayerNormalization", 1, rmsNorm, "ONNX Runtime's name for RMSNormalization."},
       {"Softmax", 1, [](Call& call) { return softmax(call.input(0), softmaxAxes(call)); }},
   };
 }

@@ -1,5 +1,6 @@
 // RNN, GRU and LSTM. All inputs are multiplied by W at once; a loop then walks through time.
 #include "lib/onnx/ops/families.h"
+#include "lib/onnx/ops/loops.h"
 
 namespace kiln::frontend {
 namespace {
@@ -127,7 +128,7 @@ class Layer {
     const Cell outer = cellFor(direction);
     const bool backwards = direction == 1 || direction_ == "reverse";
     const Expr steps = x_.dim(0);
-    Vals results = repeat(call_, steps, initialState(direction), [&](Region& body, Expr step, const Vals& state) {
+    Vals results = repeat(call_.scope.region(), steps, initialState(direction), [&](Region& body, Expr step, const Vals& state) {
       const Expr time = backwards ? steps - 1 - step : step;
       Cell cell = outer;
       cell.input = pick(body.bring(outer.input), 0, time);
@@ -160,15 +161,6 @@ std::function<Outputs(Call&)> layer(const Kind& kind) {
 }
 
 }  // namespace
-
-Vals repeat(Call& call, Expr count, const Vals& carried, const Trip& body) {
-  Region region(&call.scope.region());
-  const Expr step = makeSymbol("step", {0, count->range.max}, 0);
-  Vals params;
-  for (const Val& value : carried) params.push_back(region.g.param({value.dtype(), value.shape()}));
-  for (const Val& result : body(region, step, params)) region.graph.results.push_back(result.value());
-  return loop(call.g, step, count, false, carried, region.captures(), std::move(region.graph));
-}
 
 OnnxOps recurrentOps() {
   return {

@@ -1,7 +1,5 @@
 // Resize, one axis at a time: each output position has a few source indices and a weight for each. Where the
 // sizes are constants, those tables are computed here, in F64.
-#include <cmath>
-
 #include "lib/onnx/ops/families.h"
 
 namespace kiln::frontend {
@@ -116,9 +114,7 @@ class AxisResizer {
     if (method_.excludeOutside) weights = select((taps < 0) | (taps >= real(extent_)), 0, weights);
     if (method_.excludeOutside || method_.antialias) weights = weights / sum(weights, {1});
     const Val result = weightedSum(taps, call_.folded(cast(weights, x_.dtype())));
-    if (isFloat(dtype)) return cast(result, dtype);
-    const double half = std::ldexp(1, bitsOf(dtype) - 1);
-    return cast(isSignedInt(dtype) ? clamp(round(result), -half, half - 1) : clamp(round(result), 0, 2 * half - 1), dtype);
+    return isFloat(dtype) ? cast(result, dtype) : saturated(round(result), dtype);
   }
 
   Val weightedSum(Val taps, Val weights) const {
