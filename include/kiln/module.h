@@ -77,11 +77,11 @@ typedef struct {
 } KilnDim;
 
 typedef struct {
-  uint32_t size;            /* sizeof(KilnOptions) */
-  int32_t threads;          /* CPU. Zero: as many as the affinity mask and the cgroup's quota allow. */
-  int32_t device;           /* The CUDA device, or the OpenCL device within its platform. */
-  int32_t platform;         /* OpenCL. */
-  void* stream;             /* The caller's CUstream or in-order cl_command_queue. */
+  uint32_t size;    /* sizeof(KilnOptions) */
+  int32_t threads;  /* CPU. Zero: as many as the affinity mask and the cgroup's quota allow. */
+  int32_t device;   /* The CUDA device, or the OpenCL device within its platform. */
+  int32_t platform; /* OpenCL. */
+  void* stream;     /* The caller's CUstream (the default one is 0x1), or in-order cl_command_queue. */
   const char* cache_folder; /* OpenCL: an existing folder in which to keep built programs. */
 } KilnOptions;
 

@@ -14,7 +14,8 @@ namespace kiln {
 /// `__global` pointer and a 64-bit byte offset for each buffer, then one `long` for each scalar; one axis;
 /// local memory declared in the source.
 struct DeviceImage {
-  enum class Format : uint8_t { Object, Cubin, Ptx, OpenClSource };
+  /// No GPU needs the CudaSource. The test driver runs it in place of the Cubin or Ptx of the same kernels.
+  enum class Format : uint8_t { Object, Cubin, Ptx, CudaSource, OpenClSource };
   Format format;
   int architecture = 0;      ///< Cubin and Ptx: 80 for sm_80.
   std::vector<int> kernels;  ///< Those that it holds. Kernels are compiled in parallel, so there are several.

@@ -15,6 +15,7 @@ format::ImageFormat formatOf(const DeviceImage& image) {
   switch (image.format) {
     case DeviceImage::Format::Cubin: return format::ImageFormat::Cubin;
     case DeviceImage::Format::Ptx: return format::ImageFormat::Ptx;
+    case DeviceImage::Format::CudaSource: return format::ImageFormat::CudaSource;
     default: return format::ImageFormat::OpenClSource;
   }
 }

@@ -2,15 +2,18 @@
 # lib/link embeds the objects.
 set(common api.cpp context.cpp interpreter.cpp tensors.cpp error.cpp system.cpp cpu_features.cpp)
 set(cpu_sources cpu_device.cpp thread_pool.cpp)
+set(cuda_sources cuda_device.cpp cuda_gpu.cpp cuda_queue.cpp)
+set(opencl_sources opencl_device.cpp opencl_gpu.cpp)
 
 set(flags -std=c++20 -O2 -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${KILN_WERROR}>:-Werror>
           -fPIC -fvisibility=hidden -ffreestanding -nostdlibinc -fno-exceptions -fno-rtti -fno-ident
-          -fno-stack-protector -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include)
+          -fno-stack-protector -fasynchronous-unwind-tables
+          -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include)
 set(aarch64_flags -mno-outline-atomics)  # Outlined ones live in libgcc.
 
 file(GLOB headers CONFIGURE_DEPENDS *.h ${PROJECT_SOURCE_DIR}/include/kiln/module.h)
 foreach(family x86_64 aarch64)
-  foreach(device cpu)
+  foreach(device cpu cuda opencl)
     set(object ${CMAKE_CURRENT_BINARY_DIR}/${family}_${device}.o)
     add_custom_command(OUTPUT ${object}
       COMMAND ${KILN_CLANGXX} --target=${family}-unknown-linux-gnu ${flags} ${${family}_flags}

@@ -99,7 +99,7 @@ struct Kernel {
   int64_t threadsPerBlock;
 };
 
-enum class ImageFormat : int32_t { Cubin, Ptx, OpenClSource };
+enum class ImageFormat : int32_t { Cubin, Ptx, CudaSource, OpenClSource };
 
 struct Image {
   Text bytes;

@@ -7,10 +7,18 @@ namespace kiln::runtime {
 namespace {
 
 #ifdef __x86_64__
-enum : long { kRead = 0, kClose = 3, kMmap = 9, kMunmap = 11, kSigprocmask = 14, kMadvise = 28 };
+enum : long { kRead = 0, kWrite = 1, kClose = 3, kMmap = 9, kMunmap = 11, kSigprocmask = 14, kMadvise = 28 };
 enum : long { kGetpid = 39, kFutex = 202, kGetAffinity = 204, kOpenat = 257 };
 #else
-enum : long { kRead = 63, kClose = 57, kMmap = 222, kMunmap = 215, kSigprocmask = 135, kMadvise = 233 };
+enum : long {
+  kRead = 63,
+  kWrite = 64,
+  kClose = 57,
+  kMmap = 222,
+  kMunmap = 215,
+  kSigprocmask = 135,
+  kMadvise = 233
+};
 enum : long { kGetpid = 172, kFutex = 98, kGetAffinity = 123, kOpenat = 56 };
 #endif
 
@@ -107,6 +115,15 @@ int64_t readFile(const char* path, void* to, int64_t capacity) {
   const int64_t bytes = syscall(kRead, file, to, capacity);
   syscall(kClose, file);
   return bytes;
+}
+
+void writeFile(const char* path, const void* from, int64_t bytes) {
+  constexpr long kWriteOnly = 01, kCreate = 0100, kTruncate = 01000, kMode = 0644;
+  const long file =
+      syscall(kOpenat, kCurrentFolder, path, kWriteOnly | kCreate | kTruncate | kCloseOnExec, kMode);
+  if (file < 0) return;
+  syscall(kWrite, file, from, bytes);
+  syscall(kClose, file);
 }
 
 }  // namespace kiln::runtime

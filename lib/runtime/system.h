@@ -64,6 +64,12 @@ struct Array : Span<T> {
     this->count = this->items != nullptr ? count : 0;
     return this->items != nullptr;
   }
+
+  void swap(Array& other) {
+    const Span<T> mine = *this;
+    static_cast<Span<T>&>(*this) = other;
+    static_cast<Span<T>&>(other) = mine;
+  }
 };
 
 template <typename T, typename... Args>
@@ -95,5 +101,19 @@ bool startThread(uintptr_t& thread, void* (*body)(void*), void* argument);
 
 /// Reads the start of a file. Returns the number of bytes read, or -1.
 int64_t readFile(const char* path, void* to, int64_t capacity);
+/// Not atomic: a reader must be able to tell a part from the whole.
+void writeFile(const char* path, const void* from, int64_t bytes);
+
+/// Null if there is no such library. It stays loaded, since drivers do not survive unloading.
+inline void* openLibrary(const char* name) {
+  constexpr int kBindNow = 2;
+  return dlopen(name, kBindNow);
+}
+
+template <typename Function>
+bool findFunction(void* library, const char* name, Function*& function) {
+  function = reinterpret_cast<Function*>(dlsym(library, name));
+  return function != nullptr;
+}
 
 }  // namespace kiln::runtime

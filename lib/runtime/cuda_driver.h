@@ -1,0 +1,64 @@
+// The part of the CUDA driver API that the runtime calls. test/runtime holds it against cuda.h.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace kiln::runtime::cuda {
+
+using Handle = void*;
+using Address = uint64_t;
+
+// X(name in cuda.h, suffix of its symbol, parameters...). Each returns a CUresult.
+#define KILN_CUDA_FUNCTIONS(X)                                                                        \
+  X(cuInit, "", unsigned)                                                                             \
+  X(cuDriverGetVersion, "", int*)                                                                     \
+  X(cuGetErrorString, "", int, const char**)                                                          \
+  X(cuDeviceGet, "", int*, int)                                                                       \
+  X(cuDeviceGetAttribute, "", int*, int, int)                                                         \
+  X(cuDevicePrimaryCtxRetain, "", Handle*, int)                                                       \
+  X(cuDevicePrimaryCtxRelease, "_v2", int)                                                            \
+  X(cuCtxPushCurrent, "_v2", Handle)                                                                  \
+  X(cuCtxPopCurrent, "_v2", Handle*)                                                                  \
+  X(cuModuleLoadData, "", Handle*, const void*)                                                       \
+  X(cuModuleUnload, "", Handle)                                                                       \
+  X(cuModuleGetFunction, "", Handle*, Handle, const char*)                                            \
+  X(cuFuncSetAttribute, "", Handle, int, int)                                                         \
+  X(cuMemAlloc, "_v2", Address*, size_t)                                                              \
+  X(cuMemFree, "_v2", Address)                                                                        \
+  X(cuMemcpyHtoDAsync, "_v2", Address, const void*, size_t, Handle)                                   \
+  X(cuMemcpyDtoHAsync, "_v2", void*, Address, size_t, Handle)                                         \
+  X(cuMemcpyDtoDAsync, "_v2", Address, Address, size_t, Handle)                                       \
+  X(cuMemsetD8Async, "", Address, unsigned char, size_t, Handle)                                      \
+  X(cuLaunchKernel, "", Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
+    Handle, void**, void**)                                                                           \
+  X(cuStreamCreate, "", Handle*, unsigned)                                                            \
+  X(cuStreamDestroy, "_v2", Handle)                                                                   \
+  X(cuStreamSynchronize, "", Handle)                                                                  \
+  X(cuStreamIsCapturing, "", Handle, int*)                                                            \
+  X(cuStreamBeginCapture, "_v2", Handle, int)                                                         \
+  X(cuStreamEndCapture, "", Handle, Handle*)                                                          \
+  X(cuGraphInstantiateWithFlags, "", Handle*, Handle, uint64_t)                                       \
+  X(cuGraphLaunch, "", Handle, Handle)                                                                \
+  X(cuGraphDestroy, "", Handle)                                                                       \
+  X(cuGraphExecDestroy, "", Handle)                                                                   \
+  X(cuEventCreate, "", Handle*, unsigned)                                                             \
+  X(cuEventDestroy, "_v2", Handle)                                                                    \
+  X(cuEventRecord, "", Handle, Handle)                                                                \
+  X(cuEventElapsedTime, "_v2", float*, Handle, Handle)
+
+struct Driver {
+#define KILN_DECLARE(name, suffix, ...) int (*name)(__VA_ARGS__);
+  KILN_CUDA_FUNCTIONS(KILN_DECLARE)
+#undef KILN_DECLARE
+};
+
+constexpr int kErrorOutOfMemory = 2, kErrorUnsupportedPtx = 222;
+constexpr int kComputeCapabilityMajor = 75, kComputeCapabilityMinor = 76, kMostSharedBytesOptIn = 97;
+constexpr int kMostDynamicSharedBytes = 8;
+constexpr int kStreamNonBlocking = 1, kCaptureThreadLocal = 1;
+
+/// CUDA 13.0, whose NVRTC compiles the kernels.
+constexpr int kOldestDriver = 13000;
+
+}  // namespace kiln::runtime::cuda

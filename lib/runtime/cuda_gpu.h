@@ -1,0 +1,39 @@
+// One CUDA GPU, as all of a module's contexts see it: the driver, the primary context, kernels and weights.
+#pragma once
+
+#include "lib/runtime/cuda_driver.h"
+#include "lib/runtime/error.h"
+
+namespace kiln::runtime::cuda {
+
+class Gpu : public Driver {
+ public:
+  using Key = int;  ///< The device's ordinal.
+
+  Gpu() : Driver{} {}
+  ~Gpu();
+  bool open(int ordinal, Error& error);
+
+  /// Records a failed call, as "cannot <action>: <the driver's words>".
+  bool check(int result, const char* action, Error& error) const;
+  bool enter(Error& error) const {
+    return check(cuCtxPushCurrent(context_), "enter the CUDA context", error);
+  }
+  void leave() const;
+
+  Handle kernel(int64_t index) const { return kernels_[index]; }
+  Address weights() const { return weights_; }
+
+ private:
+  bool loadDriver(Error& error);
+  bool loadKernels(Error& error);
+  bool uploadWeights(Error& error);
+  int attribute(int which) const;
+
+  int device_ = 0;
+  Handle context_ = nullptr;
+  Array<Handle> modules_, kernels_;
+  Address weights_ = 0;
+};
+
+}  // namespace kiln::runtime::cuda

@@ -1,0 +1,144 @@
+#include "lib/runtime/cuda_queue.h"
+
+#include "lib/runtime/payload.h"
+
+namespace kiln::runtime::cuda {
+
+Queue::~Queue() {
+  for (const Batch& batch : remembered_) {
+    if (batch.graph != nullptr) gpu_.cuGraphExecDestroy(batch.graph);
+  }
+  if (captureStream_ != nullptr) gpu_.cuStreamDestroy(captureStream_);
+  if (ownsStream_) gpu_.cuStreamDestroy(stream_);
+}
+
+bool Queue::open(Handle stream) {
+  stream_ = stream;
+  // A blocking stream waits for the default one, where a caller who names none has made its tensors.
+  if (stream == nullptr &&
+      !(ownsStream_ = gpu_.check(gpu_.cuStreamCreate(&stream_, 0), "create a stream", error_)))
+    return false;
+  return gpu_.check(gpu_.cuStreamCreate(&captureStream_, kStreamNonBlocking), "create a stream", error_) &&
+         (parameters_.allocate(payload().mostArguments) || error_.outOfMemory());
+}
+
+int64_t* Queue::append(int64_t kind, int64_t operands) {
+  const int64_t size = pending_.size + 2 + operands;
+  if (size > pending_.words.count) {
+    Array<int64_t> larger;
+    if (!larger.allocate(2 * size)) return nullptr;
+    if (pending_.size > 0) memcpy(larger.items, pending_.words.items, pending_.size * sizeof(int64_t));
+    pending_.words.swap(larger);
+  }
+  int64_t* command = &pending_.words[pending_.size];
+  command[0] = kind;
+  command[1] = operands;
+  pending_.size = size;
+  ++pending_.commands;
+  return command + 2;
+}
+
+bool Queue::addLaunch(const KernelCall& call) {
+  constexpr int64_t kLongestBatch = 4096;  // Bounds the memory of a long loop.
+  if (call.blocks > INT32_MAX)
+    return error_.refuse("these inputs need {} blocks, more than a CUDA grid has", call.blocks);
+  int64_t* next = append(call.kernel, 2 + call.buffers.count + call.scalars.count);
+  if (next == nullptr) return error_.outOfMemory();
+  *next++ = call.blocks;
+  *next++ = call.sharedBytes;
+  for (const Memory buffer : call.buffers) *next++ = static_cast<int64_t>(buffer.address());
+  for (const int64_t scalar : call.scalars) *next++ = scalar;
+  return pending_.commands < kLongestBatch || submit();
+}
+
+bool Queue::addCopy(Address to, Address from, int64_t bytes) {
+  const Address operands[] = {to, from, static_cast<Address>(bytes)};
+  int64_t* place = append(kCopy, 3);
+  return place != nullptr ? memcpy(place, operands, sizeof(operands)) != nullptr : error_.outOfMemory();
+}
+
+bool Queue::addClear(Address to, int64_t bytes) {
+  const Address operands[] = {to, static_cast<Address>(bytes)};
+  int64_t* place = append(kClear, 2);
+  return place != nullptr ? memcpy(place, operands, sizeof(operands)) != nullptr : error_.outOfMemory();
+}
+
+bool Queue::issueLaunch(int64_t kernel, Span<int64_t> operands, Handle stream) {
+  for (int64_t i = 2; i < operands.count; ++i) parameters_[i - 2] = &operands[i];
+  const format::Kernel& declared = view(payload().kernels)[kernel];
+  const int result = gpu_.cuLaunchKernel(gpu_.kernel(kernel), operands[0], 1, 1, declared.threadsPerBlock, 1,
+                                         1, operands[1], stream, parameters_.items, nullptr);
+  if (gpu_.check(result, "launch a kernel", error_)) return true;
+  error_.message.format(", at {}", textOf(declared.name));
+  return false;
+}
+
+bool Queue::issue(const Batch& batch, Handle stream) {
+  for (int64_t at = 0; at < batch.size; at += 2 + batch.words[at + 1]) {
+    const int64_t kind = batch.words[at];
+    const Span<int64_t> operands{&batch.words[at + 2], batch.words[at + 1]};
+    if (kind >= 0) {
+      if (!issueLaunch(kind, operands, stream)) return false;
+      continue;
+    }
+    const int result = kind == kCopy ? gpu_.cuMemcpyDtoDAsync(operands[0], operands[1], operands[2], stream)
+                                     : gpu_.cuMemsetD8Async(operands[0], 0, operands[1], stream);
+    if (!gpu_.check(result, "write GPU memory", error_)) return false;
+  }
+  return true;
+}
+
+bool Queue::capture(Batch& batch) {
+  if (!gpu_.check(gpu_.cuStreamBeginCapture(captureStream_, kCaptureThreadLocal), "capture a graph", error_))
+    return false;
+  const bool isIssued = issue(batch, captureStream_);
+  Handle graph = nullptr;
+  const int result = gpu_.cuStreamEndCapture(captureStream_, &graph);
+  const bool isReady =
+      isIssued && gpu_.check(result, "capture a graph", error_) &&
+      gpu_.check(gpu_.cuGraphInstantiateWithFlags(&batch.graph, graph, 0), "build a graph", error_);
+  if (graph != nullptr) gpu_.cuGraphDestroy(graph);
+  return isReady;
+}
+
+void Queue::rememberPending() {
+  Batch& batch = remembered_[oldest_];
+  oldest_ = (oldest_ + 1) % kRememberedBatches;
+  if (batch.graph != nullptr) gpu_.cuGraphExecDestroy(batch.graph);
+  batch.graph = nullptr;
+  if (batch.words.count < pending_.size && !batch.words.allocate(pending_.size)) {
+    batch.size = 0;
+    return;
+  }
+  batch.size = pending_.size;
+  memcpy(batch.words.items, pending_.words.items, pending_.size * sizeof(int64_t));
+}
+
+bool Queue::submitPending() {
+  int isCapturing = 0;  // The caller may be making a graph of its own.
+  if (!ownsStream_) gpu_.cuStreamIsCapturing(stream_, &isCapturing);
+  if (pending_.commands == 1 || isCapturing != 0) return issue(pending_, stream_);
+  for (Batch& batch : remembered_) {
+    if (batch.size != pending_.size ||
+        memcmp(batch.words.items, pending_.words.items, batch.size * sizeof(int64_t)) != 0)
+      continue;
+    return (batch.graph != nullptr || capture(batch)) &&
+           gpu_.check(gpu_.cuGraphLaunch(batch.graph, stream_), "launch a graph", error_);
+  }
+  rememberPending();
+  return issue(pending_, stream_);
+}
+
+bool Queue::submit() {
+  const bool isSubmitted = pending_.commands == 0 || submitPending();
+  pending_.size = pending_.commands = 0;
+  return isSubmitted;
+}
+
+bool Queue::wait() {
+  const bool isSubmitted = submit();
+  const int result = gpu_.cuStreamSynchronize(stream_);
+  return isSubmitted && gpu_.check(result, "finish the GPU's work", error_);
+}
+
+}  // namespace kiln::runtime::cuda

@@ -1,0 +1,77 @@
+// What the contexts on one GPU share, such as the weights: made by the first and freed by the last.
+#pragma once
+
+#include "lib/runtime/system.h"
+
+namespace kiln::runtime {
+
+class Lock {
+ public:
+  explicit Lock(uint32_t& word) : word_(word) {
+    while (__atomic_exchange_n(&word_, 1, __ATOMIC_ACQUIRE) != 0) futexWait(&word_, 1);
+  }
+  Lock(const Lock&) = delete;
+  ~Lock() {
+    __atomic_store_n(&word_, 0, __ATOMIC_RELEASE);
+    futexWakeAll(&word_);
+  }
+
+ private:
+  uint32_t& word_;
+};
+
+/// A counted reference to the one `State` for a `State::Key`.
+template <typename State>
+class Shared {
+ public:
+  using Key = typename State::Key;
+
+  Shared() = default;
+  Shared(const Shared&) = delete;
+  ~Shared() {
+    if (entry_ == nullptr) return;
+    const Lock lock(lockWord_);
+    if (--entry_->users > 0) return;
+    Entry** link = &first_;
+    while (*link != entry_) link = &(*link)->next;
+    *link = entry_->next;
+    destroy(entry_);
+  }
+
+  /// Calls `state.open(key, error, extras...)` if there is none yet. Its destructor undoes a failed one.
+  template <typename Error, typename... Extras>
+  bool acquire(Key key, Error& error, Extras... extras) {
+    const Lock lock(lockWord_);
+    Entry* entry = first_;
+    while (entry != nullptr && entry->key != key) entry = entry->next;
+    if (entry == nullptr) {
+      if ((entry = create<Entry>(key, first_)) == nullptr) return error.outOfMemory();
+      if (!entry->state.open(key, error, extras...)) {
+        destroy(entry);
+        return false;
+      }
+      first_ = entry;
+    }
+    ++(entry_ = entry)->users;
+    return true;
+  }
+
+  explicit operator bool() const { return entry_ != nullptr; }
+  State* operator->() const { return &entry_->state; }
+  State& operator*() const { return entry_->state; }
+
+ private:
+  struct Entry {
+    Entry(Key key, Entry* next) : key(key), next(next) {}
+    Key key;
+    Entry* next;
+    int users = 0;
+    State state;
+  };
+
+  static inline uint32_t lockWord_ = 0;
+  static inline Entry* first_ = nullptr;
+  Entry* entry_ = nullptr;
+};
+
+}  // namespace kiln::runtime
