@@ -2,6 +2,8 @@
 #include "lib/driver/backends.h"
 
 #include "backends/cpu/cpu_backend.h"
+#include "backends/cuda/cuda_backend.h"
+#include "backends/opencl/opencl_backend.h"
 #include "lib/support/error.h"
 
 namespace kiln {
@@ -10,8 +12,10 @@ std::unique_ptr<Backend> makeBackend(const CompileOptions& options) {
   const Target target = makeTarget(options.target, options.arch, options.precision);
   switch (target.device) {
     case Device::Cpu: return makeCpuBackend(target);
-    default: fail("this build of Kiln has no backend for target {}", target.name);
+    case Device::Cuda: return makeCudaBackend(target);
+    case Device::OpenCl: return makeOpenClBackend(target);
   }
+  bug("target {} has no backend", target.name);
 }
 
 }  // namespace kiln

@@ -32,6 +32,9 @@ struct GpuSpec {
   int multiprocessors = 16;
   int maxThreadsPerBlock = 256;
   int64_t sharedBytes = 32 << 10;
+
+  /// Whether `cp.async` pays. An older architecture in the same module copies at once instead.
+  bool hasAsyncCopies() const { return !architectures.empty() && architectures.back() >= 80; }
 };
 
 struct Target {

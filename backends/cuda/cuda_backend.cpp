@@ -1,0 +1,66 @@
+#include "backends/cuda/cuda_backend.h"
+
+#include <algorithm>
+
+#include "backends/cuda/nvrtc.h"
+#include "backends/cuda/prelude.h"
+#include "backends/gpu/gpu_backend.h"
+#include "backends/gpu/source_writer.h"
+#include "lib/support/error.h"
+#include "lib/support/parallel.h"
+
+namespace kiln {
+namespace {
+
+using Format = DeviceImage::Format;
+
+/// Sources big enough to repay NVRTC's start, and many enough to keep all cores busy.
+DeviceCode writeSources(const std::vector<Function>& kernels) {
+  constexpr size_t kBytesPerSource = 120'000;
+  DeviceCode sources;
+  for (int i = 0; i < std::ssize(kernels); ++i) {
+    if (sources.empty() || sources.back().bytes.size() > kBytesPerSource) {
+      sources.push_back(
+          {.format = Format::CudaSource, .bytes = fmt::format("{}{}", cuda::kPrelude, gpu::kCommonPrelude)});
+    }
+    sources.back().kernels.push_back(i);
+    sources.back().bytes += "\n" + gpu::writeKernel(kernels[i], Device::Cuda);
+  }
+  return sources;
+}
+
+class CudaBackend : public gpu::GpuBackend {
+ public:
+  using GpuBackend::GpuBackend;
+
+  DeviceCode compile(const std::vector<Function>& kernels, const DumpFile& dump) const override {
+    DeviceCode code = writeSources(kernels);
+    const size_t sources = code.size();
+    for (size_t i = 0; dump && i < sources; ++i) dump(fmt::format("kernels{}.cu", i), code[i].bytes);
+
+    const std::vector<int>& architectures = target.gpu.architectures;
+    std::vector<cuda::Compiled> results(sources * architectures.size());
+    parallelFor(std::ssize(results), [&](int64_t i) {
+      results[i] = cuda::compile(code[i % sources].bytes, architectures[i / sources]);
+    });
+
+    for (size_t i = 0; i < results.size(); ++i) {
+      const int architecture = architectures[i / sources];
+      if (dump) {
+        dump(fmt::format("kernels{}.sm_{}.ptx", i % sources, architecture), results[i].ptx);
+        dump(fmt::format("kernels{}.sm_{}.log", i % sources, architecture), results[i].log);
+      }
+      code.push_back({Format::Cubin, architecture, code[i % sources].kernels, std::move(results[i].cubin)});
+      code.push_back({Format::Ptx, architecture, code[i % sources].kernels, std::move(results[i].ptx)});
+    }
+    return code;
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> makeCudaBackend(Target target) {
+  return std::make_unique<CudaBackend>(std::move(target));
+}
+
+}  // namespace kiln

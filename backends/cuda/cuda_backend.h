@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "lib/kernel/backend.h"
+
+namespace kiln {
+
+/// Compiles the GPU schedules through NVRTC, to a cubin and PTX for each of the target's architectures.
+std::unique_ptr<Backend> makeCudaBackend(Target target);
+
+}  // namespace kiln

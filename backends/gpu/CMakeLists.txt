@@ -1,0 +1,1 @@
+kiln_component(kiln_gpu USES kiln_kernel)

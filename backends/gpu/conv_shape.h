@@ -1,0 +1,39 @@
+// The sizes of a conv with a fixed number of channels, before or after its weight is prepared.
+#pragma once
+
+#include "lib/graph/window.h"
+
+namespace kiln::gpu {
+
+struct ConvShape {
+  Window window;
+  Shape input;
+  Shape positions;  ///< The output's shape without its channels.
+  int64_t groups, inPerGroup, outPerGroup;
+
+  explicit ConvShape(const Node& node)
+      : window(Window::of(node)),
+        input(node.inputs[0]->shape()),
+        positions(node.output()->shape()),
+        groups(node.integer("groups")),
+        inPerGroup(input[1].value() / groups),
+        outPerGroup(positions[1].value() / groups) {
+    positions.erase(positions.begin() + 1);
+  }
+
+  /// Whether a spatial position of the input lies outside the padding. Tests only what the window can reach.
+  Expr isInside(const Exprs& index) const {
+    Expr inside = true;
+    for (int axis = 0; axis < window.rank(); ++axis) {
+      const Expr position = index[axis + 2], extent = input[axis + 2];
+      const Expr last = window.source(axis, window.size[axis] - 1, window.kernel[axis] - 1);
+      if ((window.pads[axis] <= 0) != true) inside = inside && position >= 0;
+      if ((last < extent) != true) inside = inside && position < extent;
+    }
+    return inside;
+  }
+};
+
+inline Layout channelsLast(const Node& conv) { return Layout::channelsLast(conv.output()->rank()); }
+
+}  // namespace kiln::gpu

@@ -1,0 +1,166 @@
+#include "backends/gpu/cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backends/gpu/intrinsics.h"
+
+namespace kiln::gpu {
+namespace {
+
+constexpr double kClocksPerSecond = 1.6e9;
+constexpr double kLaunchSeconds = 3e-6;
+// For one multiprocessor.
+constexpr double kMemoryBytesPerClock = 10, kCacheBytesPerClock = 32, kLoadLatencyClocks = 600;
+constexpr int64_t kRegisters = 64 << 10;
+
+struct Knob {
+  const char* name;
+  Ints values;
+};
+
+std::vector<Knob> knobsOf(Arithmetic arithmetic) {
+  const Ints tiles = {16, 32, 64, 128, 256};
+  const bool isWarp = arithmetic.usesTensorCores();
+  const int64_t chunk = arithmetic.chunk();
+  return {{"tile_m", tiles},
+          {"tile_n", tiles},
+          {"tile_k", {2 * chunk, 4 * chunk, 8 * chunk}},
+          {"part_m", isWarp ? Ints{16, 32, 64} : Ints{1, 2, 4, 8}},
+          {"part_n", isWarp ? Ints{16, 32, 64} : Ints{4, 8}},
+          {"stages", {2, 3, 4}},
+          {"split_k", {1, 2, 3, 4, 6, 8, 12, 16, 24, 32}}};
+}
+
+int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+double real(int64_t n) { return static_cast<double>(n); }
+
+int64_t sumsPerThread(const GemmTiling& t) { return t.tileM * t.tileN / t.threads(); }
+
+/// The accesses with which each thread stages one step.
+int64_t piecesPerThread(const GemmProblem& problem, const GemmTiling& t) {
+  const auto pieces = [&](int64_t outer, int64_t run) {
+    return divideUp(outer * t.tileK / std::gcd(run, t.arithmetic.chunk()), t.threads());
+  };
+  return pieces(t.tileM, problem.runA) + pieces(t.tileN, problem.runB);
+}
+
+/// Each piece keeps its addresses and its data in registers.
+int64_t registersPerThread(const GemmProblem& problem, const GemmTiling& t) {
+  return 40 + sumsPerThread(t) * 3 / 2 + piecesPerThread(problem, t) * 8;
+}
+
+bool isLegal(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
+  constexpr int64_t kMostThreads = 256, kMostPieces = 32;
+  return t.partM <= t.tileM && t.partN <= t.tileN && t.threads() >= kWarpSize &&
+         t.threads() <= std::min<int64_t>(kMostThreads, target.gpu.maxThreadsPerBlock) &&
+         t.sharedBytes() <= target.gpu.sharedBytes && piecesPerThread(problem, t) <= kMostPieces;
+}
+
+/// Multiply-adds in a clock of one multiprocessor, allowing for its loads from shared memory.
+double multiplyRate(const GemmTiling& t, const Target& target) {
+  const double reuse = real(t.partM * t.partN) / real(t.partM + t.partN);
+  const int architecture = target.gpu.architectures.empty() ? 0 : target.gpu.architectures.back();
+  if (!t.arithmetic.usesTensorCores()) return (architecture > 80 ? 128 : 64) * reuse / (reuse + 1.5);
+  return 2048.0 / bytesOf(t.arithmetic.staged) * reuse / (reuse + 12);
+}
+
+double tileSeconds(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
+  constexpr double kClocksPerPiece = 20.0 / 64, kClocksPerSum = 8.0 / 64, kWarpsToHideLatency = 2;
+  const int64_t blocks =
+      problem.batch * t.splitK * divideUp(problem.m, t.tileM) * divideUp(problem.n, t.tileN);
+  const int64_t share = std::max<int64_t>(divideUp(blocks, target.gpu.multiprocessors), 1);
+  const int64_t room = std::min(target.gpu.sharedBytes / t.sharedBytes(),
+                                kRegisters / (registersPerThread(problem, t) * t.threads()));
+  const double resident = real(std::clamp<int64_t>(room, 1, share));
+  const double warps = resident * t.threads() / kWarpSize;
+
+  const double issue = real(t.tileM * t.tileN * t.tileK) / multiplyRate(t, target) +
+                       real(piecesPerThread(problem, t)) * t.threads() * kClocksPerPiece;
+  const double fetch =
+      real((t.tileM + t.tileN) * t.tileK * bytesOf(t.arithmetic.staged)) / kCacheBytesPerClock;
+  const double step = std::max(std::max(issue, fetch) * (1 + kWarpsToHideLatency / warps),
+                               kLoadLatencyClocks / real(t.stages - 1) / resident);
+  const double ends = 2 * kLoadLatencyClocks / resident + real(t.tileM * t.tileN) * kClocksPerSum;
+  return real(share) * (real(divideUp(divideUp(problem.k, t.tileK), t.splitK)) * step + ends) /
+         kClocksPerSecond;
+}
+
+double secondsOf(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
+  const double partBytes =
+      t.splitK == 1 ? 0 : real(t.splitK * problem.batch) * real(problem.m) * real(problem.n) * sizeof(float);
+  // The longer of the two hides most of the other.
+  const double first = std::hypot(kLaunchSeconds + tileSeconds(problem, t, target),
+                                  streamSeconds(problem.bytes + partBytes, target));
+  return t.splitK == 1 ? first : first + streamSeconds(partBytes, target);
+}
+
+/// Every tiling with the usual depth and stages.
+std::vector<Config> usualConfigs(Arithmetic arithmetic, const Target& target) {
+  std::vector<Config> configs = {
+      {{"tile_k", 4 * arithmetic.chunk()}, {"stages", target.gpu.hasAsyncCopies() ? 3 : 2}, {"split_k", 1}}};
+  for (const Knob& knob : knobsOf(arithmetic)) {
+    if (configs[0].contains(knob.name)) continue;
+    std::vector<Config> longer;
+    for (const Config& config : configs) {
+      for (const int64_t value : knob.values) longer.emplace_back(config)[knob.name] = value;
+    }
+    configs = std::move(longer);
+  }
+  return configs;
+}
+
+}  // namespace
+
+std::vector<Config> gemmConfigs(const GemmProblem& problem, const Target& target) {
+  constexpr size_t kOffered = 4;
+  constexpr int64_t kRegistersWithoutSpills = 216;
+  const Ints splits = knobsOf(problem.arithmetic).back().values;
+  std::vector<std::pair<double, Config>> ranked;
+  for (Config& config : usualConfigs(problem.arithmetic, target)) {
+    GemmTiling tiling(config, problem.arithmetic);
+    if (!isLegal(problem, tiling, target) || registersPerThread(problem, tiling) > kRegistersWithoutSpills)
+      continue;
+    std::pair<double, int64_t> best = {INFINITY, 1};
+    for (const int64_t split : splits) {
+      tiling.splitK = split;
+      best = std::min(best, {secondsOf(problem, tiling, target), split});
+    }
+    config["split_k"] = best.second;
+    ranked.emplace_back(best.first, std::move(config));
+  }
+  std::ranges::sort(ranked);
+  std::vector<Config> best;
+  for (size_t i = 0; i < std::min(ranked.size(), kOffered); ++i) best.push_back(ranked[i].second);
+  return best;
+}
+
+std::vector<Config> gemmNeighbors(const GemmProblem& problem, const Config& config, const Target& target) {
+  std::vector<Config> neighbors;
+  for (const Knob& knob : knobsOf(problem.arithmetic)) {
+    for (const int64_t value : knob.values) {
+      Config changed = config;
+      changed[knob.name] = value;
+      if (changed != config && isLegal(problem, {changed, problem.arithmetic}, target))
+        neighbors.push_back(std::move(changed));
+    }
+  }
+  return neighbors;
+}
+
+double gemmSeconds(const GemmProblem& problem, const Config& config, const Target& target) {
+  return secondsOf(problem, {config, problem.arithmetic}, target);
+}
+
+double streamSeconds(double bytes, const Target& target) {
+  return kLaunchSeconds + bytes / (kMemoryBytesPerClock * target.gpu.multiprocessors * kClocksPerSecond);
+}
+
+double trafficOf(const Node& node) {
+  double bytes = real(typicalValue(node.output()->type.byteSize()));
+  for (const Value* input : node.inputs) bytes += real(typicalValue(input->type.byteSize()));
+  return bytes;
+}
+
+}  // namespace kiln::gpu

@@ -1,0 +1,54 @@
+// Chooses a GEMM's knobs, by a rough model of a GPU. Its rates come from data sheets, not from measurements.
+#pragma once
+
+#include "backends/gpu/gemm.h"
+
+namespace kiln::gpu {
+
+/// A GEMM at typical sizes.
+struct GemmProblem {
+  int64_t batch, m, n, k;
+  Arithmetic arithmetic;
+  /// What it must read from and write to global memory.
+  double bytes;
+  /// Each operand's `run`.
+  int64_t runA, runB;
+};
+
+/// The few best legal configs.
+std::vector<Config> gemmConfigs(const GemmProblem& problem, const Target& target);
+/// The legal configs in which one of the GEMM's knobs has another value. Other knobs stay.
+std::vector<Config> gemmNeighbors(const GemmProblem& problem, const Config& config, const Target& target);
+double gemmSeconds(const GemmProblem& problem, const Config& config, const Target& target);
+
+/// For a launch that is bound by memory.
+double streamSeconds(double bytes, const Target& target);
+/// Of a node's inputs and outputs, at typical sizes.
+double trafficOf(const Node& node);
+
+/// An implementation that is one GEMM.
+class GemmImplementation : public Implementation {
+ public:
+  GemmImplementation(std::string name, std::string op, Engine engine)
+      : Implementation(std::move(name), std::move(op)), engine_(engine) {}
+
+  std::vector<Config> configs(const Node& node, const Target& target) const override {
+    return gemmConfigs(problemOf(node, target), target);
+  }
+  double seconds(const Node& node, const Config& config, const Target& target) const override {
+    return gemmSeconds(problemOf(node, target), config, target);
+  }
+  std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override {
+    return gemmNeighbors(problemOf(node, target), config, target);
+  }
+
+ protected:
+  virtual GemmProblem problemOf(const Node& node, const Target& target) const = 0;
+  Arithmetic arithmeticOf(const Node& node, const Target& target) const {
+    return Arithmetic::of(engine_, node.output()->dtype(), target);
+  }
+
+  const Engine engine_;
+};
+
+}  // namespace kiln::gpu

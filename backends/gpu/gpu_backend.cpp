@@ -1,0 +1,28 @@
+#include "backends/gpu/gpu_backend.h"
+
+#include "backends/gpu/schedules.h"
+
+namespace kiln::gpu {
+
+GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
+  const auto offer = [&](auto make, const char* name, auto... engine) {
+    strategies_.push_back(owned_.emplace_back(make(target.name + "." + name, engine...)).get());
+  };
+  offer(implicitGemmConv, "conv.direct", Engine::Fma);
+  offer(winogradConv, "conv.winograd", Engine::Fma);
+  offer(depthwiseConv, "conv.depthwise");
+  offer(tiledMatmul, "matmul.tiled", Engine::Fma);
+  if (target.device != Device::Cuda) return;
+  offer(implicitGemmConv, "conv.mma.direct", Engine::TensorCores);
+  offer(winogradConv, "conv.mma.winograd", Engine::TensorCores);
+  offer(tiledMatmul, "matmul.mma.tiled", Engine::TensorCores);
+}
+
+void GpuBackend::emitMap(Kernel& kernel, const TensorType& domain, bool vectorize,
+                         const MapBody& body) const {
+  if (!tryTiledTranspose(kernel)) mapOver(kernel, "map", domain, vectorize, body);
+}
+
+void GpuBackend::emitRows(Kernel& kernel) const { scheduleRows(kernel); }
+
+}  // namespace kiln::gpu

@@ -1,0 +1,38 @@
+// What only CUDA offers. Each is a function of that name in backends/cuda/prelude.cpp.
+#pragma once
+
+#include "lib/ir/loop_builder.h"
+
+namespace kiln::gpu {
+
+constexpr int kWarpSize = 32;
+
+inline Expr callIntrinsic(LoopBuilder& code, const std::string& name, DType dtype, int lanes, Exprs args,
+                          std::vector<Access> reads = {}) {
+  const Expr result = makeVar(name, dtype, lanes);
+  code.emit(stmt::Intrinsic{name, {result}, std::move(args), std::move(reads)});
+  return result;
+}
+
+/// `value` as the thread has it whose number differs from this one's in the bits of `mask`.
+inline Expr shuffleXor(LoopBuilder& code, Expr value, int mask) {
+  return callIntrinsic(code, "shuffle_xor", value->dtype, 1, {value, mask});
+}
+
+/// Starts to copy 16 bytes from global to shared memory; zeros, if the source is masked.
+inline void copyAsync(LoopBuilder& code, const Access& to, const Access& from) {
+  code.emit(stmt::Intrinsic{"copy_async", {}, {from.mask}, {{from.buffer, from.offset, from.lanes}}, {to}});
+}
+/// Makes the thread's copies since the last commit a group.
+inline void commitCopies(LoopBuilder& code) { code.emit(stmt::Intrinsic{"commit_copies"}); }
+/// Waits until at most the newest `pending` groups are still on their way.
+inline void awaitCopies(LoopBuilder& code, int64_t pending) {
+  code.emit(stmt::Intrinsic{"await_copies<" + std::to_string(pending) + ">"});
+}
+
+/// The warp loads four matrices of 8 rows of 16 bytes, each thread naming one row, as tensor core fragments.
+inline Expr loadMatrices(LoopBuilder& code, const Access& row, bool transposed) {
+  return callIntrinsic(code, transposed ? "load_transposed" : "load_matrices", DType::U32, 4, {}, {row});
+}
+
+}  // namespace kiln::gpu

@@ -1,0 +1,94 @@
+// The generic map emitter. Neighbouring threads take neighbouring elements, so their accesses coalesce.
+#include <numeric>
+#include <utility>
+
+#include "backends/gpu/intrinsics.h"
+#include "backends/gpu/schedules.h"
+
+namespace kiln::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+
+int lanesFor(const TensorType& domain) {
+  const int64_t axis = innermostAxis(domain);
+  const int most = bytesOf(domain.dtype) == 2 ? 8 : 4;
+  return axis < 0 ? 1 : static_cast<int>(std::gcd(knownDivisor(domain.shape[axis]), most));
+}
+
+}  // namespace
+
+int64_t innermostAxis(const TensorType& type) {
+  Ints order = type.axisOrder();
+  std::erase_if(order, [&](int64_t axis) { return type.shape[axis] == 1; });
+  return order.empty() ? -1 : order.back();
+}
+
+Exprs splitCounter(LoopBuilder& code, Expr flat, const Shape& extents,
+                   const std::vector<std::string>& names) {
+  Exprs index = unflatten(flat, extents);
+  for (size_t axis = 0; axis < index.size(); ++axis) {
+    if (index[axis].isConst()) continue;
+    const Expr counter = makeCounter(names[axis], extents[axis]);
+    code.emit(stmt::Let{counter, std::exchange(index[axis], counter)});
+  }
+  return index;
+}
+
+void mapOver(Kernel& kernel, const std::string& stage, const TensorType& domain, bool vectorize,
+             const Backend::MapBody& body) {
+  const int lanes = vectorize ? lanesFor(domain) : 1;
+  const int64_t inner = innermostAxis(domain);
+  const Ints order = domain.axisOrder();
+  const Expr items = domain.size() / lanes;
+  const int threads = items->range.max <= kWarpSize ? kWarpSize : kThreads;
+  kernel.stage(stage, ceilDiv(items, threads), threads, [&](LoopBuilder& code, Expr block, Expr thread) {
+    const Expr item = block * threads + thread;
+    code.when(item < items, [&] {
+      const Expr position = splitCounter(code, item, {items}, {"item"})[0];
+      Shape extents = domain.shape;
+      if (lanes > 1) extents[inner] = extents[inner] / lanes;
+      Exprs index = permuted(unflatten(position, permuted(extents, order)), inversePermutation(order));
+      if (lanes > 1) index[inner] = index[inner] * lanes + laneIndex(lanes);
+      body(code, index, true);
+    });
+  });
+}
+
+// A square goes through shared memory, read along the input's innermost axis and written along the output's.
+bool tryTiledTranspose(Kernel& kernel) {
+  constexpr int kSide = 32, kPitch = kSide + 1, kRowsAtOnce = kThreads / kSide, kLeastExtent = 8;
+  if (!kernel.node.is("copy")) return false;
+  const TensorType& type = kernel.node.output()->type;
+  const int64_t readAxis = innermostAxis(kernel.node.inputs[0]->type), writeAxis = innermostAxis(type);
+  if (readAxis == writeAxis || typicalValue(min(type.shape[readAxis], type.shape[writeAxis])) < kLeastExtent)
+    return false;
+
+  Shape squares = type.shape;
+  for (const int64_t axis : {readAxis, writeAxis}) squares[axis] = ceilDiv(squares[axis], kSide);
+  kernel.stage("transpose", product(squares), kThreads, [&](LoopBuilder& code, Expr block, Expr thread) {
+    const Buffer square = code.allocate("square", computeType(type.dtype), Scope::Shared, kSide * kPitch);
+    const auto sweep = [&](bool isRead, const std::function<void(const Exprs&, Expr, Expr)>& move) {
+      const auto visit = [&](Expr pass) {
+        const Expr fast = thread % kSide, slow = pass * kRowsAtOnce + thread / kSide;
+        const Expr alongRead = isRead ? fast : slow, alongWrite = isRead ? slow : fast;
+        Exprs index = unflatten(block, squares);
+        index[readAxis] = index[readAxis] * kSide + alongRead;
+        index[writeAxis] = index[writeAxis] * kSide + alongWrite;
+        move(index, index[readAxis] < type.shape[readAxis] && index[writeAxis] < type.shape[writeAxis],
+             alongWrite * kPitch + alongRead);
+      };
+      code.loop("pass", kSide / kRowsAtOnce, visit, kSide / kRowsAtOnce);
+    };
+    sweep(true, [&](const Exprs& index, Expr inside, Expr cell) {
+      code.store(square, cell, kernel.ports.load(code, 0, index, inside));
+    });
+    code.barrier();
+    sweep(false, [&](const Exprs& index, Expr inside, Expr cell) {
+      kernel.ports.store(code, index, code.load(square, cell), inside);
+    });
+  });
+  return true;
+}
+
+}  // namespace kiln::gpu

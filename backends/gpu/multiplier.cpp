@@ -1,0 +1,162 @@
+#include "backends/gpu/multiplier.h"
+
+#include "backends/gpu/intrinsics.h"
+#include "lib/support/error.h"
+
+namespace kiln::gpu {
+namespace {
+
+constexpr int kLanes = 4;
+
+/// Registers of four lanes, by row and column.
+std::vector<std::vector<Register>> declareSums(LoopBuilder& code, int64_t rows, int64_t columns) {
+  std::vector<std::vector<Register>> sums(rows);
+  for (std::vector<Register>& row : sums) {
+    for (int64_t j = 0; j < columns; ++j) row.push_back(code.declare("sum", constant(DType::F32, 0), kLanes));
+  }
+  return sums;
+}
+
+// A thread's rows, and its groups of four columns, are interleaved with the other threads' (virtual threads).
+// So a warp reads B in one contiguous run, reads A by broadcast, and stores whole lines of C.
+class FmaMultiplier : public Multiplier {
+ public:
+  FmaMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling)
+      : code_(code), depth_(tiling.tileK), sums_(declareSums(code, tiling.partM, tiling.partN / kLanes)) {
+    const int64_t down = tiling.tileM / tiling.partM, across = tiling.tileN / tiling.partN;
+    for (int64_t i = 0; i < tiling.partM; ++i) rows_.push_back(i * down + thread / across);
+    for (int64_t j = 0; j < tiling.partN / kLanes; ++j)
+      columns_.push_back((j * across + thread % across) * kLanes + laneIndex(kLanes));
+  }
+
+  void multiply(const Slice& a, const Slice& b) override {
+    const auto multiplyFour = [&](Expr quad) {
+      Exprs left;
+      for (const Expr row : rows_)
+        left.push_back(code_.load(a.buffer, a.at(row, quad * kLanes + laneIndex(kLanes))));
+      for (int k = 0; k < kLanes; ++k) {
+        for (size_t j = 0; j < columns_.size(); ++j) {
+          const Expr right = code_.load(b.buffer, b.at(quad * kLanes + k, columns_[j]));
+          for (size_t i = 0; i < rows_.size(); ++i)
+            code_.assign(sums_[i][j], fma(extract(left[i], k), right, code_.read(sums_[i][j])));
+        }
+      }
+    };
+    code_.loop("quad", depth_ / kLanes, multiplyFour, static_cast<int>(depth_ / kLanes));
+  }
+
+  void forEachResult(const std::function<void(Expr, Expr, Expr)>& visit) const override {
+    for (size_t i = 0; i < rows_.size(); ++i) {
+      for (size_t j = 0; j < columns_.size(); ++j) visit(rows_[i], columns_[j], code_.read(sums_[i][j]));
+    }
+  }
+
+ private:
+  LoopBuilder& code_;
+  int64_t depth_;
+  std::vector<std::vector<Register>> sums_;
+  Exprs rows_, columns_;
+};
+
+// `mma.sync` multiplies 16 rows by 8 columns, over 32 bytes of k. Thread 4 * g + t of the warp holds the sums
+// of rows g and g + 8 in columns 2 * t and 2 * t + 1.
+class TensorCoreMultiplier : public Multiplier {
+ public:
+  TensorCoreMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling)
+      : code_(code),
+        tiling_(tiling),
+        isTf32_(tiling.arithmetic.staged == DType::F32),
+        lane_(thread % kWarpSize),
+        firstRow_(thread / kWarpSize / (tiling.tileN / tiling.partN) * tiling.partM),
+        firstColumn_(thread / kWarpSize % (tiling.tileN / tiling.partN) * tiling.partN),
+        sums_(declareSums(code, tiling.partM / kRows, tiling.partN / kColumns)) {}
+
+  void multiply(const Slice& a, const Slice& b) override {
+    const int64_t depth = 2 * tiling_.arithmetic.chunk();
+    const std::string name = fmt::format("mma_{}", isTf32_ ? "tf32" : nameOf(tiling_.arithmetic.staged));
+    const auto multiplyOnce = [&](Expr step) {
+      const Exprs right = isTf32_ ? loadTf32Columns(b, step * depth) : loadHalfColumns(b, step * depth);
+      for (size_t i = 0; i < sums_.size(); ++i) {
+        const Expr left = loadRows(a, i, step * depth);
+        for (size_t j = 0; j < right.size(); ++j) {
+          code_.assign(sums_[i][j], callIntrinsic(code_, name, DType::F32, kLanes,
+                                                  {left, right[j], code_.read(sums_[i][j])}));
+        }
+      }
+    };
+    code_.loop("k", tiling_.tileK / depth, multiplyOnce, static_cast<int>(tiling_.tileK / depth));
+  }
+
+  void forEachResult(const std::function<void(Expr, Expr, Expr)>& visit) const override {
+    for (size_t i = 0; i < sums_.size(); ++i) {
+      for (const int half : {0, 1}) {
+        for (size_t j = 0; j < sums_[i].size(); ++j) {
+          const Expr sums = code_.read(sums_[i][j]);
+          visit(firstRow_ + i * kRows + half * 8 + lane_ / 4,
+                firstColumn_ + j * kColumns + lane_ % 4 * 2 + laneIndex(2),
+                pack({extract(sums, 2 * half), extract(sums, 2 * half + 1)}));
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t kRows = 16, kColumns = 8;
+
+  Expr loadSquare(const Slice& from, Expr row, Expr column, bool transposed) {
+    const int64_t chunk = tiling_.arithmetic.chunk();
+    return loadMatrices(
+        code_, {from.buffer, from.at(row + lane_ % 16, column + lane_ / 16 * chunk), static_cast<int>(chunk)},
+        transposed);
+  }
+
+  /// The instruction would only cut off the low bits, which biases every sum.
+  Expr roundToTf32(Expr bits) { return callIntrinsic(code_, "round_to_tf32", DType::U32, 1, {bits}); }
+
+  Expr loadRows(const Slice& a, size_t i, Expr k) {
+    const Expr fragment = loadSquare(a, firstRow_ + i * kRows, k, false);
+    if (!isTf32_) return fragment;
+    Exprs rounded;
+    for (int lane = 0; lane < kLanes; ++lane) rounded.push_back(roundToTf32(extract(fragment, lane)));
+    return pack(rounded);
+  }
+
+  Exprs loadHalfColumns(const Slice& b, Expr k) {
+    Exprs fragments;
+    for (int64_t column = 0; column < tiling_.partN; column += 2 * kColumns) {
+      const Expr two = loadSquare(b, k, firstColumn_ + column, true);
+      for (const int first : {0, 2})
+        fragments.push_back(pack({extract(two, first), extract(two, first + 1)}));
+    }
+    return fragments;
+  }
+
+  Exprs loadTf32Columns(const Slice& b, Expr k) {
+    Exprs fragments;
+    for (int64_t column = 0; column < tiling_.partN; column += kColumns) {
+      Exprs halves;
+      for (const int row : {0, 4}) {
+        const Expr value = code_.load(b.buffer, b.at(k + row + lane_ % 4, firstColumn_ + column + lane_ / 4));
+        halves.push_back(roundToTf32(bitcast(DType::U32, value)));
+      }
+      fragments.push_back(pack(halves));
+    }
+    return fragments;
+  }
+
+  LoopBuilder& code_;
+  const GemmTiling& tiling_;
+  bool isTf32_;
+  Expr lane_, firstRow_, firstColumn_;
+  std::vector<std::vector<Register>> sums_;
+};
+
+}  // namespace
+
+std::unique_ptr<Multiplier> makeMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling) {
+  if (tiling.arithmetic.usesTensorCores())
+    return std::make_unique<TensorCoreMultiplier>(code, thread, tiling);
+  return std::make_unique<FmaMultiplier>(code, thread, tiling);
+}
+
+}  // namespace kiln::gpu

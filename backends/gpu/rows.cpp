@@ -1,0 +1,199 @@
+// The generic row emitter: softmax, norms and reductions.
+//
+// A team of threads shares each row, and a block holds several teams. Whichever of row and position lies
+// innermost in memory also varies fastest among the threads. A team combines its partial results by warp
+// shuffles as far as they reach, and then through shared memory, always in the same order. A short row stays
+// in registers between the passes over it; a long one is read again.
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "backends/gpu/intrinsics.h"
+#include "backends/gpu/schedules.h"
+
+namespace kiln::gpu {
+namespace {
+
+constexpr int64_t kThreads = 256;
+constexpr int64_t kMostKeptElements = 32;
+
+int64_t powerOfTwoAtLeast(int64_t n) {
+  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(n, 1))));
+}
+
+struct RowGeometry {
+  Shape shape;
+  Ints kept, reduced;  ///< Axes, in the order of memory.
+  Expr rows, length;
+  int64_t laneAxis = -1;
+  int lanes = 1;
+  int64_t team = 1, rowsPerBlock = 1;
+  bool isRowContiguous;
+
+  RowGeometry(const Node& node, const GpuSpec& gpu) : shape(node.inputs[0]->shape()) {
+    const TensorType& type = node.inputs[0]->type;
+    const auto isReduced = [&](int64_t axis) { return std::ranges::count(node.get<Ints>("axes"), axis) > 0; };
+    for (const int64_t axis : type.axisOrder()) (isReduced(axis) ? reduced : kept).push_back(axis);
+    rows = product(permuted(shape, kept));
+    length = product(permuted(shape, reduced));
+    isRowContiguous = isReduced(innermostAxis(type));
+    if (isRowContiguous) {
+      laneAxis = innermostAxis(type);
+      lanes = static_cast<int>(std::gcd(knownDivisor(shape[laneAxis]), 4));
+    }
+    chooseTeam(gpu);
+  }
+
+  // Teams grow until the GPU is full, or until each thread has little left to do.
+  void chooseTeam(const GpuSpec& gpu) {
+    constexpr int64_t kThreadsToFill = 1024, kSectorElements = 8;
+    const int64_t steps = typicalValue(length) / lanes, count = std::max<int64_t>(typicalValue(rows), 1);
+    const int64_t toFill = gpu.multiprocessors * kThreadsToFill / count;
+    if (isRowContiguous) {
+      const int64_t wanted =
+          std::max({int64_t{kWarpSize}, steps * lanes / kMostKeptElements, std::min(toFill, steps / 2)});
+      team = std::min(powerOfTwoAtLeast(std::min(wanted, steps)), kThreads);
+    } else {
+      team = std::min(powerOfTwoAtLeast(std::min(toFill, steps / 4)),
+                      kThreads / std::min(kSectorElements, powerOfTwoAtLeast(count)));
+    }
+    rowsPerBlock = std::max(std::min(kThreads / team, powerOfTwoAtLeast(count)), kWarpSize / team);
+  }
+
+  int threads() const { return static_cast<int>(team * rowsPerBlock); }
+  /// How far apart the numbers of a team's threads lie.
+  int64_t memberStride() const { return isRowContiguous ? 1 : rowsPerBlock; }
+  Expr trips() const { return ceilDiv(length / lanes, team); }
+};
+
+class TeamRow : public Row {
+ public:
+  TeamRow(Kernel& kernel, const RowGeometry& geometry, LoopBuilder& code, Expr block, Expr thread)
+      : kernel_(kernel),
+        at_(geometry),
+        code_(code),
+        thread_(thread),
+        member_(thread / at_.memberStride() % at_.team) {
+    const Expr row =
+        block * at_.rowsPerBlock + (at_.isRowContiguous ? thread / at_.team : thread % at_.rowsPerBlock);
+    exists_ = row < at_.rows;
+    origin_ = Exprs(at_.shape.size(), 0);
+    place(origin_, at_.kept, row, at_.shape);
+    const std::optional<int64_t> trips = at_.trips().asInt();
+    if (at_.length == 0 || !trips || *trips * at_.lanes > kMostKeptElements) return;
+    for (int64_t trip = 0; trip < *trips; ++trip) kept_.push_back(load(trip));
+  }
+
+  Expr length() const override { return at_.length; }
+
+  Expr reduce(Reducer reducer, const std::function<Expr(Expr, Expr)>& term) override {
+    const DType dtype =
+        term(makeVar("x", computeType(kernel_.node.inputs[0]->dtype())), makeVar("at", DType::Index))->dtype;
+    const Register partial = code_.declare("partial", identityOf(reducer, dtype), at_.lanes);
+    forEach([&](const Element& element) {
+      const Expr before = code_.read(partial);
+      code_.assign(partial,
+                   select(element.mask,
+                          combine(reducer, before, term(element.value, positionOf(element.index))), before));
+    });
+    const Expr lanes = code_.read(partial);
+    Expr total = extract(lanes, 0);
+    for (int lane = 1; lane < at_.lanes; ++lane) total = combine(reducer, total, extract(lanes, lane));
+    return combineTeam(reducer, total);
+  }
+
+  void update(std::function<Expr(Expr)> change) override {
+    for (Element& element : kept_) element.value = code_.let("updated", change(element.value));
+    changes_.push_back(std::move(change));
+  }
+
+  void storeEach(const std::function<Expr(Expr)>& result) override {
+    forEach([&](const Element& element) {
+      kernel_.ports.store(code_, element.index, result(element.value), element.mask);
+    });
+  }
+
+  void storeOnce(const Exprs& results) override {
+    code_.when(exists_ && eq(member_, 0), [&] {
+      for (int i = 0; i < std::ssize(results); ++i) kernel_.ports.store(code_, origin_, results[i], true, i);
+    });
+  }
+
+ private:
+  struct Element {
+    Exprs index;
+    Expr mask, value;
+  };
+
+  static void place(Exprs& index, const Ints& axes, Expr flat, const Shape& extents) {
+    const Exprs parts = unflatten(flat, permuted(extents, axes));
+    for (size_t i = 0; i < axes.size(); ++i) index[axes[i]] = parts[i];
+  }
+
+  Expr positionOf(const Exprs& index) const {
+    const Ints& axes = kernel_.node.get<Ints>("axes");
+    return flatten(permuted(index, axes), permuted(at_.shape, axes));
+  }
+
+  Element load(Expr trip) {
+    const Expr step = trip * at_.team + member_;
+    Shape extents = at_.shape;
+    if (at_.lanes > 1) extents[at_.laneAxis] = extents[at_.laneAxis] / at_.lanes;
+    Element element{origin_, exists_ && step < at_.length / at_.lanes};
+    place(element.index, at_.reduced, step, extents);
+    if (at_.lanes > 1)
+      element.index[at_.laneAxis] = element.index[at_.laneAxis] * at_.lanes + laneIndex(at_.lanes);
+    element.value = kernel_.ports.load(code_, 0, element.index, element.mask);
+    for (const auto& change : changes_) element.value = change(element.value);
+    return element;
+  }
+
+  void forEach(const std::function<void(const Element&)>& visit) {
+    constexpr int kLoadsInFlight = 4;
+    std::ranges::for_each(kept_, visit);
+    if (kept_.empty()) code_.loop("trip", at_.trips(), [&](Expr trip) { visit(load(trip)); }, kLoadsInFlight);
+  }
+
+  Expr combineTeam(Reducer reducer, Expr value) {
+    constexpr int64_t kMostAtOnce = 16;
+    int64_t stride = at_.memberStride();
+    const int64_t end = stride * at_.team;
+    for (; kernel_.target.device == Device::Cuda && stride < std::min<int64_t>(end, kWarpSize); stride *= 2) {
+      value = code_.let("partial", value);
+      value = combine(reducer, value, shuffleXor(code_, value, static_cast<int>(stride)));
+    }
+    while (stride < end) {
+      const int64_t group = std::min(end / stride, kMostAtOnce);
+      const Buffer partials = code_.allocate("partials", value->dtype, Scope::Shared, at_.threads());
+      code_.store(partials, thread_, value);
+      code_.barrier();
+      const Expr first = thread_ / (stride * group) * (stride * group) + thread_ % stride;
+      value = code_.load(partials, first);
+      for (int64_t i = 1; i < group; ++i)
+        value = combine(reducer, value, code_.load(partials, first + i * stride));
+      stride *= group;
+    }
+    return code_.let("total", value);
+  }
+
+  Kernel& kernel_;
+  const RowGeometry& at_;
+  LoopBuilder& code_;
+  Expr thread_, member_, exists_;
+  Exprs origin_;
+  std::vector<Element> kept_;
+  std::vector<std::function<Expr(Expr)>> changes_;
+};
+
+}  // namespace
+
+void scheduleRows(Kernel& kernel) {
+  const RowGeometry geometry(kernel.node, kernel.target.gpu);
+  kernel.stage("rows", ceilDiv(geometry.rows, geometry.rowsPerBlock), geometry.threads(),
+               [&](LoopBuilder& code, Expr block, Expr thread) {
+                 TeamRow row(kernel, geometry, code, block, thread);
+                 kernel.node.op->row(kernel.node, row);
+               });
+}
+
+}  // namespace kiln::gpu

@@ -1,0 +1,165 @@
+#include "backends/gpu/scalarize.h"
+
+#include <numeric>
+
+#include "lib/ir/loop_builder.h"
+#include "lib/support/error.h"
+
+namespace kiln::gpu {
+namespace {
+
+constexpr int kWordBytes = 4;
+
+Expr unpack(Expr word, DType dtype, int position) {
+  if (word->dtype == dtype) return word;
+  const Expr bits =
+      cast(unsignedTypeOf(dtype), position == 0 ? word : word >> (position * bytesOf(dtype) * 8));
+  return dtype == DType::Bool ? cast(dtype, bits) : bitcast(dtype, bits);
+}
+
+Expr packWord(const Exprs& elements) {
+  if (elements.size() == 1) return elements[0];
+  const DType dtype = elements[0]->dtype;
+  Expr word;
+  for (int i = 0; i < std::ssize(elements); ++i) {
+    const Expr bits =
+        cast(DType::U32, dtype == DType::Bool ? elements[i] : bitcast(unsignedTypeOf(dtype), elements[i]));
+    word = i == 0 ? bits : word | bits << (i * bytesOf(dtype) * 8);
+  }
+  return word;
+}
+
+int elementsPerWord(DType dtype) { return bytesOf(wordType(dtype)) / bytesOf(dtype); }
+
+class Scalarizer {
+ public:
+  Block rewrite(const Block& block) {
+    return code_.collect([&] {
+      for (const Stmt& statement : block) statement.match([&](const auto& kind) { rewrite(kind); });
+    });
+  }
+
+ private:
+  Expr lane(Expr e, int i) {
+    if (e->lanes == 1) i = 0;
+    if (e->op == Op::Lane) return i;
+    if (e->args.empty() && e->lanes == 1) return e;
+    Exprs& known = lanes_.try_emplace(e, e->lanes).first->second;
+    if (!known[i].defined()) known[i] = computeLane(e, i);
+    return known[i];
+  }
+
+  Expr computeLane(Expr e, int i) {
+    const int immediate = static_cast<int>(e->intValue);
+    switch (e->op) {
+      case Op::Var: return makeVar(e->name, e->dtype, 1, e->range);
+      case Op::Pack: return lane(e->args[i], 0);
+      case Op::Extract: return lane(e->args[0], immediate);
+      case Op::Rotate: return lane(e->args[0], ((i + immediate) % e->lanes + e->lanes) % e->lanes);
+      default: break;
+    }
+    Exprs args;
+    for (const Expr arg : e->args) args.push_back(lane(arg, i));
+    return withArgs(e, std::move(args));
+  }
+
+  Exprs allLanes(const Exprs& vectors) {
+    Exprs scalars;
+    for (const Expr vector : vectors) {
+      for (int i = 0; i < vector->lanes; ++i) scalars.push_back(lane(vector, i));
+    }
+    return scalars;
+  }
+
+  Access part(const Access& access, int first, int lanes) {
+    const Expr offset = access.isContiguous() ? lane(access.offset, 0) + first : lane(access.offset, first);
+    return {access.buffer, offset, lanes, lane(access.mask, first)};
+  }
+
+  template <typename Pair>
+  void rewriteLanes(Expr first, Expr second) {
+    for (int i = 0; i < first->lanes; ++i) code_.emit(Pair{lane(first, i), lane(second, i)});
+  }
+  void rewrite(const stmt::Let& s) { rewriteLanes<stmt::Let>(s.var, s.value); }
+  void rewrite(const stmt::Declare& s) { rewriteLanes<stmt::Declare>(s.reg, s.value); }
+  void rewrite(const stmt::Read& s) { rewriteLanes<stmt::Read>(s.var, s.reg); }
+  void rewrite(const stmt::Assign& s) { rewriteLanes<stmt::Assign>(s.reg, s.value); }
+
+  void rewrite(const stmt::Load& s) {
+    const int width = lanesPerInstruction(s.from);
+    const DType dtype = s.var->dtype;
+    const int perWord = elementsPerWord(dtype);
+    for (int first = 0; first < s.from.lanes; first += width) {
+      if (width == 1) {
+        code_.emit(stmt::Load{lane(s.var, first), part(s.from, first, 1)});
+        continue;
+      }
+      const Expr words = makeVar(s.var->name, wordType(dtype), width / perWord);
+      code_.emit(stmt::Load{words, part(s.from, first, width)});
+      Exprs& known = lanes_.try_emplace(s.var, s.var->lanes).first->second;
+      for (int i = 0; i < width; ++i)
+        known[first + i] = unpack(extract(words, i / perWord), dtype, i % perWord);
+    }
+  }
+
+  void rewrite(const stmt::Store& s) {
+    const int width = lanesPerInstruction(s.to);
+    const int perWord = width == 1 ? 1 : elementsPerWord(s.to.buffer->dtype);
+    for (int first = 0; first < s.to.lanes; first += width) {
+      Exprs words;
+      for (int word = first; word < first + width; word += perWord) {
+        Exprs elements;
+        for (int i = 0; i < perWord; ++i) elements.push_back(lane(s.value, word + i));
+        words.push_back(packWord(elements));
+      }
+      const Access to = part(s.to, first, width);
+      if (to.mask != false) code_.emit(stmt::Store{to, pack(words)});
+    }
+  }
+
+  void rewrite(const stmt::For& s) {
+    code_.emit(stmt::For{s.var, lane(s.begin, 0), lane(s.end, 0), s.unroll, rewrite(s.body)});
+  }
+  void rewrite(const stmt::While& s) { code_.emit(stmt::While{s.reg, rewrite(s.body)}); }
+  void rewrite(const stmt::If& s) {
+    code_.emit(stmt::If{lane(s.condition, 0), rewrite(s.then), rewrite(s.otherwise)});
+  }
+
+  void rewrite(const stmt::Intrinsic& s) {
+    stmt::Intrinsic flat{s.name, allLanes(s.results), allLanes(s.args)};
+    for (const Access& access : s.reads) flat.reads.push_back(part(access, 0, access.lanes));
+    for (const Access& access : s.writes) flat.writes.push_back(part(access, 0, access.lanes));
+    code_.emit(std::move(flat));
+  }
+
+  void rewrite(const stmt::Allocate& s) { code_.emit(s); }
+  void rewrite(const stmt::Barrier& s) { code_.emit(s); }
+  void rewrite(const stmt::Comment& s) { code_.emit(s); }
+
+  LoopBuilder code_;
+  std::unordered_map<Expr, Exprs> lanes_;
+};
+
+}  // namespace
+
+int lanesPerInstruction(const Access& access) {
+  if (!access.isContiguous() || access.mask->lanes > 1 || access.buffer->scope == Scope::Private) return 1;
+  const int size = bytesOf(access.buffer->dtype);
+  const int64_t aligned =
+      std::gcd(std::gcd(knownDivisor(access.offset), kWidestAccessBytes) * size, access.buffer->alignment);
+  const int bytes = static_cast<int>(std::gcd(aligned, std::gcd(access.lanes * size, kWidestAccessBytes)));
+  return bytes < std::max(kWordBytes, size) ? 1 : bytes / size;
+}
+
+DType wordType(DType dtype) {
+  KILN_CHECK(dtype != DType::Index);
+  return bytesOf(dtype) < kWordBytes ? DType::U32 : dtype;
+}
+
+Function scalarize(const Function& function) {
+  Function result = function;
+  result.body = Scalarizer().rewrite(function.body);
+  return result;
+}
+
+}  // namespace kiln::gpu

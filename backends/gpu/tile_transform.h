@@ -1,0 +1,27 @@
+// A stage that applies one small matrix along each axis of many tiles: Winograd's input and output
+// transforms.
+//
+// An item is one tile of one channel, and neighbouring threads take neighbouring channels. A small tile is
+// transformed in one thread's registers. A 3-D one would not fit, so each of its slices goes to a thread, and
+// the axis across the slices is transformed after an exchange through shared memory.
+#pragma once
+
+#include "lib/graph/winograd.h"
+#include "lib/kernel/kernel.h"
+
+namespace kiln::gpu {
+
+struct TileTransform {
+  /// One for each axis; [[1]] leaves it alone.
+  std::vector<Matrix> matrices;
+  Expr items;
+  /// At a position within the item's tile, before and after the transform.
+  std::function<Expr(LoopBuilder&, Expr item, const Exprs& position, Expr mask)> load;
+  std::function<void(LoopBuilder&, Expr item, const Exprs& position, Expr value, Expr mask)> store;
+};
+
+/// Whether tiles of these extents fit in registers and shared memory.
+bool canTransformTiles(const Ints& points, const GpuSpec& gpu);
+void scheduleTileTransform(Kernel& kernel, const std::string& stage, const TileTransform& transform);
+
+}  // namespace kiln::gpu

@@ -1,0 +1,1 @@
+kiln_component(kiln_opencl USES kiln_gpu)

@@ -1,0 +1,6 @@
+kiln_test(gpu_test kiln_harness ${CMAKE_DL_LIBS})
+target_compile_definitions(gpu_test PRIVATE KILN_CUDA_SIM="${PROJECT_BINARY_DIR}/cuda-sim/libcuda.so.1")
+if(TARGET cuda_sim)
+  add_dependencies(gpu_test cuda_sim)
+  target_include_directories(gpu_test SYSTEM PRIVATE ${KILN_CUDA_INCLUDE})
+endif()

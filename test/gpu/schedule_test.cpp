@@ -1,0 +1,158 @@
+// Every GPU schedule, forced over awkward shapes and knobs.
+#include <random>
+
+#include "lib/driver/backends.h"
+#include "test/gpu/gpu_test.h"
+
+namespace kiln::test {
+namespace {
+
+using namespace ops;
+
+int addAwkwardConvs(Case& c) {
+  const Val image = c.input({2, 24, 9, 11});
+  c.output(max(convolve(image, c.weight({37, 24, 3, 3})) + c.weight({37, 1, 1}), 0));
+  c.output(convolve(image, c.input({12, 8, 2, 3}), {.strides = {2, 1}, .dilations = {1, 2}, .groups = 3}));
+  c.output(
+      convolve(c.input({1, 3, 5, c.symbol("h", 9), 8}), c.weight({20, 3, 3, 5, 3}), {.strides = {1, 2, 2}}));
+  return 3;
+}
+
+int addAwkwardMatmuls(Case& c, DType dtype = DType::F32) {
+  c.output(matmul(c.input({2, c.symbol("rows", 19), 72}, dtype), c.weight({72, 50}, dtype)));
+  c.output(matmul(c.input({3, 1, 33, 16}, dtype), transpose(c.input({2, 24, 16}, dtype), {0, 2, 1})));
+  c.output(matmul(transpose(c.input({301, 8}, dtype), {1, 0}), c.input({301, 7}, dtype)));
+  return 3;
+}
+
+/// Gives `node` the config that a seeded walk among the legal ones reaches, and returns that as text.
+std::string chooseAtRandom(const CompileOptions& options, const std::string& impl, Node& node,
+                           uint64_t seed) {
+  const std::unique_ptr<Backend> backend = makeBackend(options);
+  node.choice.impl = backend->target.name + "." + impl;
+  const Implementation& schedule = *backend->implementationOf(node);
+  std::mt19937_64 random(seed);
+  Config config = schedule.configs(node, backend->target)[0];
+  for (int step = 0; step < 30; ++step) {
+    const std::vector<Config> neighbors = schedule.neighbors(node, config, backend->target);
+    config = neighbors[random() % neighbors.size()];
+  }
+  node.choice.config = config;
+  return toString(config);
+}
+
+struct Schedules : OnGpu {};
+INSTANTIATE_TEST_SUITE_P(Gpu, Schedules, testing::Values("sm_75", "sm_90", "opencl"), nameOfTarget);
+
+TEST_P(Schedules, DirectConv) {
+  Case c;
+  const int count = addAwkwardConvs(c);
+  EXPECT_TRUE(c.matches(options("conv.direct")));
+  EXPECT_EQ(c.kernelsUsing("conv.direct"), count);
+}
+
+TEST_P(Schedules, Matmul) {
+  Case c;
+  const int count = addAwkwardMatmuls(c);
+  EXPECT_TRUE(c.matches(options()));
+  EXPECT_EQ(c.kernelsUsing("matmul.tiled"), count);
+}
+
+TEST_P(Schedules, RandomConfigs) {
+  Case c;
+  std::string configs;
+  for (uint64_t seed = 0; seed < 4; ++seed) {
+    const Val y = convolve(c.input({1, 20, 13, 12}), c.weight({70, 20, 3, 2}));
+    configs +=
+        chooseAtRandom(options(), "conv.direct", *y->producer, seed + std::hash<std::string>{}(GetParam())) +
+        "\n";
+    c.output(y);
+  }
+  EXPECT_TRUE(c.matches(options())) << configs;
+}
+
+TEST_P(Schedules, Depthwise) {
+  Case c;
+  c.output(convolve(c.input({2, 12, 9, 11}), c.weight({12, 1, 3, 3}), {.groups = 12}));
+  c.output(convolve(c.input({1, 5, c.symbol("n", 23)}), c.weight({10, 1, 5}),
+                    {.strides = {2}, .padsBefore = {0}, .groups = 5}));
+  c.output(
+      convolve(c.input({1, 8, 4, 5, 6}), c.input({8, 1, 3, 3, 3}), {.dilations = {1, 1, 2}, .groups = 8}));
+  EXPECT_TRUE(c.matches(options("depthwise:outputs=4")));
+  EXPECT_EQ(c.kernelsUsing("depthwise"), 3);
+}
+
+struct Winograd : OnGpu {
+  static void check(const std::string& tile, const Shape& input, const Ints& weight,
+                    const ConvForm& form = {}) {
+    Case c;
+    const Val y = convolve(max(c.input(input), -0.5), c.weight(weight), form);
+    c.output(max(y + c.input(y.shape()), 0));
+    EXPECT_TRUE(c.matches(options("winograd." + tile)));
+    EXPECT_EQ(c.kernelsUsing("winograd." + tile), 1);
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Gpu, Winograd, testing::Values("sm_90", "opencl"), nameOfTarget);
+
+TEST_P(Winograd, Volume) { check("f4x4x4", {2, 12, 5, 9, 7}, {21, 12, 3, 3, 3}); }
+TEST_P(Winograd, MixedTilesAndKernels) {
+  check("f2x4x2", {1, 5, 4, 8, 9}, {8, 5, 3, 3, 5}, {.padsBefore = {0, 2, 1}});
+}
+TEST_P(Winograd, StridedDepth) { check("f1x4x4", {1, 8, 7, 6, 6}, {16, 8, 3, 3, 3}, {.strides = {2, 1, 1}}); }
+
+TEST_P(Winograd, SymbolicImageAndRunTimeWeights) {
+  Case c;
+  c.output(convolve(c.input({c.symbol("n", 2), 8, c.symbol("h", 11), 10}), c.input({6, 8, 3, 3})));
+  EXPECT_TRUE(c.matches(options("winograd.f2x2")));
+  EXPECT_EQ(c.kernelsUsing("winograd.f2x2"), 1);
+}
+
+struct Lowered {
+  std::string arch, precision;
+  double bound;
+};
+struct TensorCores : OnCuda, testing::WithParamInterface<Lowered> {
+  static CompileOptions options(const std::string& forced) {
+    return {.target = "cuda",
+            .arch = GetParam().arch,
+            .precision = GetParam().precision,
+            .selection = {.forced = {forced}}};
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Gpu, TensorCores,
+                         testing::Values(Lowered{"sm_80", "tf32", 5e-4}, Lowered{"sm_75", "fp16", 5e-4},
+                                         Lowered{"sm_90", "bf16", 4e-3}),
+                         [](const auto& info) { return info.param.precision; });
+
+TEST_P(TensorCores, DirectAndMatmul) {
+  Case c;
+  const int count = addAwkwardConvs(c) + addAwkwardMatmuls(c);
+  CompileOptions both = options("mma.direct");
+  both.selection.forced.emplace_back("mma.tiled");
+  EXPECT_TRUE(c.matches(both, GetParam().bound));
+  EXPECT_EQ(c.kernelsUsing("mma"), count);
+}
+
+TEST_P(TensorCores, WinogradAndRandomConfigs) {
+  Case c;
+  std::string configs;
+  for (const char* impl : {"conv.mma.direct", "conv.mma.winograd"}) {
+    const Val y = convolve(c.input({1, 16, 4, 7, 9}), c.weight({40, 16, 3, 3, 3}));
+    configs += chooseAtRandom(options(""), impl, *y->producer,
+                              std::hash<std::string>{}(GetParam().precision + impl)) +
+               "\n";
+    c.output(y);
+  }
+  EXPECT_TRUE(c.matches(options("generic"), 8 * GetParam().bound)) << configs;
+  EXPECT_EQ(c.kernelsUsing("mma"), 2);
+}
+
+TEST_F(OnCuda, HalfModelsUseTensorCoresUnasked) {
+  Case c;
+  const int count = addAwkwardMatmuls(c, DType::F16);
+  EXPECT_TRUE(c.matches({.target = "cuda", .arch = "sm_80", .selection = {.forced = {"mma"}}}, 5e-4));
+  EXPECT_EQ(c.kernelsUsing("mma"), count);
+}
+
+}  // namespace
+}  // namespace kiln::test
