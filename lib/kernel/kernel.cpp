@@ -23,6 +23,13 @@ int64_t Kernel::knob(std::string_view name) const {
   return found->second;
 }
 
+Expr Kernel::parameter(std::string name, Expr value) {
+  if (value.isConst() || value->op == Op::Var) return value;
+  const Expr symbol = makeSymbol(std::move(name), value->range, typicalValue(value));
+  parameters[symbol] = substitute(value, parameters);
+  return symbol;
+}
+
 Buffer Kernel::workspace(std::string name, DType dtype, Expr size) {
   return workspaces.emplace_back(std::make_shared<BufferDecl>(
       BufferDecl{std::move(name), dtype, Scope::Global, size, kStorageAlignment}));

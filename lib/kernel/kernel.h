@@ -19,6 +19,9 @@ class Kernel {
 
   int64_t knob(std::string_view name) const;
 
+  /// A name for an expression of sizes, which the host works out and passes in.
+  Expr parameter(std::string name, Expr value);
+
   /// Memory that lasts from stage to stage.
   Buffer workspace(std::string name, DType dtype, Expr size);
 
@@ -29,6 +32,7 @@ class Kernel {
   Ports& ports;
   const Node& node;
   const Target& target;
+  Substitution parameters;
   std::vector<Buffer> workspaces;
   std::vector<Stage> stages;
 };

@@ -28,6 +28,20 @@ Expr firstElement(const Tensor& tensor) {
                         : Expr::intConst(dtype, tensor.getInt(0));
 }
 
+// Those whose address can be worked out without running any of `trial`.
+std::vector<Access> independentAccesses(const Block& trial) {
+  std::vector<Access> accesses;
+  Exprs bound;
+  for (const Stmt& statement : trial) {
+    for (const Access& access : accessesOf(statement)) {
+      if (std::ranges::none_of(bound, [&](Expr var) { return dependsOn(access.offset, var); }))
+        accesses.push_back(access);
+    }
+    for (const Expr var : bindingsOf(statement)) bound.push_back(var);
+  }
+  return accesses;
+}
+
 bool hasLoops(const Node& node) {
   return node.op->pattern == Pattern::Anchor || node.op->pattern == Pattern::Procedure;
 }
@@ -176,10 +190,20 @@ std::optional<Access> Ports::locate(int input, const Exprs& index) {
        value = value->producer->inputs[0]) {
     if (value->producer->op->pattern != Pattern::View || value->producer->inputs.empty()) return std::nullopt;
   }
+  const std::vector<Access> loads = loadsBehind(input, index);
+  return loads.empty() ? std::nullopt : std::optional(loads[0]);
+}
+
+std::vector<Access> Ports::loadsBehind(int input, const Exprs& index) {
   LoopBuilder trial;
   Evaluation(*this, trial).valueAt(anchor_->inputs[input], index, true);
-  const Block emitted = trial.finish();
-  return emitted.empty() ? std::nullopt : std::optional(std::get<stmt::Load>(emitted[0]).from);
+  return independentAccesses(trial.finish());
+}
+
+std::vector<Access> Ports::accessesAfter(const Exprs& index) {
+  LoopBuilder trial;
+  store(trial, index, zeroOf(anchor_->output()));
+  return independentAccesses(trial.finish());
 }
 
 }  // namespace kiln

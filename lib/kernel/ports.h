@@ -32,6 +32,10 @@ class Ports {
   /// Where an input's element lies, if nothing but views stand between it and memory.
   std::optional<Access> locate(int input, const Exprs& index);
 
+  /// The loads that reading an input at `index` would make, or writing a result there. For prefetching.
+  std::vector<Access> loadsBehind(int input, const Exprs& index);
+  std::vector<Access> accessesAfter(const Exprs& index);
+
   /// One int32, set when the run must fail with `faultMessage`, which is empty if that cannot happen.
   const Buffer& faultBuffer() const { return faultBuffer_; }
   const std::string& faultMessage() const { return faultMessage_; }

@@ -95,22 +95,30 @@ Expr log(Expr x) {
   return select(x > 0, select(x < INFINITY, result, x), select(eq(x, 0), constant(x->dtype, -INFINITY), NAN));
 }
 
+// An odd function that is x * ratio(x * x) up to `limit`, and ±1 to F32's precision beyond it.
+Expr saturating(Expr x, const RationalApproximation& ratio, double limit) {
+  return select(abs(x) > limit, withSignOf(x, constant(x->dtype, 1)), clamp(x * ratio(x * x), -1, 1));
+}
+
+Real tanhRatio(Real z) { return std::tanh(std::sqrt(z)) / std::sqrt(z); }
+Real erfRatio(Real z) { return std::erf(std::sqrt(z)) / std::sqrt(z); }
+
 Expr tanh(Expr x) {
-  static const Approximation tail([](Real z) { return (std::tanh(std::sqrt(z)) / std::sqrt(z) - 1) / z; }, 0,
-                                  0.4L, 4, 11);
+  static const RationalApproximation single(tanhRatio, 81, 5, 5);
+  static const Approximation near(tanhRatio, 0, 0.4L, 0, 12);
+  if (x->dtype == DType::F32) return saturating(x, single, 9);
   const Expr size = abs(x);
-  const Expr far = 1 - 2 / (moderateExp(2 * min(20, size)) + 1);
-  return withSignOf(x, select(size < 0.625, fma(size * (x * x), tail(x * x), size), far));
+  return withSignOf(x,
+                    select(size < 0.625, size * near(x * x), 1 - 2 / (moderateExp(2 * min(20, size)) + 1)));
 }
 
 Expr erf(Expr x) {
-  static const Approximation near([](Real z) { return std::erf(std::sqrt(z)) / std::sqrt(z); }, 0, 1, 6, 12);
-  const auto logOfRest = [](Real v) { return std::log(std::erfc(v)); };
-  static const Approximation farSingle(logOfRest, 1, 4, 8, 0);
-  static const Approximation farDouble(logOfRest, 1, 6, 0, 26);
+  static const RationalApproximation single(erfRatio, 15.21L, 6, 6);
+  static const Approximation near(erfRatio, 0, 1, 0, 12);
+  static const Approximation logOfRest([](Real v) { return std::log(std::erfc(v)); }, 1, 6, 0, 26);
+  if (x->dtype == DType::F32) return saturating(x, single, 3.9);
   const Expr size = abs(x);
-  const Expr rest = moderateExp(x->dtype == DType::F32 ? farSingle(min(4, size)) : farDouble(min(6, size)));
-  return withSignOf(x, select(size < 1, size * near(x * x), 1 - rest));
+  return withSignOf(x, select(size < 1, size * near(x * x), 1 - moderateExp(logOfRest(min(6, size)))));
 }
 
 Expr atan(Expr x) {

@@ -20,4 +20,17 @@ class Approximation {
   std::vector<double> single_, double_;  ///< Coefficients in x - origin, lowest first.
 };
 
+/// A function on 0 to `high` as a quotient of polynomials, for F32. The two evaluate side by side, so this is
+/// about twice as quick as reducing the argument first.
+class RationalApproximation {
+ public:
+  RationalApproximation(long double (*function)(long double), long double high, int numeratorDegree,
+                        int denominatorDegree);
+
+  Expr operator()(Expr x) const;
+
+ private:
+  std::vector<double> numerator_, denominator_;
+};
+
 }  // namespace kiln

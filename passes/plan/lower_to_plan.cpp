@@ -173,12 +173,13 @@ void PlanBuilder::lowerGroup(const Node& group) {
   if (!ports.faultMessage().empty()) addresses[ports.faultBuffer().get()] = faultWord(ports.faultMessage());
   for (const Buffer& workspace : kernel.workspaces) {
     const int storage =
-        addStorage(Kind::Temporary, workspace->name, workspace->size * bytesOf(workspace->dtype));
+        addStorage(Kind::Temporary, workspace->name,
+                   substitute(workspace->size, kernel.parameters) * bytesOf(workspace->dtype));
     addresses[workspace.get()] = {storage};
     reserve(storage);
   }
   const size_t firstNew = plan.kernels.size();
-  for (Kernel::Stage& stage : kernel.stages) launch(stage, addresses, isEmpty);
+  for (Kernel::Stage& stage : kernel.stages) launch(stage, kernel.parameters, addresses, isEmpty);
   for (size_t i = firstNew; i < plan.kernels.size(); ++i) {
     std::string& name = plan.kernels[i].name;
     const std::string& stem = plan.operations.back().name;
@@ -186,16 +187,16 @@ void PlanBuilder::lowerGroup(const Node& group) {
   }
 }
 
-void PlanBuilder::launch(Kernel::Stage& stage,
+void PlanBuilder::launch(Kernel::Stage& stage, const Substitution& parameters,
                          const std::unordered_map<const BufferDecl*, Address>& addresses, Expr isEmpty) {
   Function& function = stage.function;
   removeDeadCode(function);
   inferParameters(function);
   verify(function);
-  step::Launch launch{.scalars = function.scalars,
-                      .blocks = select(isEmpty, 0, stage.blocks),
-                      .sharedBytes = sharedMemoryOf(function).bytes,
+  step::Launch launch{.blocks = select(isEmpty, 0, substitute(stage.blocks, parameters)),
+                      .sharedBytes = substitute(sharedMemoryOf(function).bytes, parameters),
                       .operation = static_cast<int>(plan.operations.size()) - 1};
+  for (const Expr scalar : function.scalars) launch.scalars.push_back(substitute(scalar, parameters));
   for (const Buffer& buffer : function.buffers) launch.buffers.push_back(addresses.at(buffer.get()));
   // The range of the block's number decides what a backend may assume, so it is part of a kernel's identity.
   const std::string identity = fmt::format("{} {}", function.block->range.max, toString(function, false));

@@ -31,8 +31,8 @@ class PlanBuilder {
  private:
   void placeParts(const Graph& graph);
   void lowerGroup(const Node& group);
-  void launch(Kernel::Stage& stage, const std::unordered_map<const BufferDecl*, Address>& addresses,
-              Expr isEmpty);
+  void launch(Kernel::Stage& stage, const Substitution& parameters,
+              const std::unordered_map<const BufferDecl*, Address>& addresses, Expr isEmpty);
   Buffer bufferFor(const Value* value);
   Address faultWord(const std::string& message);
 

@@ -60,7 +60,11 @@ llvm::Type* MemoryEmitter::storedType(const Buffer& buffer, int lanes) const {
 }
 
 Value* MemoryEmitter::addressOf(const Buffer& buffer, Expr offset) {
-  return ir_.CreateGEP(storedType(buffer, 1), addresses_.at(buffer.get()), values_.emit(offset));
+  // One step for each term, oldest variable first, so that an inner loop moves a pointer that was set outside
+  // it.
+  const bool isSum = offset->op == Op::Add;
+  Value* base = isSum ? addressOf(buffer, offset->args[0]) : addresses_.at(buffer.get());
+  return ir_.CreateGEP(storedType(buffer, 1), base, values_.emit(isSum ? offset->args[1] : offset));
 }
 
 Value* MemoryEmitter::addressIf(Expr condition, const Buffer& buffer, Expr offset, bool writes) {

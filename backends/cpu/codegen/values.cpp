@@ -153,10 +153,11 @@ Value* ValueEmitter::buildIntegerOp(Op op, DType dtype, llvm::ArrayRef<Value*> a
   Value* a = args.front();
   Value* b = args.back();
   const bool isSigned = isSignedInt(dtype);
+  const bool neverWraps = dtype == DType::Index;
   switch (op) {
-    case Op::Add: return ir_.CreateAdd(a, b);
+    case Op::Add: return ir_.CreateAdd(a, b, "", false, neverWraps);
     case Op::Sub: return ir_.CreateSub(a, b);
-    case Op::Mul: return ir_.CreateMul(a, b);
+    case Op::Mul: return ir_.CreateMul(a, b, "", false, neverWraps);
     case Op::Fma: return ir_.CreateAdd(ir_.CreateMul(a, args[1]), b);
     case Op::Div: return isSigned ? ir_.CreateSDiv(a, b) : ir_.CreateUDiv(a, b);
     case Op::Mod: return isSigned ? ir_.CreateSRem(a, b) : ir_.CreateURem(a, b);

@@ -94,6 +94,8 @@ class ContractionSchedule {
     lead.count = select(eq(tasks % threads, 0) || tasks >= 16 * threads, lead.count,
                         min(lead.total, roundUp(lead.count, threads)));
     other.count = min(other.total, max(other.count, ceilDiv(threads, batches * lead.count)));
+    rowShares_.count = kernel_.parameter("row_blocks", rowShares_.count);
+    panelShares_.count = kernel_.parameter("column_blocks", panelShares_.count);
   }
 
   bool cutsDepth() const { return tapChunks_.count() * channelChunks_.count() != 1; }
@@ -104,7 +106,7 @@ class ContractionSchedule {
       return code_->allocate(name, DType::F32, Scope::Shared, size);
     };
     sums_ = scratch("sums", (cutsDepth() ? blockPanels_ * blockTiles_ : 1) * tile_.rows * tile_.columns());
-    if (copiesLeft_) left_ = scratch("left", blockTiles_ * tile_.rows * leftStride_);
+    if (copiesLeft_) left_ = scratch("left", (rowsOuter() ? 1 : blockTiles_) * tile_.rows * leftStride_);
     if (!problem_.rightIsPacked)
       right_ = scratch("right", tapChunks_.size * channelChunks_.size * tile_.columns());
   }
@@ -118,34 +120,50 @@ class ContractionSchedule {
   Expr firstRow() const { return rowTiles_.begin(firstTile_); }
 
   void multiplyBlock(Depth depth) {
-    if (copiesLeft_) copyLeft(depth);
     if (rowsOuter()) {
       return code_->loop("tile", tileCount_, [&](Expr tile) {
+        if (copiesLeft_)
+          copyLeft(depth, rowTiles_.begin(firstTile_ + tile), rowTiles_.height(firstTile_ + tile));
         code_->loop("panel", panelCount_, [&](Expr panel) { multiplyTile(depth, tile, panel); });
       });
     }
+    if (copiesLeft_) copyLeft(depth, firstRow(), rowTiles_.begin(firstTile_ + tileCount_) - firstRow());
     code_->loop("panel", panelCount_, [&](Expr panel) {
       if (!problem_.rightIsPacked) copyRight(depth, firstPanel_ + panel);
       code_->loop("tile", tileCount_, [&](Expr tile) { multiplyTile(depth, tile, panel); });
     });
   }
 
-  void copyLeft(Depth depth) {
+  void copyLeft(Depth depth, Expr firstRow, Expr rows) {
     LoopBuilder& code = *code_;
     code.comment("copy the left operand, with its prologue and padding");
     const Expr channels = channelChunks_.length(depth.channels);
-    code.loop("row", rowTiles_.begin(firstTile_ + tileCount_) - firstRow(), [&](Expr local) {
-      const Expr row = code.let("row", firstRow() + local);
+    code.loop("row", rows, [&](Expr local) {
+      const Expr row = code.let("row", firstRow + local);
       code.loop("tap", tapChunks_.length(depth.taps), [&](Expr tap) {
         const Exprs position = unflatten(tapChunks_.begin(depth.taps) + tap, toShape(problem_.taps));
-        // A last, partial vector is stored whole: the next tap overwrites the excess, and the row has room.
-        const auto copy = [&](Expr channel, Expr mask) {
-          const auto source =
-              problem_.left(batch_, row, position, channelChunks_.begin(depth.channels) + channel);
-          code.store(left_, local * leftStride_ + tap * channels + channel,
-                     ports_.load(code, 0, source.index, mask && source.inside));
+        const auto sourceOf = [&](Expr r, Expr channel) {
+          return problem_.left(batch_, r, position, channelChunks_.begin(depth.channels) + channel);
         };
-        vectorLoop(code, "channel", channels, tile_.lanes, copy, 4);
+        code.loop(
+            "line", ceilDiv(channels, kFloatsPerLine),
+            [&](Expr line) {
+              prefetchMoving(code,
+                             ports_.loadsBehind(0, sourceOf(row + tile_.rows, line * kFloatsPerLine).index),
+                             row, Cache::L2);
+            },
+            4);
+        // A last, partial vector is stored whole: the next tap overwrites the excess, and the row has room.
+        const auto copy = [&](bool inside) {
+          vectorLoop(
+              code, "channel", channels, tile_.lanes,
+              [&](Expr channel, Expr mask) {
+                const Expr value = ports_.load(code, 0, sourceOf(row, channel).index, inside && mask);
+                code.store(left_, local * leftStride_ + tap * channels + channel, value);
+              },
+              4);
+        };
+        code.when(sourceOf(row, 0).inside, [&] { copy(true); }, [&] { copy(false); });
       });
     });
   }
@@ -198,10 +216,13 @@ class ContractionSchedule {
       };
     };
 
+    const Expr isLast =
+        eq(depth.taps + 1, tapChunks_.count()) && eq(depth.channels + 1, channelChunks_.count());
+    if (!rowsOuter()) code.when(isLast, [&] { prefetchOutput(row, panel); });
     rowTiles_.forHeight(code, tile, [&](int height) {
       RegisterTile sums(code, {height, tile_.vectors, tile_.lanes});
       if (copiesLeft_) {
-        const Expr local = code.let("local_row", row - firstRow());
+        const Expr local = code.let("local_row", rowsOuter() ? 0 : row - firstRow());
         sums.accumulate(
             steps(depth), [&](int r, Expr k) { return code.load(left_, (local + r) * leftStride_ + k); },
             right(0), lookaheads);
@@ -217,17 +238,33 @@ class ContractionSchedule {
       }
       sums.spill(sums_, slot, firstStep(depth) > 0);
     });
-    code.when(eq(depth.taps + 1, tapChunks_.count()) && eq(depth.channels + 1, channelChunks_.count()),
-              [&] { finishTile(row, rowTiles_.height(tile), panel, slot); });
+    code.when(isLast, [&] { finishTile(row, rowTiles_.height(tile), panel, slot); });
+  }
+
+  // Going down a panel, the epilogue strides through memory in a way that the processor does not foresee.
+  void prefetchOutput(Expr firstRow, Expr panel) {
+    code_->loop(
+        "row", tile_.rows,
+        [&](Expr r) {
+          for (int column = 0; column < tile_.columns(); column += kFloatsPerLine) {
+            prefetchMoving(
+                *code_,
+                ports_.accessesAfter(problem_.output(batch_, firstRow + r, panel * tile_.columns() + column)),
+                r, Cache::L1);
+          }
+        },
+        tile_.rows);
   }
 
   void finishTile(Expr firstRow, Expr height, Expr panel, Expr slot) {
     LoopBuilder& code = *code_;
     code.comment("epilogue");
-    withStretch(code, panel, problem_.columns, tile_.vectors, tile_.lanes, [&](const Stretch& stretch) {
+    // Two registers at a time, so that a long chain such as GELU's has another to overlap with.
+    const int lanes = tile_.lanes * (tile_.vectors % 2 == 0 ? 2 : 1);
+    withStretch(code, panel, problem_.columns, tile_.columns() / lanes, lanes, [&](const Stretch& stretch) {
       code.loop("row", height, [&](Expr r) {
         for (int v = 0; v < std::ssize(stretch.indices); ++v) {
-          const Expr sum = code.load(sums_, slot + r * tile_.columns() + columnOf(v));
+          const Expr sum = code.load(sums_, slot + r * tile_.columns() + v * lanes + laneIndex(lanes));
           ports_.store(code, problem_.output(batch_, firstRow + r, stretch.indices[v]), sum,
                        stretch.masks[v]);
         }

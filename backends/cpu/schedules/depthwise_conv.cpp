@@ -1,5 +1,8 @@
 // A depthwise convolution as a stencil with channels in the lanes. A task computes one line of the output, a
 // run of `width` neighbours at a time, so that each input vector is loaded once for all the outputs it feeds.
+//
+// A conv with small groups is the same stencil, run once for each channel of a group: every lane takes that
+// channel of its own group, by a broadcast or a shuffle, so no lane multiplies zeros.
 #include <map>
 
 #include "backends/cpu/schedules/costs.h"
@@ -21,6 +24,7 @@ class StencilSchedule {
         input_(kernel.node.inputs[0]->shape()),
         last_(window_.rank() - 1),
         lanes_(floatLanes(kernel.target)),
+        groupSize_((input_[1] / kernel.node.integer("groups")).value()),
         runs_(Chunks::evenly(window_.size[last_], kernel.knob("width"))) {
     if (!runs_.size.isConst()) runs_.size = kernel.knob("width");
   }
@@ -82,7 +86,11 @@ class StencilSchedule {
           inside = inside && source.back() >= 0 && source.back() < input_[axis + 2];
         }
         code.when(inside, [&] {
-          addLineOfTaps(sums, source, flatten(tap, outerTaps), runs_.begin(run), mask, interior);
+          const auto add = [&](Expr member) {
+            addLineOfTaps(sums, source, flatten(tap, outerTaps), member, runs_.begin(run), mask, interior);
+          };
+          if (groupSize_ >= lanes_) return code.loop("member", groupSize_, add);
+          for (int64_t member = 0; member < groupSize_; ++member) add(member);
         });
       });
       for (size_t i = 0; i < sums.size(); ++i)
@@ -99,16 +107,27 @@ class StencilSchedule {
     });
   }
 
-  void addLineOfTaps(const std::vector<Register>& sums, Exprs source, Expr line, Expr first, Expr mask,
-                     bool interior) {
+  // In each lane, the input channel numbered `member` in that lane's group.
+  Expr loadMember(Exprs source, Expr member, Expr mask) {
+    if (groupSize_ >= lanes_) source[1] = source[1] / groupSize_ * groupSize_ + member;
+    const Expr x = kernel_.ports.load(*code_, 0, source, mask);
+    if (groupSize_ == 1 || groupSize_ >= lanes_) return x;
+    Exprs chosen;
+    for (int lane = 0; lane < lanes_; ++lane)
+      chosen.push_back(extract(x, lane / groupSize_ * groupSize_ + member.value()));
+    return pack(chosen);
+  }
+
+  void addLineOfTaps(const std::vector<Register>& sums, Exprs source, Expr line, Expr member, Expr first,
+                     Expr mask, bool interior) {
     LoopBuilder& code = *code_;
     const int64_t taps = window_.kernel[last_];
     const Expr channel = source[1];
     std::map<int64_t, std::vector<std::pair<size_t, int64_t>>> usesByOffset;
     Exprs weights;
     for (int64_t tap = 0; tap < taps; ++tap) {
-      weights.push_back(
-          kernel_.ports.load(code, 1, {0, channel / lanes_, line * taps + tap, channel % lanes_}));
+      weights.push_back(kernel_.ports.load(
+          code, 1, {0, channel / lanes_, (line * taps + tap) * groupSize_ + member, channel % lanes_}));
       for (size_t i = 0; i < sums.size(); ++i)
         usesByOffset[i * window_.strides[last_] + tap * window_.dilations[last_]].emplace_back(i, tap);
     }
@@ -117,7 +136,7 @@ class StencilSchedule {
       source.back() = window_.source(last_, first, 0) + offset;
       const Expr inside = interior || (source.back() >= 0 && source.back() < input_.back());
       if (inside == false) continue;
-      const Expr x = kernel_.ports.load(code, 0, source, mask && inside);
+      const Expr x = loadMember(source, member, mask && inside);
       for (const auto& [i, tap] : uses) code.assign(sums[i], fma(x, weights[tap], code.read(sums[i])));
     }
   }
@@ -126,6 +145,7 @@ class StencilSchedule {
   const Window window_;
   const Shape input_;
   const int last_, lanes_;
+  const int64_t groupSize_;
   Chunks runs_;
 
   // The task being emitted.
@@ -138,9 +158,15 @@ class DepthwiseConv : public Implementation {
  public:
   DepthwiseConv() : Implementation("cpu.conv.depthwise", "conv") {}
 
-  std::string refusal(const Node& node, const Target&) const override {
+  std::string refusal(const Node& node, const Target& target) const override {
     const Shape& weight = node.inputs[1]->shape();
-    if (weight[0] != node.integer("groups") || weight[1] != 1) return "a group has more than one channel";
+    if (!isStatic(weight)) return "the weight's shape is symbolic";
+    const int64_t groupSize = weight[1].value();
+    if (node.integer("groups") == 1 && groupSize > 1) return "the conv is not grouped";
+    if (weight[0] != node.integer("groups") * groupSize)
+      return "a group has more or fewer outputs than inputs";
+    if (groupSize % floatLanes(target) != 0 && floatLanes(target) % groupSize != 0)
+      return "groups do not line up with vectors";
     if (Window::of(node).kernel.back() > kLongestKernel) return "the kernel is too long to unroll";
     return refuseUnlessSingle(node);
   }
@@ -154,7 +180,8 @@ class DepthwiseConv : public Implementation {
     const TensorType& output = node.output()->type;
     const double vectors =
         typical(output.size() / output.shape[1] * ceilDiv(output.shape[1], floatLanes(target)));
-    return vectors * (0.6 * Window::of(node).taps() + 2) / kCyclesPerSecond;
+    return vectors * (0.7 * Window::of(node).taps() * typical(node.inputs[1]->shape()[1]) + 2) /
+           kCyclesPerSecond;
   }
 
   std::vector<Config> neighbors(const Node&, const Config& config, const Target&) const override {

@@ -45,7 +45,8 @@ class WinogradSchedule {
     const Expr blocks = ceilDiv(rowTiles_.count(), kernel_.knob("block_tiles"));
     kernel_.knob("staged") != 0
         ? emitStaged({rowTiles_.count(), blocks})
-        : emitFused({rowTiles_.count(), min(rowTiles_.count(), roundUp(blocks, threadCount()))});
+        : emitFused({rowTiles_.count(),
+                     kernel_.parameter("blocks", min(rowTiles_.count(), roundUp(blocks, threadCount())))});
   }
 
  private:
@@ -57,6 +58,7 @@ class WinogradSchedule {
   };
   using Read = std::function<Exprs(const Exprs& line, int axis, int vector)>;
   using Write = std::function<void(const Exprs& point, int vector, Expr value)>;
+  using Fetch = std::function<void(const Exprs& line, int axis)>;
 
   Shape gridOfTiles() const {
     Shape grid = {output_[0]};
@@ -119,9 +121,11 @@ class WinogradSchedule {
   }
 
   // Applies a matrix along each transformed axis in turn, in the order given. The first pass reads with
-  // `read` and the last writes with `write`; between them the lines wait in scratch.
+  // `read` and the last writes with `write`; between them the lines wait in scratch. Each line first calls
+  // `fetch`,
+  // so that prefetches are spread thinly among the arithmetic.
   void transform(const std::vector<int>& axes, Matrix WinogradMatrices::* which, int vectors,
-                 const Read& read, const Write& write) {
+                 const Read& read, const Write& write, const Fetch& fetch) {
     LoopBuilder& code = *code_;
     const auto inScratch = [&](const Exprs& point, int v) {
       return flatten(point, points_) * vectors * tile_.lanes + laneOf(v);
@@ -130,6 +134,7 @@ class WinogradSchedule {
     for (const int axis : axes) {
       const Matrix& matrix = winogradMatrices(tiling_.axes[axis].tile, tiling_.axes[axis].kernel).*which;
       code.loops("line", with(extents, axis, 1), [&](const Exprs& line) {
+        fetch(line, axis);
         for (int v = 0; v < vectors; ++v) {
           Exprs values = axis == axes.front() ? read(line, axis, v) : Exprs{};
           while (values.size() < matrix[0].size())
@@ -171,27 +176,45 @@ class WinogradSchedule {
             code.store(block.inputs, row + flatten(point, points_) * pointStride_ + channels.indices[v],
                        value, channels.masks[v]);
           };
+          const auto fetch = [&](const Exprs& line, int axis) {
+            for (int64_t i = 0; i < points_[axis].value(); ++i) {
+              const Exprs point = with(line, axis, i);
+              const Expr channel = number * vectors * tile_.lanes;
+              if (axis == transformed_.back() && transformed_.size() > 1)
+                prefetch(code, block.inputs, row + flatten(point, points_) * pointStride_ + channel,
+                         Cache::L2);
+              if (axis != transformed_[transformed_.size() / 3]) continue;
+              const Exprs next =
+                  sampleAt(with(corner, window_.rank(), corner.back() + tiling_.axes.back().tile), tap, point,
+                           channel)
+                      .first;
+              prefetchMoving(code, ports_.loadsBehind(0, next), corner.back(), Cache::L2);
+            }
+          };
           transform({transformed_.rbegin(), transformed_.rend()}, &WinogradMatrices::input,
-                    std::ssize(channels.indices), read, write);
+                    std::ssize(channels.indices), read, write, fetch);
         });
       });
     });
+  }
+
+  // The index of a point of a tile in the input, and whether it lies inside.
+  std::pair<Exprs, Expr> sampleAt(const Exprs& corner, const Exprs& tap, const Exprs& point,
+                                  Expr channel) const {
+    Exprs index = {corner[0], channel};
+    Expr inside = true;
+    for (int axis = 0; axis < window_.rank(); ++axis) {
+      index.push_back(window_.source(axis, corner[axis + 1], tap[axis] + point[axis]));
+      inside = inside && index.back() >= 0 && index.back() < input_[axis + 2];
+    }
+    return {index, inside};
   }
 
   // Most lines lie wholly inside the input, and are read with no tests.
   Exprs readLine(const Exprs& corner, const Exprs& tap, const Exprs& line, int along, Expr channel,
                  Expr mask) {
     LoopBuilder& code = *code_;
-    const auto sample = [&](int64_t i) {
-      std::pair<Exprs, Expr> element = {{corner[0], channel}, true};
-      for (int axis = 0; axis < window_.rank(); ++axis) {
-        const Expr position =
-            window_.source(axis, corner[axis + 1], tap[axis] + (axis == along ? Expr(i) : line[axis]));
-        element.first.push_back(position);
-        element.second = element.second && position >= 0 && position < input_[axis + 2];
-      }
-      return element;
-    };
+    const auto sample = [&](int64_t i) { return sampleAt(corner, tap, with(line, along, i), channel); };
     std::vector<Register> samples;
     for (int64_t i = 0; i < points_[along].value(); ++i)
       samples.push_back(code.declare("sample", constant(DType::F32, 0), tile_.lanes));
@@ -259,7 +282,17 @@ class WinogradSchedule {
       }
       code.when(inside, [&] { ports_.store(code, index, value, channels.masks[v]); });
     };
-    transform(transformed_, &WinogradMatrices::output, std::ssize(channels.indices), read, write);
+    const auto fetch = [&](const Exprs& line, int axis) {
+      if (axis != transformed_.front()) return;
+      for (int64_t i = 0; i < points_[axis].value(); ++i) {
+        for (int column = 0; column < tile_.columns(); column += kFloatsPerLine) {
+          prefetch(code, sums,
+                   flatten(with(line, axis, i), points_) * sumStride_ + (tile + 1) * tile_.columns() + column,
+                   Cache::L2);
+        }
+      }
+    };
+    transform(transformed_, &WinogradMatrices::output, std::ssize(channels.indices), read, write, fetch);
   }
 
   Kernel& kernel_;
