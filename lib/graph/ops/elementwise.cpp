@@ -96,6 +96,18 @@ Expr bitcastElement(const Node& node, Operands& in, const Exprs& index) {
 
 Expr copyElement(const Node&, Operands& in, const Exprs& index) { return in.load(0, index); }
 
+// Whether `size` is the result of broadcasting with `part` already.
+bool includes(Expr size, Expr part) {
+  if (size == part || part == 1) return true;
+  const bool isBroadcast = size->op == Op::Select && size->args[0] == eq(size->args[2], 1);
+  return isBroadcast && (includes(size->args[1], part) || includes(size->args[2], part));
+}
+
+// Whether x is 1 only where y is, so that x is what they broadcast to.
+bool decides(Expr x, Expr y) {
+  return eq(x, 1) == false || (x->op == Op::Var && substitute(y, {{x, 1}}) == 1);
+}
+
 Val materialize(const ops::Operand& operand, Val like) {
   return operand.val.defined() ? operand.val : like.builder().scalar(like.dtype(), operand.number);
 }
@@ -120,11 +132,14 @@ Shape broadcastShapes(GraphBuilder& g, const Shape& a, const Shape& b) {
   auto dim = shape.end() - std::ssize(b);
   for (const Expr y : b) {
     const Expr x = *dim;
+    if (includes(x, y) || includes(y, x)) {
+      *dim++ = includes(x, y) ? x : y;
+      continue;
+    }
     const Expr agree = kiln::eq(x, y) || kiln::eq(x, 1) || kiln::eq(y, 1);
     if (agree == false) fail("shapes {} and {} do not broadcast", toString(a), toString(b));
     g.require(agree, "sizes {} and {} do not broadcast", {x, y});
-    const bool yDecides = kiln::eq(y, 1) == false && kiln::eq(x, 1) != false;
-    *dim++ = y == 1 ? x : yDecides ? y : kiln::select(kiln::eq(x, 1), y, x);
+    *dim++ = decides(x, y) ? x : decides(y, x) ? y : kiln::select(kiln::eq(x, 1), y, x);
   }
   return shape;
 }
