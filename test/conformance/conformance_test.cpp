@@ -1,0 +1,104 @@
+// Runs ONNX's backend test data, and the regression cases beside it, on the reference evaluator and on
+// compiled modules. Every case must pass, or be refused as refusals.txt says.
+//
+//   KILN_ONNX_TESTS          the folder onnx/backend/test/data of an ONNX checkout
+//   KILN_CONFORMANCE_TARGET  the target to compile for; cpu by default
+//   KILN_CONFORMANCE_STRIDE  n, to run every nth case
+//   KILN_CONFORMANCE_FILTER  text that a case's name must hold
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "lib/driver/compiler.h"
+#include "lib/module/module.h"
+#include "lib/reference/evaluator.h"
+#include "lib/support/file.h"
+#include "lib/support/text.h"
+#include "test/conformance/cases.h"
+
+namespace kiln::test {
+namespace {
+
+constexpr int kShards = 4;
+
+std::string setting(const char* name, const char* fallback) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : fallback;
+}
+
+// For each case that Kiln refuses, words that the message must hold.
+std::map<std::string, std::string> knownRefusals() {
+  std::map<std::string, std::string> refusals;
+  std::string words;
+  for (const std::string& line : split(readFile(KILN_REFUSALS), '\n')) {
+    if (line.starts_with("> ")) words = line.substr(2);
+    if (line.starts_with("test_")) refusals[line] = words;
+  }
+  return refusals;
+}
+
+// Their expected values come from NumPy's random generator.
+bool isRandom(const OnnxCase& test) {
+  return test.name.starts_with("test_bernoulli") || (test.name.starts_with("test_training_dropout") &&
+                                                     test.name.find("zero_ratio") == std::string::npos);
+}
+
+std::vector<OnnxCase> allCases() {
+  std::vector<OnnxCase> cases = findCases(KILN_REGRESSION_CASES);
+  for (OnnxCase& test : cases) test.usesLayerBound = true;
+  for (const char* suite : {"/node", "/pytorch-operator", "/light"}) {
+    std::ranges::copy(findCases(setting("KILN_ONNX_TESTS", KILN_UNPACKED_ONNX_TESTS) + suite),
+                      std::back_inserter(cases));
+  }
+  std::erase_if(cases, isRandom);
+  return cases;
+}
+
+class Conformance : public testing::TestWithParam<int> {
+ protected:
+  static void runShard(const Runner& runner) {
+    std::vector<OnnxCase> cases = allCases();
+    if (cases.empty())
+      GTEST_SKIP()
+          << "no ONNX test data; set KILN_ONNX_TESTS to onnx/backend/test/data in a checkout of ONNX 1.22";
+    const std::string filter = setting("KILN_CONFORMANCE_FILTER", "");
+    std::erase_if(cases, [&](const OnnxCase& test) { return test.name.find(filter) == std::string::npos; });
+    const size_t stride = std::max(std::stoi(setting("KILN_CONFORMANCE_STRIDE", "1")), 1);
+    const std::map<std::string, std::string> refusals = knownRefusals();
+    std::map<Verdict, int> counts;
+    for (size_t i = GetParam() * stride; i < cases.size(); i += kShards * stride) {
+      const Outcome outcome = runCase(cases[i], runner);
+      ++counts[outcome.verdict];
+      const auto refusal = refusals.find(cases[i].name);
+      if (refusal == refusals.end()) {
+        if (outcome.verdict != Verdict::Passed) ADD_FAILURE() << cases[i].name << ": " << outcome.message;
+      } else if (outcome.verdict != Verdict::Refused ||
+                 outcome.message.find(refusal->second) == std::string::npos) {
+        ADD_FAILURE() << cases[i].name << " is listed as refused with '" << refusal->second << "', but gave '"
+                      << outcome.message << "'";
+      }
+    }
+    fmt::print("{} passed, {} refused, {} wrong, {} crashed\n", counts[Verdict::Passed],
+               counts[Verdict::Refused], counts[Verdict::Wrong], counts[Verdict::Crashed]);
+  }
+};
+
+TEST_P(Conformance, Reference) {
+  runShard([](const Model& model, const std::vector<Tensor>& inputs) {
+    return evaluate(model.graph, inputs, {.wide = false});
+  });
+}
+
+TEST_P(Conformance, Compiled) {
+  runShard([](Model model, const std::vector<Tensor>& inputs) {
+    const TemporaryFolder folder;
+    compile(std::move(model), {.target = setting("KILN_CONFORMANCE_TARGET", "cpu"), .verifyEach = true},
+            folder.file("case.so"));
+    return Module(folder.file("case.so")).run(inputs);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Shards, Conformance, testing::Range(0, kShards));
+
+}  // namespace
+}  // namespace kiln::test
