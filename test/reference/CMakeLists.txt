@@ -1,0 +1,1 @@
+kiln_test(reference_test kiln_reference)
