@@ -11,6 +11,10 @@ struct ConvShape {
   Shape positions;  ///< The output's shape without its channels.
   int64_t groups, inPerGroup, outPerGroup;
 
+  static bool isKnown(const Node& conv) {
+    return isStatic(conv.inputs[1]->shape()) && conv.inputs[0]->shape()[1].isConst();
+  }
+
   explicit ConvShape(const Node& node)
       : window(Window::of(node)),
         input(node.inputs[0]->shape()),

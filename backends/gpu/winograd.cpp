@@ -4,8 +4,10 @@
 //   products[point][tile][output]
 //
 // The taps are those of the axes that are not transformed. The GEMM's rows are the tiles, of which a volume
-// has far more than it has channels.
+// has far more than it has channels. The stages take the tiles in chunks, so that the two workspaces are
+// bounded.
 #include <algorithm>
+#include <bit>
 
 #include "backends/gpu/conv_shape.h"
 #include "backends/gpu/cost_model.h"
@@ -17,6 +19,9 @@
 
 namespace kiln::gpu {
 namespace {
+
+constexpr int64_t kLeastChunk = 16;
+constexpr int64_t kMostScratchBytes = 256 << 20;
 
 std::string tileKnob(size_t axis) { return fmt::format("winograd{}", axis); }
 
@@ -43,19 +48,25 @@ struct WinogradShape : ConvShape {
   Expr tiles() const { return product(grid); }
 };
 
+/// A fixed number of tiles is shared out evenly, so that the last chunk is not nearly empty.
+Expr chunkSize(Expr tiles, int64_t most) {
+  return tiles.isConst() ? ceilDiv(tiles, ceilDiv(tiles, most)) : min(tiles, most);
+}
+
 class WinogradStages {
  public:
   WinogradStages(Kernel& kernel, Arithmetic arithmetic)
       : kernel_(kernel),
         arithmetic_(arithmetic),
         conv_(kernel.node, tileOf(kernel.node.choice.config)),
-        tiles_(conv_.tiles()),
+        tiles_(chunkSize(conv_.tiles(), kernel.knob("chunk"))),
+        firstTile_(kernel.repeat(ceilDiv(conv_.tiles(), kernel.knob("chunk"))) * tiles_),
         transformed_(kernel.workspace("transformed", arithmetic.staged, conv_.points * tiles_ * conv_.depth)),
         products_(kernel.workspace("products", DType::F32, conv_.points * tiles_ * conv_.outPerGroup)) {}
 
   void transformInput() {
     const auto load = [&](LoopBuilder& code, Expr item, const Exprs& position, Expr mask) {
-      const Exprs tile = unflatten(item / conv_.depth, conv_.grid);
+      const Exprs tile = locateTile(item / conv_.depth, mask);
       const Exprs tap = unflatten(item % conv_.depth / conv_.inPerGroup, toShape(conv_.tiling.taps()));
       Exprs index = {tile[0], item % conv_.inPerGroup};
       for (int axis = 0; axis < conv_.window.rank(); ++axis) {
@@ -95,7 +106,7 @@ class WinogradStages {
       return code.load(products_, flatPoint(point) * tiles_ * channels + item, mask);
     };
     const auto store = [&](LoopBuilder& code, Expr item, const Exprs& position, Expr value, Expr mask) {
-      const Exprs tile = unflatten(item / channels, conv_.grid);
+      const Exprs tile = locateTile(item / channels, mask);
       Exprs index = {tile[0], item % channels};
       for (int axis = 0; axis < conv_.window.rank(); ++axis) {
         index.push_back(tile[axis + 1] * conv_.tiling.axes[axis].tile + position[axis]);
@@ -109,6 +120,12 @@ class WinogradStages {
   }
 
  private:
+  /// The last chunk may reach past the last tile.
+  Exprs locateTile(Expr inChunk, Expr& mask) const {
+    if (kernel_.rounds != 1) mask = mask && firstTile_ + inChunk < conv_.tiles();
+    return unflatten(firstTile_ + inChunk, conv_.grid);
+  }
+
   Expr flatPoint(const Exprs& point) const { return flatten(point, toShape(conv_.tiling.points())); }
 
   std::vector<Matrix> matrices(Matrix WinogradMatrices::* which) const {
@@ -122,7 +139,7 @@ class WinogradStages {
   Kernel& kernel_;
   Arithmetic arithmetic_;
   WinogradShape conv_;
-  Expr tiles_;
+  Expr tiles_, firstTile_;  ///< Of a chunk.
   Buffer transformed_, products_;
 };
 
@@ -133,7 +150,7 @@ class WinogradConv : public Implementation {
   std::string refusal(const Node& node, const Target& target) const override {
     if (node.output()->dtype() != DType::F32) return "it takes only f32";
     if (node.integer("groups") != 1) return "it takes no groups";
-    if (!isStatic(node.inputs[1]->shape())) return "the weight's shape is not fixed";
+    if (!ConvShape::isKnown(node)) return "the number of channels is not fixed";
     if (std::string reason = Arithmetic::refusal(engine_, DType::F32, target); !reason.empty()) return reason;
     return legalTiles(node, target).empty()
                ? "no axis has a small kernel with stride and dilation 1, or no tile is accurate enough"
@@ -145,6 +162,7 @@ class WinogradConv : public Implementation {
     for (const Ints& tile : legalTiles(node, target)) {
       Config& config = all.emplace_back(gemmConfigs(problemOf({node, tile}, target), target).front());
       for (size_t axis = 0; axis < tile.size(); ++axis) config[tileKnob(axis)] = tile[axis];
+      config["chunk"] = usualChunk({node, tile});
     }
     return all;
   }
@@ -160,7 +178,11 @@ class WinogradConv : public Implementation {
   }
 
   std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override {
-    return gemmNeighbors(problemOf({node, tileOf(config)}, target), config, target);
+    std::vector<Config> all = gemmNeighbors(problemOf({node, tileOf(config)}, target), config, target);
+    for (int64_t chunk = kLeastChunk; chunk <= usualChunk({node, tileOf(config)}); chunk *= 2) {
+      if (chunk != config.at("chunk")) all.emplace_back(config)["chunk"] = chunk;
+    }
+    return all;
   }
   std::string variant(const Config& config) const override { return ".f" + join(tileOf(config), "x"); }
 
@@ -196,8 +218,14 @@ class WinogradConv : public Implementation {
  private:
   Arithmetic arithmeticOf(const Target& target) const { return Arithmetic::of(engine_, DType::F32, target); }
 
+  static int64_t usualChunk(const WinogradShape& conv) {
+    const uint64_t tiles =
+        kMostScratchBytes / (conv.points * (conv.depth + conv.outPerGroup) * sizeof(float));
+    return std::max(static_cast<int64_t>(std::bit_floor(tiles)), kLeastChunk);
+  }
+
   bool isAccurate(const WinogradShape& conv, const Target& target) const {
-    constexpr double kMostFp32Error = 8e-6, kMostRoundoffs = 10;
+    constexpr double kMostFp32Error = 5e-6, kMostRoundoffs = 10;
     if (engine_ == Engine::Fma)
       return conv.tiling.error(conv.depth, arithmeticOf(target).unitRoundoff()) <= kMostFp32Error;
     // Sums are F32, so only the rounding of the operands counts, and that does not grow with the depth.

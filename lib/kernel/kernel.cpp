@@ -47,6 +47,11 @@ void Kernel::stage(std::string name, Expr blocks, int threadsPerBlock, const Sta
   stages.push_back({std::move(function), blocks});
 }
 
+Expr Kernel::repeat(Expr count) {
+  rounds = count;
+  return round = count == 1 ? 0 : makeSymbol("round", {0, count->range.max}, 0);
+}
+
 void inferParameters(Function& function) {
   function.buffers.clear();
   function.scalars.clear();

@@ -29,12 +29,17 @@ class Kernel {
   /// No stage runs when the group's output is empty.
   void stage(std::string name, Expr blocks, int threadsPerBlock, const StageBody& body);
 
+  /// Makes the whole list of stages run `count` times, and returns the number of the round. A schedule
+  /// bounds its workspaces by working in rounds.
+  Expr repeat(Expr count);
+
   Ports& ports;
   const Node& node;
   const Target& target;
   Substitution parameters;
   std::vector<Buffer> workspaces;
   std::vector<Stage> stages;
+  Expr round = 0, rounds = 1;
 };
 
 /// Sets a function's buffers and scalars to those that its body uses.

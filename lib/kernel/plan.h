@@ -88,6 +88,7 @@ struct If {
 struct While {
   Expr condition;
   Steps body;
+  bool isOneOperation = false;  ///< Its results are whole only after the last trip.
 };
 
 }  // namespace step

@@ -127,11 +127,14 @@ void ProgramEncoder::encodeStep(const step::If& branch) {
 }
 
 void ProgramEncoder::encodeStep(const step::While& loop) {
+  const int operation = loop.isOneOperation ? std::get<step::Launch>(loop.body.at(0)).operation : -1;
+  if (loop.isOneOperation) lastLaunchOf_[operation] = nullptr;
   const int32_t top = label();
   const int32_t toEnd = emit({Opcode::JumpUnless, 0, compute(loop.condition)});
   encodeSteps(loop.body);
   emit({Opcode::Jump, top});
   program_[toEnd].a = label();
+  if (loop.isOneOperation) emit({Opcode::EndOperation, operation});
 }
 
 int32_t ProgramEncoder::newCell(int64_t value) {

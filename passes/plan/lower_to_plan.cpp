@@ -51,6 +51,14 @@ void lowerReadDim(PlanBuilder& builder, const Node& node) {
   builder.emit(step::Assign{{symbol}, {value}});
 }
 
+void emitRounds(PlanBuilder& builder, const Kernel& kernel, const std::function<void()>& launchStages) {
+  if (kernel.rounds == 1) return launchStages();
+  Steps body = builder.collect(launchStages);
+  body.emplace_back(step::Assign{{kernel.round}, {kernel.round + 1}});
+  builder.emit(step::Assign{{kernel.round}, {0}});
+  builder.emit(step::While{kernel.round < kernel.rounds, std::move(body), true});
+}
+
 Operation describe(const Node& group, const Backend& backend, size_t number) {
   const Node& anchor = anchorOf(group);
   const std::string source = anchor.origins.empty() ? std::string(anchor.op->name) : anchor.origins[0];
@@ -179,7 +187,9 @@ void PlanBuilder::lowerGroup(const Node& group) {
     reserve(storage);
   }
   const size_t firstNew = plan.kernels.size();
-  for (Kernel::Stage& stage : kernel.stages) launch(stage, kernel.parameters, addresses, isEmpty);
+  emitRounds(*this, kernel, [&] {
+    for (Kernel::Stage& stage : kernel.stages) launch(stage, kernel.parameters, addresses, isEmpty);
+  });
   for (size_t i = firstNew; i < plan.kernels.size(); ++i) {
     std::string& name = plan.kernels[i].name;
     const std::string& stem = plan.operations.back().name;
