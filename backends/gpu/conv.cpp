@@ -4,9 +4,8 @@
 // output channel. Along k come the taps, and within a tap the input channels, which lie side by side
 // channels-last.
 #include "backends/gpu/conv_shape.h"
-#include "backends/gpu/cost_model.h"
+#include "backends/gpu/gemm_implementation.h"
 #include "backends/gpu/schedules.h"
-#include "lib/graph/packed_ops.h"
 
 namespace kiln::gpu {
 namespace {
@@ -16,14 +15,14 @@ class ImplicitGemmConv : public GemmImplementation {
   ImplicitGemmConv(std::string name, Engine engine) : GemmImplementation(std::move(name), "conv", engine) {}
 
   std::string refusal(const Node& node, const Target& target) const override {
-    if (!isStatic(node.inputs[1]->shape())) return "the weight's shape is not fixed";
+    if (!ConvShape::isKnown(node)) return "the number of channels is not fixed";
     return Arithmetic::refusal(engine_, node.output()->dtype(), target);
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     const Val weight = arithmeticOf(node, target).narrow(g.wrap(node.inputs[1]));
     const Val panels = ops::packConvWeight(weight, node.integer("groups"), node.choice.config.at("tile_n"));
-    return ops::withPreparedWeight("packed_conv", node, panels);
+    return withWeight("packed_conv", node, panels, Window::of(node).taps(), target);
   }
 
   std::optional<Ints> inputOrder(const Node& node, int input) const override {

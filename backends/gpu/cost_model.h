@@ -26,29 +26,4 @@ double streamSeconds(double bytes, const Target& target);
 /// Of a node's inputs and outputs, at typical sizes.
 double trafficOf(const Node& node);
 
-/// An implementation that is one GEMM.
-class GemmImplementation : public Implementation {
- public:
-  GemmImplementation(std::string name, std::string op, Engine engine)
-      : Implementation(std::move(name), std::move(op)), engine_(engine) {}
-
-  std::vector<Config> configs(const Node& node, const Target& target) const override {
-    return gemmConfigs(problemOf(node, target), target);
-  }
-  double seconds(const Node& node, const Config& config, const Target& target) const override {
-    return gemmSeconds(problemOf(node, target), config, target);
-  }
-  std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override {
-    return gemmNeighbors(problemOf(node, target), config, target);
-  }
-
- protected:
-  virtual GemmProblem problemOf(const Node& node, const Target& target) const = 0;
-  Arithmetic arithmeticOf(const Node& node, const Target& target) const {
-    return Arithmetic::of(engine_, node.output()->dtype(), target);
-  }
-
-  const Engine engine_;
-};
-
 }  // namespace kiln::gpu

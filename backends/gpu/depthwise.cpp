@@ -72,7 +72,7 @@ class DepthwiseConv : public Implementation {
   std::string refusal(const Node& node, const Target& target) const override {
     constexpr int64_t kWidestKernel = 32;
     const Shape& weight = node.inputs[1]->shape();
-    if (!isStatic(weight) || weight[1] != 1) return "each group must have one input channel";
+    if (!ConvShape::isKnown(node) || weight[1] != 1) return "each group must have one input channel";
     if (weight.back().value() > kWidestKernel) return "the kernel is too wide to unroll";
     return Arithmetic::refusal(Engine::Fma, node.output()->dtype(), target);
   }

@@ -104,8 +104,8 @@ double Arithmetic::unitRoundoff() const {
   return !usesTensorCores() ? 0x1p-24 : staged == DType::BF16 ? 0x1p-8 : 0x1p-11;
 }
 
-Val Arithmetic::narrow(Val weight) const {
-  return isNarrowFloat(staged) ? ops::cast(weight, staged) : weight;
+Val Arithmetic::narrow(Val operand) const {
+  return isNarrowFloat(staged) ? ops::cast(operand, staged) : operand;
 }
 
 GemmTiling::GemmTiling(const Config& config, Arithmetic arithmetic)

@@ -27,8 +27,8 @@ struct Arithmetic {
   /// The elements in 16 bytes.
   int64_t chunk() const { return 16 / bytesOf(staged); }
   double unitRoundoff() const;
-  /// A prepared weight in the staged type, if that is narrower.
-  Val narrow(Val weight) const;
+  /// An operand in the staged type, if that is narrower.
+  Val narrow(Val operand) const;
 };
 
 /// The knobs. Each thread, or on tensor cores each warp, owns a part of the block's tile.

@@ -1,7 +1,6 @@
 // Dense and batched matrix products. A constant right side is packed; any other is read where it lies.
-#include "backends/gpu/cost_model.h"
+#include "backends/gpu/gemm_implementation.h"
 #include "backends/gpu/schedules.h"
-#include "lib/graph/packed_ops.h"
 
 namespace kiln::gpu {
 namespace {
@@ -67,8 +66,8 @@ class TiledMatmul : public GemmImplementation {
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     if (!hasWeights(node)) return {};
     const Val weight = arithmeticOf(node, target).narrow(g.wrap(node.inputs[1]));
-    return ops::withPreparedWeight("packed_matmul", node,
-                                   ops::packMatrix(weight, node.choice.config.at("tile_n")));
+    return withWeight("packed_matmul", node, ops::packMatrix(weight, node.choice.config.at("tile_n")), 1,
+                      target);
   }
 
   void schedule(Kernel& kernel) const override {

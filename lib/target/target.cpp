@@ -34,8 +34,12 @@ constexpr std::array<CudaArchitecture, 11> kCudaArchitectures = {{
 
 std::string smName(int number) { return fmt::format("sm_{}", number); }
 
-GpuSpec cudaSpec(std::vector<std::string> names) {
-  if (names.empty()) names = {"sm_75"};  // Its PTX runs on every later architecture too.
+GpuSpec cudaSpec(std::vector<std::string> names, Precision precision) {
+  // The PTX for sm_80 runs on every later architecture too. sm_75 lacks TF32 and BF16.
+  if (names.empty()) {
+    names = {"sm_80"};
+    if (precision == Precision::Fp32 || precision == Precision::Fp16) names.emplace_back("sm_75");
+  }
   GpuSpec spec{.multiprocessors = 0, .maxThreadsPerBlock = 1024, .sharedBytes = 1 << 30};
   for (const CudaArchitecture& known : kCudaArchitectures) {
     if (std::erase(names, smName(known.number)) == 0) continue;
@@ -77,7 +81,7 @@ Target makeTarget(const std::string& name, const std::string& arch, const std::s
     std::erase(names, "");
     target.device = Device::Cuda;
     target.cpu = std::erase(names, "aarch64") > 0 ? namedCpu("aarch64") : baselineCpu();
-    target.gpu = cudaSpec(names);
+    target.gpu = cudaSpec(names, target.precision);
   } else if (name == "opencl") {
     target.device = Device::OpenCl;
     target.cpu = arch.empty() ? baselineCpu() : namedCpu(arch);

@@ -34,6 +34,8 @@ struct SelectionOptions {
   std::vector<std::string> forced;
   /// Passes over whatever would make a node's weights grow by more than this factor.
   double maxWeightGrowth = 1e9;
+  /// ONNX nodes that `Target::precision` does not apply to.
+  std::vector<std::string> keptInFp32;
   /// A choice that overrides the estimates, such as a tuning record's.
   std::function<std::optional<Choice>(const Node&)> recorded;
 };

@@ -85,11 +85,13 @@ class Selector {
  private:
   std::vector<Candidate> candidatesFor(Node& node) {
     std::vector<Candidate> candidates;
+    Target target = backend_.target;
+    if (std::ranges::find_first_of(node.origins, options_.keptInFp32) != node.origins.end())
+      target.precision = Precision::Fp32;
     for (const Implementation* impl : backend_.implementations()) {
       if (impl->op != node.op->name) continue;
       const bool empty = node.output()->type.size() == 0 || node.inputs[0]->type.size() == 0;
-      Choice::Option option{impl->name, 0,
-                            empty ? "a tensor is empty" : impl->refusal(node, backend_.target)};
+      Choice::Option option{impl->name, 0, empty ? "a tensor is empty" : impl->refusal(node, target)};
       const size_t first = candidates.size();
       for (Config& config :
            option.refusal.empty() ? impl->configs(node, backend_.target) : std::vector<Config>{}) {
@@ -140,9 +142,21 @@ class Selector {
   std::vector<Wish> wishes_;
 };
 
+void requireNodes(Graph& graph, const std::vector<std::string>& names) {
+  std::vector<std::string> known;
+  forEachGraph(graph, [&](Graph& each) {
+    for (const auto& node : each.nodes) known.insert(known.end(), node->origins.begin(), node->origins.end());
+  });
+  for (const std::string& name : names) {
+    if (std::ranges::count(known, name) == 0)
+      fail("--keep-fp32: the model has no node '{}'{}", name, suggestion(name, known));
+  }
+}
+
 }  // namespace
 
 void selectImplementations(Graph& graph, const Backend& backend, const SelectionOptions& options) {
+  requireNodes(graph, options.keptInFp32);
   Selector selector(backend, options);
   forEachGraph(graph, [&](Graph& each) {
     for (const auto& node : each.nodes) {

@@ -2,6 +2,7 @@
 #include <random>
 
 #include "lib/driver/backends.h"
+#include "lib/support/error.h"
 #include "test/gpu/gpu_test.h"
 
 namespace kiln::test {
@@ -107,6 +108,13 @@ TEST_P(Winograd, SymbolicImageAndRunTimeWeights) {
   EXPECT_EQ(c.kernelsUsing("winograd.f2x2"), 1);
 }
 
+TEST_P(Winograd, WorksInChunks) {
+  Case c;
+  c.output(convolve(c.input({1, 4, 13, 14}), c.weight({4, 4, 3, 3})));
+  c.output(convolve(c.input({1, 4, c.symbol("h", 17), 9}), c.weight({4, 4, 3, 3})));
+  EXPECT_TRUE(c.matches(options("winograd.f2x2:chunk=16")));
+}
+
 struct Lowered {
   std::string arch, precision;
   double bound;
@@ -145,6 +153,19 @@ TEST_P(TensorCores, WinogradAndRandomConfigs) {
   }
   EXPECT_TRUE(c.matches(options("generic"), 8 * GetParam().bound)) << configs;
   EXPECT_EQ(c.kernelsUsing("mma"), 2);
+}
+
+TEST_F(OnCuda, ANamedNodeStaysInFp32) {
+  Case c;
+  c.g.origins = {"exact"};
+  c.output(matmul(c.input({512, 512}), c.weight({512, 512})));
+  CompileOptions options{.target = "cuda", .arch = "sm_80", .precision = "fp16"};
+  EXPECT_TRUE(c.matches(options, 5e-4));
+  EXPECT_EQ(c.kernelsUsing("mma"), 1);
+  options.selection.keptInFp32 = {"exact"};
+  EXPECT_TRUE(c.matches(options));
+  options.selection.keptInFp32 = {"exatc"};
+  EXPECT_THROW(c.run(options), UserError);
 }
 
 TEST_F(OnCuda, HalfModelsUseTensorCoresUnasked) {

@@ -30,6 +30,7 @@ void declareCompileFlags(CLI::App& command, CompileFlags& flags) {
       .add_option("-O", flags.level, "0: no rewrites; 1: fusion; 2: schedules; 3: Winograd too (the default)")
       ->check(CLI::Range(0, 3));
   repeatable("--disable-pass", flags.disabledPasses, "NAME", "Skip a graph pass");
+  repeatable("--keep-fp32", flags.keptInFp32, "NODE", "Exempt an ONNX node from --precision");
   repeatable("--force-impl", flags.forcedImpls, "NAME[:KNOB=N,...]",
              "Use an implementation wherever it is legal");
   command

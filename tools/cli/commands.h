@@ -13,7 +13,7 @@ struct CompileFlags {
   std::string target = "cpu";
   std::string arch;
   std::string precision = "fp32";
-  std::vector<std::string> inputShapes, dims, constants, disabledPasses, forcedImpls;
+  std::vector<std::string> inputShapes, dims, constants, disabledPasses, forcedImpls, keptInFp32;
   int level = 3;
   double maxWeightGrowth = 0;
   std::string dumpDir;

@@ -61,6 +61,7 @@ std::vector<std::pair<std::string, std::string>> recordOf(const CompileFlags& fl
     record.emplace_back("--const", value.substr(0, value.rfind('=')));
   for (const std::string& value : flags.disabledPasses) record.emplace_back("--disable-pass", value);
   for (const std::string& value : flags.forcedImpls) record.emplace_back("--force-impl", value);
+  for (const std::string& value : flags.keptInFp32) record.emplace_back("--keep-fp32", value);
   if (flags.maxWeightGrowth > 0)
     record.emplace_back("--max-weight-growth", fmt::format("{}", flags.maxWeightGrowth));
   return record;
@@ -75,7 +76,7 @@ CompileOptions toOptions(const CompileFlags& flags) {
                          .import = importOptions(flags),
                          .level = flags.level,
                          .disabledPasses = flags.disabledPasses,
-                         .selection = {.forced = flags.forcedImpls},
+                         .selection = {.forced = flags.forcedImpls, .keptInFp32 = flags.keptInFp32},
                          .module = {.buildOptions = recordOf(flags)},
                          .dumpDir = flags.dumpDir};
   if (flags.maxWeightGrowth > 0) options.selection.maxWeightGrowth = flags.maxWeightGrowth;
