@@ -1,6 +1,11 @@
-kiln_test(gpu_test kiln_harness ${CMAKE_DL_LIBS})
-target_compile_definitions(gpu_test PRIVATE KILN_CUDA_SIM="${PROJECT_BINARY_DIR}/cuda-sim/libcuda.so.1")
+find_package(OpenCL REQUIRED)
+kiln_test(gpu_test kiln_harness ${CMAKE_DL_LIBS} OpenCL::OpenCL)
+add_dependencies(gpu_test kiln)
+target_compile_definitions(gpu_test PRIVATE KILN_CUDA_SIM="${PROJECT_BINARY_DIR}/cuda-sim/libcuda.so.1"
+                                            KILN_PROGRAM="$<TARGET_FILE:kiln>")
 if(TARGET cuda_sim)
   add_dependencies(gpu_test cuda_sim)
   target_include_directories(gpu_test SYSTEM PRIVATE ${KILN_CUDA_INCLUDE})
+else()
+  set_source_files_properties(cuda_runtime_test.cpp PROPERTIES HEADER_FILE_ONLY ON)
 endif()

@@ -3,6 +3,10 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
+
+#include "lib/driver/compiler.h"
+#include "lib/support/file.h"
 #include "test/harness/harness.h"
 
 namespace kiln::test {
@@ -29,6 +33,36 @@ struct OnGpu : OnCuda, testing::WithParamInterface<std::string> {
     return options;
   }
 };
+
+/// A case's module, and its dumps, in a folder of its own.
+struct CompiledCase {
+  CompiledCase(const Case& c, CompileOptions options) {
+    options.dumpDir = folder.path();
+    compile({clone(c.model.graph), c.model.outputNames}, options, path);
+  }
+
+  TemporaryFolder folder;
+  std::string path = folder.file("case.so");
+};
+
+class ScopedVariable {
+ public:
+  ScopedVariable(const char* name, const std::string& value) : name_(name) { setenv(name, value.c_str(), 1); }
+  ScopedVariable(const ScopedVariable&) = delete;
+  ~ScopedVariable() { unsetenv(name_); }
+
+ private:
+  const char* name_;
+};
+
+/// Whether two functions take and return things of the same kinds and sizes, and so are called alike.
+template <typename A, typename B>
+constexpr bool kPassedAlike = sizeof(A) == sizeof(B) && std::is_pointer_v<A> == std::is_pointer_v<B> &&
+                              std::is_floating_point_v<A> == std::is_floating_point_v<B>;
+template <typename Ours, typename... OurParameters, typename Theirs, typename... TheirParameters>
+constexpr bool calledAlike(Ours (*)(OurParameters...), Theirs (*)(TheirParameters...)) {
+  return kPassedAlike<Ours, Theirs> && (kPassedAlike<OurParameters, TheirParameters> && ...);
+}
 
 inline std::string nameOfTarget(const testing::TestParamInfo<std::string>& info) { return info.param; }
 

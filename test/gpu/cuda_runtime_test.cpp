@@ -1,0 +1,127 @@
+// A module's CUDA device, against the test driver and cuda.h.
+#include <cuda.h>
+#include <gmock/gmock.h>
+
+#include "lib/module/module.h"
+#include "lib/runtime/cuda_driver.h"
+#include "lib/support/error.h"
+#include "test/gpu/gpu_test.h"
+
+namespace kiln::test {
+namespace {
+
+using namespace ops;
+using testing::HasSubstr;
+
+#define KILN_TEXT(name) #name
+#define KILN_SYMBOL(name) KILN_TEXT(name)
+#define KILN_DRIVER(name) reinterpret_cast<decltype(&name)>(dlsym(cudaSim(), KILN_SYMBOL(name)))
+
+TEST(CudaDriver, IsDeclaredAsInItsHeader) {
+#define KILN_COMPARE(name, suffix, ...)                                                      \
+  static_assert(calledAlike(static_cast<int (*)(__VA_ARGS__)>(nullptr), decltype(&name){})); \
+  EXPECT_STREQ(#name suffix, KILN_SYMBOL(name));
+  using namespace runtime::cuda;
+  using runtime::cuda::Address;
+  KILN_CUDA_FUNCTIONS(KILN_COMPARE)
+  EXPECT_EQ(kErrorOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY);
+  EXPECT_EQ(kErrorUnsupportedPtx, CUDA_ERROR_UNSUPPORTED_PTX_VERSION);
+  EXPECT_EQ(kComputeCapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  EXPECT_EQ(kComputeCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  EXPECT_EQ(kMostSharedBytesOptIn, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  EXPECT_EQ(kMostDynamicSharedBytes, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+  EXPECT_EQ(kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
+  EXPECT_EQ(kCaptureThreadLocal, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+}
+
+int64_t counter(const char* name) { return reinterpret_cast<int64_t (*)()>(dlsym(cudaSim(), name))(); }
+
+/// Two kernels with weights, for sm_86.
+struct CudaRuntime : OnCuda {
+  static Case& build(Case& c) {
+    c.output(softmax(matmul(c.input({c.symbol("n", 3), 64}), c.weight({64, 64})), {1}));
+    return c;
+  }
+  void TearDown() override { EXPECT_EQ(counter("kilnSimLiveObjects"), 0); }
+
+  void expectRefusal(const std::string& part, KilnOptions options = {}) const {
+    EXPECT_THAT([&] { Module(file.path, options).run(c.inputs); },
+                testing::ThrowsMessage<UserError>(HasSubstr(part)));
+  }
+
+  Case c;
+  CompiledCase file{build(c), {"cuda", "sm_86"}};
+};
+
+TEST_F(CudaRuntime, RunsOnLaterGpusOnly) {
+  for (const char* architecture : {"86", "89", "90"}) {
+    const ScopedVariable gpu("KILN_CUDA_SIM_ARCH", architecture);
+    EXPECT_LT(relativeError(Module(file.path).run(c.inputs)[0], c.run()[0]), kLayerBound);
+  }
+  const ScopedVariable gpu("KILN_CUDA_SIM_ARCH", "80");
+  expectRefusal("compile it with --arch sm_80");
+}
+
+TEST_F(CudaRuntime, NamesWhatIsMissingAndLeaksNothing) {
+  expectRefusal("no CUDA device 3", {.device = 3});
+  {
+    const ScopedVariable driver("KILN_CUDA_SIM_VERSION", "12040");
+    expectRefusal("serves CUDA 12.4");
+  }
+  for (const int bytes : {100, 16384, 16384 + 256, 16384 + 1024, 16384 + 2048}) {
+    const ScopedVariable memory("KILN_CUDA_SIM_MEMORY", std::to_string(bytes));
+    expectRefusal("out of memory");
+  }
+}
+
+TEST_F(CudaRuntime, ContextsShareTheWeights) {
+  const ScopedVariable roomForOneCopy("KILN_CUDA_SIM_MEMORY", "32000");
+  Module first(file.path), second(file.path);
+  EXPECT_EQ(first.run(c.inputs), second.run(c.inputs));
+}
+
+TEST_F(CudaRuntime, ReplaysAGraphForShapesThatItHasSeen) {
+  Module module(file.path);
+  const std::vector<Tensor> other = {Tensor::ofDoubles(DType::F32, {1, 64}, std::vector(64, 0.5))};
+  const std::vector<Tensor> first = module.run(c.inputs), second = module.run(other);
+  const int64_t before = counter("kilnSimGraphLaunches");
+  for (int round = 0; round < 2; ++round) {
+    EXPECT_EQ(module.run(c.inputs), first);
+    EXPECT_EQ(module.run(other), second);
+  }
+  EXPECT_EQ(counter("kilnSimGraphLaunches"), before + 4);
+  for (const KilnTiming& timing : Inference(module, c.inputs).profile()) EXPECT_GT(timing.duration_ns, 0);
+}
+
+TEST_F(CudaRuntime, TakesDeviceTensorsOnTheCallersStream) {
+  const Tensor expected = Module(file.path).run(c.inputs)[0];
+  const size_t bytes = expected.byteSize();
+  CUcontext context = nullptr;
+  CUstream stream = nullptr;
+  CUdeviceptr memory = 0;
+  KILN_DRIVER(cuDevicePrimaryCtxRetain)(&context, 0);
+  KILN_DRIVER(cuCtxPushCurrent)(context);
+  KILN_DRIVER(cuStreamCreate)(&stream, 0);
+  KILN_DRIVER(cuMemAlloc)(&memory, 4096);
+  for (const uint64_t misalignment : {0, 4}) {
+    Module module(file.path, {.stream = stream});
+    int64_t shape[] = {3, 64};
+    const DLTensor x{
+        reinterpret_cast<void*>(memory), {kDLCUDA, 0}, 2, {kDLFloat, 32, 1}, shape, nullptr, misalignment};
+    DLTensor y = x;
+    y.byte_offset += 2048;
+    const Tensor actual(DType::F32, {3, 64});
+    KILN_DRIVER(cuMemcpyHtoDAsync)(memory + x.byte_offset, c.inputs[0].bytes(), bytes, stream);
+    module.check(module.api().run(module.context(), &x, &y, nullptr));
+    KILN_DRIVER(cuMemcpyDtoHAsync)(actual.bytes(), memory + y.byte_offset, bytes, stream);
+    KILN_DRIVER(cuStreamSynchronize)(stream);
+    EXPECT_EQ(actual, expected);
+  }
+  KILN_DRIVER(cuMemFree)(memory);
+  KILN_DRIVER(cuStreamDestroy)(stream);
+  KILN_DRIVER(cuCtxPopCurrent)(&context);
+  KILN_DRIVER(cuDevicePrimaryCtxRelease)(0);
+}
+
+}  // namespace
+}  // namespace kiln::test

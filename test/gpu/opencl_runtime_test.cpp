@@ -1,0 +1,116 @@
+// A module's OpenCL device, against the machine's first platform, Oclgrind and cl.h.
+#define CL_TARGET_OPENCL_VERSION 120
+#include <CL/cl.h>
+#include <gmock/gmock.h>
+
+#include <filesystem>
+
+#include "lib/module/module.h"
+#include "lib/runtime/opencl_driver.h"
+#include "lib/support/error.h"
+#include "test/gpu/gpu_test.h"
+
+namespace kiln::test {
+namespace {
+
+using namespace ops;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+TEST(OpenClDriver, IsDeclaredAsInItsHeader) {
+  using namespace runtime::opencl;
+#define KILN_COMPARE(Result, name, ...) \
+  static_assert(calledAlike(static_cast<Result (*)(__VA_ARGS__)>(nullptr), decltype(&name){}));
+  KILN_OPENCL_FUNCTIONS(KILN_COMPARE)
+#define KILN_COMPARE_CONSTANT(name, theirs, value) EXPECT_EQ(name, theirs);
+  KILN_OPENCL_CONSTANTS(KILN_COMPARE_CONSTANT)
+}
+
+struct OpenClRuntime : testing::Test {
+  static Case& build(Case& c) {
+    c.output(c.input({3, 64}) * c.weight({64}));
+    return c;
+  }
+
+  Case c;
+  CompiledCase file{build(c), {"opencl"}};
+  std::vector<Tensor> expected = c.run();
+};
+
+TEST_F(OpenClRuntime, NamesWhatIsMissing) {
+  EXPECT_THAT([&] { Module(file.path, {.platform = 40}); },
+              ThrowsMessage<UserError>(HasSubstr("no OpenCL platform 40")));
+  EXPECT_THAT([&] { Module(file.path, {.device = 40}); },
+              ThrowsMessage<UserError>(HasSubstr("has no device 40")));
+}
+
+TEST_F(OpenClRuntime, AFailedBuildCarriesItsLog) {
+  std::string bytes = readFile(file.path);
+  bytes.replace(bytes.find("= BLOCK;"), 8, "= BLECK;");
+  writeFile(file.path, bytes);
+  EXPECT_THAT([&] { Module module(file.path); }, ThrowsMessage<UserError>(HasSubstr("BLECK")));
+}
+
+TEST_F(OpenClRuntime, CachesItsProgramAndSurvivesADamagedEntry) {
+  const TemporaryFolder cache;
+  const auto run = [&] { return Module(file.path, {.cache_folder = cache.path().c_str()}).run(c.inputs); };
+  EXPECT_EQ(run(), expected);
+  const std::filesystem::path entry = *std::filesystem::directory_iterator(cache.path());
+  const auto written = std::filesystem::last_write_time(entry);
+  EXPECT_EQ(run(), expected);
+  EXPECT_TRUE(std::filesystem::last_write_time(entry) == written);
+
+  std::string bytes = readFile(entry);
+  bytes[bytes.size() / 2] ^= 1;
+  writeFile(entry, bytes);
+  EXPECT_EQ(run(), expected);
+  EXPECT_TRUE(readFile(entry) != bytes);
+}
+
+TEST_F(OpenClRuntime, TakesTheCallersQueueAndBuffers) {
+  cl_platform_id platform = nullptr;
+  cl_device_id device = nullptr;
+  ASSERT_EQ(clGetPlatformIDs(1, &platform, nullptr), CL_SUCCESS);
+  ASSERT_EQ(clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 1, &device, nullptr), CL_SUCCESS);
+  cl_context context = clCreateContext(nullptr, 1, &device, nullptr, nullptr, nullptr);
+  cl_command_queue queue = clCreateCommandQueue(context, device, 0, nullptr);
+  const Tensor actual(DType::F32, {3, 64});
+  const size_t bytes = actual.byteSize();
+  cl_mem buffer = clCreateBuffer(context, CL_MEM_READ_WRITE, 4096, nullptr, nullptr);
+  int64_t shape[] = {3, 64};
+  const DLTensor x{buffer, {kDLOpenCL, 0}, 2, {kDLFloat, 32, 1}, shape, nullptr, 4};
+  DLTensor y = x;
+  y.byte_offset = 2048;
+
+  Module module(file.path, {.stream = queue});
+  clEnqueueWriteBuffer(queue, buffer, CL_FALSE, x.byte_offset, bytes, c.inputs[0].bytes(), 0, nullptr,
+                       nullptr);
+  module.check(module.api().run(module.context(), &x, &y, nullptr));
+  clEnqueueReadBuffer(queue, buffer, CL_TRUE, y.byte_offset, bytes, actual.bytes(), 0, nullptr, nullptr);
+  EXPECT_EQ(actual, expected[0]);
+  clReleaseMemObject(buffer);
+  clReleaseCommandQueue(queue);
+  clReleaseContext(context);
+}
+
+TEST(Oclgrind, FindsNoRaceOrStrayAccessInAnySchedule) {
+  if (std::system("command -v oclgrind >/dev/null") != 0) GTEST_SKIP() << "oclgrind is not installed";
+  Case c;
+  const Val volume = convolve(c.input({1, 4, 3, 5, 5}), c.weight({5, 4, 3, 3, 3}));
+  const Val image = convolve(reshape(volume, {1, 15, 5, 5}), c.weight({12, 15, 3, 3}), {.strides = {2, 2}});
+  const Val strips = convolve(image, c.weight({12, 1, 3, 3}), {.groups = 12});
+  c.output(softmax(matmul(reshape(strips, {3, 36}), c.weight({36, 70})), {1}));
+  c.output(normalize(transpose(c.input({9, 40}), {1, 0}), {1}, 1e-5));
+  c.output(transpose(c.input({9, 40}), {1, 0}));
+  const CompiledCase file(
+      c, {.target = "opencl", .selection = {.forced = {"f4x4x4", "depthwise", "direct:split_k=2"}}});
+  const std::string log = file.folder.file("log");
+  const std::string command =
+      fmt::format("OCLGRIND_LOG={0} oclgrind --data-races --check-api '{1}' bench {2} --seconds 0 >/dev/null",
+                  log, KILN_PROGRAM, file.path);
+  EXPECT_EQ(std::system(command.c_str()), 0);
+  EXPECT_EQ(readFile(log), "");
+}
+
+}  // namespace
+}  // namespace kiln::test
