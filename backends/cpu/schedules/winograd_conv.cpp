@@ -15,6 +15,8 @@ namespace {
 constexpr double kMostError = 5e-6;
 constexpr double kFloatRoundoff = 0x1p-24;
 constexpr double kFloat = sizeof(float);
+// The unrolled transforms are long, and start cold. This keeps a tiny conv, which has nothing to gain, exact.
+constexpr double kStartingCycles = 3000;
 
 std::string tileKnob(size_t axis) { return fmt::format("tile{}", axis); }
 
@@ -126,7 +128,8 @@ class WinogradConv : public Implementation {
     const double stalling =
         (inputBytes * (staged ? 2 : spilled(inputBytes)) + sumBytes * panels * spilled(2 * sumBytes)) /
         kL3BytesPerCycle;
-    return idle * (overlapped(multiplying, streaming) + transforming + stalling) / kCyclesPerSecond;
+    return (kStartingCycles + idle * (overlapped(multiplying, streaming) + transforming + stalling)) /
+           kCyclesPerSecond;
   }
 
   std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override {
