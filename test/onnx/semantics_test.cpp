@@ -111,6 +111,13 @@ TEST(Recurrent, AShortSequenceStopsAtItsOwnEndInBothDirections) {
       {floats({3, 2, 2, 1}, {1, 10, 6, 30, 3, 30, 5, 20, 6, 0, 3, 0}), floats({2, 2, 1}, {6, 30, 6, 30})}));
 }
 
+TEST(Recurrent, AnEmptySequenceEndsInTheZeroState) {
+  TextModel model(R"((float[1,2,1] x, int32[2] n) => (float h) <float[1,1,1] w = {1}> {
+    y, h = RNN <activations=["Relu"]> (x, w, w, , n, x) })");
+  EXPECT_TRUE(model.gives({floats({1, 2, 1}, {3, 4}), Tensor::ofInts(DType::I32, {2}, {0, 1})},
+                          {floats({1, 2, 1}, {0, 8})}));
+}
+
 TEST(Dft, ALongTransformSplitsAndMatchesTheSum) {
   constexpr int64_t kLength = 1200;
   TextModel model("(float[1,1200,2] x) => (float y) { y = DFT(x) }");

@@ -177,6 +177,13 @@ TEST(Pooling, ZerosFromAPadTakePartInTheMaximum) {
                           {floats({1, 1, 3}, {0, -2, 0}), floats({1, 1, 3}, {-3, -2, -2})}));
 }
 
+TEST(Pooling, UnpoolingRestoresAnOddSize) {
+  TextModel model(R"((float[1,2,3] x) => (float y) {
+    p, at = MaxPool <kernel_shape=[2], strides=[2]> (x)  s = Shape(x)
+    y = MaxUnpool <kernel_shape=[2], strides=[2]> (p, at, s) })");
+  EXPECT_TRUE(model.gives({ramp({1, 2, 3})}, {floats({1, 2, 3}, {0, 1, 0, 0, 4, 0})}));
+}
+
 TEST(Pooling, RegionsTakeTheirMaximumAndAnEmptyOneGivesZero) {
   TextModel model(
       "(float[1,1,4,4] x, float[2,5] r) => (float y) { y = MaxRoiPool <pooled_shape=[2,1]> (x, r) }");

@@ -15,10 +15,11 @@ PaddedWindow poolWindow(Call& call) {
 }
 
 Val poolSpace(Val x, const Window& window, Reducer reducer) {
-  return pool(x,
-              {joined({1, 1}, window.kernel), joined({1, 1}, window.strides), joined({1, 1}, window.dilations),
-               joined({0, 0}, window.pads), joined(dimsOf(x, 0, 2), window.size)},
-              reducer);
+  return pool(
+      x,
+      {joined({1, 1}, window.kernel), joined({1, 1}, window.strides), joined({1, 1}, window.dilations),
+       joined({0, 0}, window.pads), joined(dimsOf(x, 0, 2), window.size)},
+      reducer);
 }
 
 // How many taps of each window count: those in the input and, under `withPadding`, those in its padding.
@@ -60,8 +61,10 @@ Val positionsOfMaxima(Val x, Val maxima, const Window& window, bool columnMajor)
   const Val wins = inside & (eq(taps, reshape(maxima, joined(maxima.shape(), Shape(rank, 1)))) | isNan(taps));
   const auto rows = [&](Val each) { return mergeAxes(broadcast(each, shape), x.rank(), x.rank() + rank); };
   const Val first = argReduce(rows(cast(wins, DType::I32)), x.rank(), Reducer::Max, false);
-  const Val plane = positions(g, x.dim(0), 0, x.rank()) * number(g, x.dim(1)) + positions(g, x.dim(1), 1, x.rank());
-  return squeeze(takeAlong(rows(offset), first, x.rank()), {x.rank()}) + plane * number(g, product(dimsOf(x, 2)));
+  const Val plane =
+      positions(g, x.dim(0), 0, x.rank()) * number(g, x.dim(1)) + positions(g, x.dim(1), 1, x.rank());
+  return squeeze(takeAlong(rows(offset), first, x.rank()), {x.rank()}) +
+         plane * number(g, product(dimsOf(x, 2)));
 }
 
 Outputs maxPool(Call& call) {
@@ -93,14 +96,19 @@ Outputs maxUnpool(Call& call) {
   const Ints pads = call.intsFrom("pads", 2 * kernel.size(), 0);
   Shape shape = dimsOf(x, 0, 2);
   for (size_t axis = 0; axis < kernel.size(); ++axis) {
-    shape.push_back(max((x.dim(axis + 2) - 1) * strides[axis] + kernel[axis] - pads[axis] - pads[axis + kernel.size()], 0));
+    shape.push_back(max(
+        (x.dim(axis + 2) - 1) * strides[axis] + kernel[axis] - pads[axis] - pads[axis + kernel.size()], 0));
   }
+  const Shape wanted = call.has(2) ? call.countsIn(call.input(2)) : shape;
+  if (wanted.size() != shape.size())
+    fail("output_shape has {} sizes for {} axes", wanted.size(), shape.size());
+  // Indices that a MaxPool computed count in the shape of its input, which output_shape restores. ONNX's test
+  // data has stored ones count in the shape that the attributes give, and pads the result.
+  if (call.input(1)->producer != nullptr && !call.known(call.input(1))) shape = wanted;
   const Val indices = expectShape(call.input(1), x.shape(), "the tensor of indices");
   const Val flat = scatter(filled(call.g, x.dtype(), {product(shape)}, 0), x, {indices}, {kIndexed});
-  if (!call.has(2)) return reshape(flat, shape);
-  Exprs growth = call.countsIn(call.input(2));
-  if (growth.size() != shape.size()) fail("output_shape has {} sizes for {} axes", growth.size(), shape.size());
-  for (size_t axis = 0; axis < shape.size(); ++axis) growth[axis] = growth[axis] - shape[axis];
+  Exprs growth;
+  for (size_t axis = 0; axis < shape.size(); ++axis) growth.push_back(wanted[axis] - shape[axis]);
   return pad(reshape(flat, shape), call.g.scalar(x.dtype(), 0), Exprs(shape.size(), 0), growth);
 }
 
@@ -110,11 +118,14 @@ OnnxOps poolingOps() {
   return {
       {"AveragePool", 1, averagePool},
       {"GlobalAveragePool", 1, [](Call& call) { return mean(call.input(0), spatialAxes(call)); }},
-      {"GlobalLpPool", 2, [](Call& call) { return lpNorm(call, [&](Val x) { return sum(x, spatialAxes(call)); }); }},
+      {"GlobalLpPool", 2,
+       [](Call& call) { return lpNorm(call, [&](Val x) { return sum(x, spatialAxes(call)); }); }},
       {"GlobalMaxPool", 1, [](Call& call) { return reduce(call.input(0), spatialAxes(call), Reducer::Max); }},
       {"LpPool", 2, lpPool},
       {"MaxPool", 1, maxPool},
-      {"MaxUnpool", 9, maxUnpool, "Indices refer to the shape that the attributes give; `output_shape` pads it."},
+      {"MaxUnpool", 9, maxUnpool,
+       "Computed indices count in `output_shape`. Given ones count in the default shape, which is then "
+       "padded."},
   };
 }
 

@@ -22,14 +22,17 @@ struct Cell {
   Val activate(int index, Val x) const { return activations[index](clip ? clamp(x, -*clip, *clip) : x); }
 };
 
-Vals rnnStep(const Cell& cell, const Vals& state) { return {cell.activate(0, cell.input + cell.recur(state[0], 0, 1))}; }
+Vals rnnStep(const Cell& cell, const Vals& state) {
+  return {cell.activate(0, cell.input + cell.recur(state[0], 0, 1))};
+}
 
 Vals gruStep(const Cell& cell, const Vals& state) {
   const Val h = state[0];
   const Val recurrent = cell.recur(h, 0, cell.variant ? 3 : 2);
   const Val update = cell.activate(0, cell.gate(cell.input, 0) + cell.gate(recurrent, 0));
   const Val reset = cell.activate(0, cell.gate(cell.input, 1) + cell.gate(recurrent, 1));
-  const Val memory = cell.variant ? reset * (cell.gate(recurrent, 2) + cell.extra) : cell.recur(reset * h, 2, 1) + cell.extra;
+  const Val memory = cell.variant ? reset * (cell.gate(recurrent, 2) + cell.extra)
+                                  : cell.recur(reset * h, 2, 1) + cell.extra;
   return {(1 - update) * cell.activate(1, cell.gate(cell.input, 2) + memory) + update * h};
 }
 
@@ -65,7 +68,8 @@ class Layer {
         alphas_(call.reals("activation_alpha", Reals())),
         betas_(call.reals("activation_beta", Reals())) {
     if (call.opset < 7) call.ignore("output_sequence");
-    if (call.has(4)) lengths_ = unsqueeze(cast(expectShape(call.input(4), {x_.dim(1)}, "sequence_lens"), DType::I64), 1);
+    if (call.has(4))
+      lengths_ = unsqueeze(cast(expectShape(call.input(4), {x_.dim(1)}, "sequence_lens"), DType::I64), 1);
   }
 
   // Y, and then the last states.
@@ -93,8 +97,11 @@ class Layer {
     const Shape shape = {directions_, x_.dim(1), hidden_};
     Vals state;
     for (int index = 5; index < 5 + kind_.states; ++index) {
-      const Val all = call_.has(index) ? swapIfBatchFirst(promoted(call_.input(index, 3))) : filled(call_.g, x_.dtype(), shape, 0);
-      state.push_back(pick(expectShape(all, shape, "the initial state"), 0, direction));
+      const Val all = call_.has(index) ? swapIfBatchFirst(promoted(call_.input(index, 3)))
+                                       : filled(call_.g, x_.dtype(), shape, 0);
+      const Val given = pick(expectShape(all, shape, "the initial state"), 0, direction);
+      // An empty sequence ends in the zero state, as in ONNX Runtime. The specification does not say.
+      state.push_back(lengths_.defined() ? select(lengths_ > 0, given, 0) : given);
     }
     return state;
   }
@@ -107,7 +114,8 @@ class Layer {
               .hidden = hidden_,
               .clip = call_.has("clip") ? std::optional(call_.real("clip")) : std::nullopt,
               .variant = !kind_.variant.empty() && call_.flag(kind_.variant)};
-    const Val biases = call_.has(3) ? parameter(3, direction, {2 * width}, "B") : filled(call_.g, x_.dtype(), {2 * width}, 0);
+    const Val biases = call_.has(3) ? parameter(3, direction, {2 * width}, "B")
+                                    : filled(call_.g, x_.dtype(), {2 * width}, 0);
     Val recurrentBias = sliceAxis(biases, 0, width, width);
     if (kind_.step == gruStep) {
       cell.extra = cell.gate(recurrentBias, 2);
@@ -118,8 +126,10 @@ class Layer {
     cell.input = cell.input + (sliceAxis(biases, 0, 0, width) + recurrentBias);
     const size_t count = kind_.activations.size();
     const Names names = call_.texts("activations", joined(kind_.activations, kind_.activations));
-    if (names.size() < count * directions_) fail("there are {} activations, but {} are needed", names.size(), count * directions_);
-    for (size_t i = 0; i < count; ++i) cell.activations.push_back(namedActivation(names[direction * count + i], alphas_, betas_));
+    if (names.size() < count * directions_)
+      fail("there are {} activations, but {} are needed", names.size(), count * directions_);
+    for (size_t i = 0; i < count; ++i)
+      cell.activations.push_back(namedActivation(names[direction * count + i], alphas_, betas_));
     return cell;
   }
 
@@ -128,19 +138,21 @@ class Layer {
     const Cell outer = cellFor(direction);
     const bool backwards = direction == 1 || direction_ == "reverse";
     const Expr steps = x_.dim(0);
-    Vals results = repeat(call_.scope.region(), steps, initialState(direction), [&](Region& body, Expr step, const Vals& state) {
-      const Expr time = backwards ? steps - 1 - step : step;
-      Cell cell = outer;
-      cell.input = pick(body.bring(outer.input), 0, time);
-      cell.recurrence = body.bring(outer.recurrence);
-      cell.extra = body.bring(outer.extra);
-      Vals next = kind_.step(cell, state);
-      if (!lengths_.defined()) return joined(next, {next[0]});
-      const Val running = number(body.g, time) < body.bring(lengths_);
-      const Val output = select(running, next[0], 0);
-      for (size_t i = 0; i < next.size(); ++i) next[i] = select(running, next[i], state[i]);
-      return joined(next, {output});
-    });
+    Vals results = repeat(call_.scope.region(), steps, initialState(direction),
+                          [&](Region& body, Expr step, const Vals& state) {
+                            const Expr time = backwards ? steps - 1 - step : step;
+                            Cell cell = outer;
+                            cell.input = pick(body.bring(outer.input), 0, time);
+                            cell.recurrence = body.bring(outer.recurrence);
+                            cell.extra = body.bring(outer.extra);
+                            Vals next = kind_.step(cell, state);
+                            if (!lengths_.defined()) return joined(next, {next[0]});
+                            const Val running = number(body.g, time) < body.bring(lengths_);
+                            const Val output = select(running, next[0], 0);
+                            for (size_t i = 0; i < next.size(); ++i)
+                              next[i] = select(running, next[i], state[i]);
+                            return joined(next, {output});
+                          });
     if (backwards) results.back() = reversed(results.back(), 0);
     return results;
   }
