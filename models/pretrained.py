@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Checks Kiln on published models with their trained weights.
 
-Each model comes from the Hugging Face Hub by name and is compiled once; that one module then runs every input.
+Each model comes from the Hugging Face Hub by name and is compiled once; one module runs every input.
 `tools/bootstrap python` makes the environment this needs.
 """
 

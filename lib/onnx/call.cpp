@@ -33,8 +33,11 @@ Val Call::input(int index) {
 Val Call::inputOfRank(int index, int least, int most) {
   const Val x = input(index);
   if (x.rank() < least || x.rank() > most) {
-    const std::string upTo = most == least ? "" : most == INT32_MAX ? " or more" : fmt::format(" to {}", most);
-    fail("input '{}' has shape {}, but must have rank {}{}", node_.inputs[index], toString(x.shape()), least, upTo);
+    const std::string upTo = most == least       ? ""
+                             : most == INT32_MAX ? " or more"
+                                                 : fmt::format(" to {}", most);
+    fail("input '{}' has shape {}, but must have rank {}{}", node_.inputs[index], toString(x.shape()), least,
+         upTo);
   }
   return x;
 }
@@ -72,7 +75,8 @@ Val Call::folded(Val x) const {
 void Call::needConstant(Val x, std::string_view what) const {
   const Names inputs = scope.region().inputsBehind(x);
   if (inputs.empty()) {
-    fail("{} must be known at compile time; pin the sizes that it depends on with --dim or --input-shape", what);
+    fail("{} must be known at compile time; pin the sizes that it depends on with --dim or --input-shape",
+         what);
   }
   fail("{} must be known at compile time; add {}", what,
        join(inputs, " ", [](const std::string& name) { return "--const " + name + "=FILE"; }));
@@ -90,7 +94,8 @@ Exprs Call::sizesIn(Val x, bool counts) const {
   const std::string what = x->name.empty() ? "a list of sizes" : "'" + x->name + "'";
   if (isFloat(x.dtype())) fail("{} must hold integers, not {}", what, nameOf(x.dtype()));
   if (!isStatic(x.shape())) needConstant(x, "the length of " + what);
-  if (x->type.size().value() > kMaxListLength) fail("{} is longer than Kiln's limit of {}", what, kMaxListLength);
+  if (x->type.size().value() > kMaxListLength)
+    fail("{} is longer than Kiln's limit of {}", what, kMaxListLength);
   return scope.region().sizesIn(x, counts);
 }
 
@@ -126,7 +131,9 @@ T Call::get(std::string_view name, std::optional<T> fallback, std::string_view k
 int64_t Call::integer(std::string_view name, std::optional<int64_t> fallback) {
   return get(name, fallback, "an integer");
 }
-double Call::real(std::string_view name, std::optional<double> fallback) { return get(name, fallback, "a float"); }
+double Call::real(std::string_view name, std::optional<double> fallback) {
+  return get(name, fallback, "a float");
+}
 std::string Call::text(std::string_view name, std::optional<std::string> fallback) {
   return get(name, std::move(fallback), "a string");
 }
@@ -161,9 +168,11 @@ std::string Call::choice(std::string_view name, const Names& choices) {
 Ints Call::intsFrom(std::string_view name, size_t count, int64_t least) {
   Ints values = ints(name, Ints());
   if (values.empty()) values.assign(count, least);
-  if (values.size() != count) fail("attribute '{}' has {} values, but must have {}", name, values.size(), count);
+  if (values.size() != count)
+    fail("attribute '{}' has {} values, but must have {}", name, values.size(), count);
   for (const int64_t value : values) {
-    if (value < least || value > kMaxSize) fail("attribute '{}' holds {}, which is out of range", name, value);
+    if (value < least || value > kMaxSize)
+      fail("attribute '{}' holds {}, which is out of range", name, value);
   }
   return values;
 }
@@ -184,7 +193,8 @@ std::optional<Ints> Call::movedInts(std::string_view name, int index, int64_t si
 
 void Call::checkEverythingWasRead() const {
   for (const auto& [name, attribute] : attributes_) {
-    if (!attributesRead_.contains(name)) fail("attribute '{}' is not supported here at opset {}", name, opset);
+    if (!attributesRead_.contains(name))
+      fail("attribute '{}' is not supported here at opset {}", name, opset);
   }
   for (int i = 0; i < inputCount(); ++i) {
     if (!inputsRead_[i] && inputs_[i].present()) {

@@ -36,7 +36,8 @@ std::string ExternalData::pathFor(const std::string& modelPath) const {
 }
 
 std::string ExternalData::checkedPathFor(const std::string& modelPath, int64_t bytes) const {
-  if (location.empty() || location.find('\0') != std::string::npos) fail("its external data has no valid location");
+  if (location.empty() || location.find('\0') != std::string::npos)
+    fail("its external data has no valid location");
   std::error_code error;
   const fs::path file = fs::weakly_canonical(fs::absolute(pathFor(modelPath)), error);
   if (error) fail("cannot open external data '{}': {}", location, error.message());
@@ -44,14 +45,16 @@ std::string ExternalData::checkedPathFor(const std::string& modelPath, int64_t b
       !liesUnder(file, fs::canonical(modelPath, error).parent_path())) {
     fail("external data '{}' lies outside the model's folder; copy it beside the model", location);
   }
-  if (!fs::exists(file, error)) fail("external data file '{}' is missing; put it beside the model", file.string());
+  if (!fs::exists(file, error))
+    fail("external data file '{}' is missing; put it beside the model", file.string());
   if (!fs::is_regular_file(file, error)) fail("external data '{}' is not a regular file", location);
   if (isLfsPointer(file)) fail("external data file '{}' is {}", location, kLfsAdvice);
-  if (length && *length != bytes) fail("its external data has length {}, but its shape needs {} bytes", *length, bytes);
+  if (length && *length != bytes)
+    fail("its external data has length {}, but its shape needs {} bytes", *length, bytes);
   const auto size = static_cast<int64_t>(fs::file_size(file, error));
   if (offset > size || bytes > size - offset) {
-    fail("external data file '{}' is cut short: it has {} bytes, but the tensor takes {} from offset {}", location,
-         size, bytes, offset);
+    fail("external data file '{}' is cut short: it has {} bytes, but the tensor takes {} from offset {}",
+         location, size, bytes, offset);
   }
   return file;
 }

@@ -58,7 +58,8 @@ bool Facts::isConstant(const Value* value) {
   return constants_.contains(value);
 }
 
-std::vector<const Node*> Facts::nodesBehind(const Value* value, const std::function<bool(const Value*)>& have) {
+std::vector<const Node*> Facts::nodesBehind(const Value* value,
+                                            const std::function<bool(const Value*)>& have) {
   std::vector<const Node*> order;
   std::unordered_set<const Node*> seen;
   std::vector<std::pair<const Node*, size_t>> path;
@@ -79,7 +80,9 @@ std::vector<const Node*> Facts::nodesBehind(const Value* value, const std::funct
 
 Tensor Facts::valueOf(const Value* value) {
   std::unordered_map<const Value*, Tensor> large;
-  const auto find = [&](const Value* wanted) { return (evaluated_.contains(wanted) ? evaluated_ : large).at(wanted); };
+  const auto find = [&](const Value* wanted) {
+    return (evaluated_.contains(wanted) ? evaluated_ : large).at(wanted);
+  };
   for (const Node* node : nodesBehind(value, [&](const Value* next) { return evaluated_.contains(next); })) {
     std::vector<Tensor> inputs;
     std::ranges::transform(node->inputs, std::back_inserter(inputs), find);
@@ -126,7 +129,8 @@ void Facts::learn(const Node& node) {
   if (!isSmall(output) || !std::ranges::all_of(node.inputs, isSmall)) return;
   // A list of sizes may be only partly known. Floats are followed only from where a size became one.
   const auto symbolic = [&](const Value* input) { return symbolic_.contains(input); };
-  if (std::ranges::none_of(node.inputs, symbolic) && !(node.is("concat") && isInteger(output->dtype()))) return;
+  if (std::ranges::none_of(node.inputs, symbolic) && !(node.is("concat") && isInteger(output->dtype())))
+    return;
   Elements elements = movedInputsOf(node) > 0 ? rearranged(node) : computed(node);
   if (std::ranges::any_of(elements, isKnown)) symbolic_[output] = std::move(elements);
 }

@@ -28,7 +28,8 @@ class Facts {
   /// Evaluates a constant.
   Tensor valueOf(const Value* value);
   /// The nodes that compute a constant, in order.
-  static std::vector<const Node*> nodesBehind(const Value* value, const std::function<bool(const Value*)>& have);
+  static std::vector<const Node*> nodesBehind(const Value* value,
+                                              const std::function<bool(const Value*)>& have);
 
   /// The elements of an integer or Bool tensor of static shape, undefined where they are not known.
   Exprs sizesIn(const Value* value);

@@ -1,6 +1,6 @@
 // The importer reads the file into plain data (source.h), declares the inputs (model_inputs.h), and walks the
-// nodes (scope.h), handing each to its row of the table (op_table.h). It infers every type itself, so stale or
-// missing value_info does not matter.
+// nodes (scope.h), handing each to its row of the table (op_table.h). It infers every type itself, so stale
+// or missing value_info does not matter.
 #include "lib/onnx/importer.h"
 
 #include "lib/graph/rewrite.h"
@@ -14,9 +14,10 @@ namespace frontend {
 namespace {
 
 void requireSupported(const SourceModel& source) {
-  if (const auto opset = source.opsets.find(""); opset != source.opsets.end() && opset->second > kNewestOpset) {
-    fail("the model uses opset {}, but the newest that Kiln knows is {}; export it for that one", opset->second,
-         kNewestOpset);
+  if (const auto opset = source.opsets.find("");
+      opset != source.opsets.end() && opset->second > kNewestOpset) {
+    fail("the model uses opset {}, but the newest that Kiln knows is {}; export it for that one",
+         opset->second, kNewestOpset);
   }
   std::string list;
   for (const auto& [op, nodes] : unsupportedNodes(source)) {
@@ -29,7 +30,8 @@ Model importSource(const SourceModel& source, const ImportOptions& options) {
   requireSupported(source);
   if (source.graph.outputs.empty()) fail("the model has no outputs");
   Region region;
-  const Items results = Scope(source, region).run(source.graph, declareInputs(source.graph, options, region.g));
+  const Items results =
+      Scope(source, region).run(source.graph, declareInputs(source.graph, options, region.g));
   Model model;
   for (size_t i = 0; i < results.size(); ++i) {
     const std::string& name = model.outputNames.emplace_back(source.graph.outputs[i].name);

@@ -47,11 +47,13 @@ class InputDeclarer {
   Item declare(const SourceValue& input, GraphBuilder& g) {
     const auto constant = options_.constants.find(input.name);
     if (constant == options_.constants.end() && graph_.initializers.contains(input.name)) return {};
-    if (input.kind != "tensor") fail("input '{}' has type {}, but a module takes only tensors", input.name, input.kind);
+    if (input.kind != "tensor")
+      fail("input '{}' has type {}, but a module takes only tensors", input.name, input.kind);
     const DType dtype = withContext("input '" + input.name + "'", [&] { return dtypeOf(input.elementType); });
     if (constant == options_.constants.end()) return g.param({dtype, shapeOf(input)}, input.name);
     if (constant->second.dtype() != dtype) {
-      fail("input '{}' is {}, but --const gives {}", input.name, nameOf(dtype), nameOf(constant->second.dtype()));
+      fail("input '{}' is {}, but --const gives {}", input.name, nameOf(dtype),
+           nameOf(constant->second.dtype()));
     }
     const Val value = g.constant(constant->second);
     value->name = input.name;
@@ -79,7 +81,8 @@ class InputDeclarer {
   void pin(const SourceValue& input, const Ints& shape) {
     if (!input.shape) return;
     const auto refuse = [&](const std::string& why) {
-      fail("input '{}' is {}, so its shape cannot be [{}]{}", input.name, describeType(input), join(shape, ", "), why);
+      fail("input '{}' is {}, so its shape cannot be [{}]{}", input.name, describeType(input),
+           join(shape, ", "), why);
     };
     if (input.shape->size() != shape.size()) refuse("");
     for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -96,7 +99,8 @@ class InputDeclarer {
   Expr symbol(const std::string& name, int64_t typical) {
     Expr& symbol = symbols_[name];
     if (symbol.defined()) return symbol;
-    const DimBounds bounds = options_.dims.contains(name) ? options_.dims.at(name) : DimBounds{0, typical, kMaxInputDim};
+    const DimBounds bounds =
+        options_.dims.contains(name) ? options_.dims.at(name) : DimBounds{0, typical, kMaxInputDim};
     return symbol = makeSymbol(name, {bounds.min, bounds.max}, bounds.typical);
   }
 
@@ -110,7 +114,9 @@ class InputDeclarer {
       for (const SourceDim& dim : *input.shape) {
         const size_t axis = shape.size();
         const auto* size = std::get_if<int64_t>(&dim);
-        shape.push_back(size != nullptr ? *size : symbol(symbolName(input, axis), typicalSize(axis, input.shape->size())));
+        shape.push_back(size != nullptr
+                            ? *size
+                            : symbol(symbolName(input, axis), typicalSize(axis, input.shape->size())));
       }
     }
     if (std::ssize(shape) > kMaxRank) {

@@ -49,12 +49,15 @@ std::map<std::string, Names> unsupportedNodes(const SourceModel& model) {
   std::map<std::string, Names> nodes;
   forEachNode(model, [&](const SourceNode& node, const Opsets& opsets) {
     if (model.functionFor(node) != nullptr) return;
-    const auto refuse = [&](const std::string& reason) { nodes[node.fullOp() + reason].push_back(node.name); };
+    const auto refuse = [&](const std::string& reason) {
+      nodes[node.fullOp() + reason].push_back(node.name);
+    };
     const OnnxOp* op = findOnnxOp(node.fullOp());
     const auto opset = opsets.find(node.domain);
     if (op == nullptr) return refuse("");
     if (opset == opsets.end()) return refuse(" (the model imports no opset for its domain)");
-    if (opset->second < op->since) refuse(fmt::format(" (it needs opset {}, not {})", op->since, opset->second));
+    if (opset->second < op->since)
+      refuse(fmt::format(" (it needs opset {}, not {})", op->since, opset->second));
   });
   return nodes;
 }

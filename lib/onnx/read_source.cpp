@@ -1,5 +1,5 @@
-// From Protobuf messages to a SourceModel. The installed ONNX classes may be older than the file, so the fields
-// that came after ONNX 1.12 are looked up by number.
+// From Protobuf messages to a SourceModel. The installed ONNX classes may be older than the file, so the
+// fields that came after ONNX 1.12 are looked up by number.
 #include <google/protobuf/io/coded_stream.h>
 
 #include "lib/onnx/limits.h"

@@ -34,7 +34,8 @@ Val Region::bring(Val x) {
 }
 
 Val Region::remake(Val constant) {
-  for (const Node* node : Facts::nodesBehind(constant.value(), [&](const Value* v) { return brought_.contains(v); })) {
+  for (const Node* node :
+       Facts::nodesBehind(constant.value(), [&](const Value* v) { return brought_.contains(v); })) {
     Vals inputs;
     for (const Value* input : node->inputs) inputs.push_back(g.wrap(brought_.at(input)));
     const Node& copy = g.addNode(node->op->name, inputs, node->attrs);

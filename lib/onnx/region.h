@@ -20,8 +20,8 @@ class Region {
 
   /// `x`, or a value that needs no arithmetic if all its elements are known sizes.
   Val simplified(Val x);
-  /// The elements of an integer tensor of static shape. Those known only at run time become symbols, which are
-  /// clamped to ±kMaxSize or, if `counts`, must lie in 0..kMaxSize.
+  /// The elements of an integer tensor of static shape. Those known only at run time become symbols, which
+  /// are clamped to ±kMaxSize or, if `counts`, must lie in 0..kMaxSize.
   Exprs sizesIn(Val x, bool counts);
   /// The names of the model's inputs that `x` depends on.
   std::vector<std::string> inputsBehind(Val x) const;

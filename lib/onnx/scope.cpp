@@ -81,7 +81,8 @@ Item Scope::bring(Item item) const {
 }
 
 void Scope::importNode(const SourceNode& node) {
-  if (++*nodesImported_ > kMaxNodes) fail("the model expands to more than Kiln's limit of {} nodes", kMaxNodes);
+  if (++*nodesImported_ > kMaxNodes)
+    fail("the model expands to more than Kiln's limit of {} nodes", kMaxNodes);
   Items inputs;
   for (const std::string& name : node.inputs) inputs.push_back(name.empty() ? Item() : bring(find(name)));
   Items outputs;
@@ -94,7 +95,8 @@ void Scope::importNode(const SourceNode& node) {
   }
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     if (node.outputs[i].empty()) continue;
-    if (i >= outputs.size()) fail("it lists {} outputs, but has only {}", node.outputs.size(), outputs.size());
+    if (i >= outputs.size())
+      fail("it lists {} outputs, but has only {}", node.outputs.size(), outputs.size());
     define(node.outputs[i], outputs[i]);
   }
 }
@@ -118,7 +120,8 @@ Items Scope::callFunction(const SourceNode& node, const SourceFunction& function
 
 void Scope::define(const std::string& name, Item item) {
   if (Val& tensor = item.tensor; tensor.defined()) {
-    if (tensor.rank() > kMaxRank) fail("'{}' has rank {}, and Kiln's limit is {}", name, tensor.rank(), kMaxRank);
+    if (tensor.rank() > kMaxRank)
+      fail("'{}' has rank {}, and Kiln's limit is {}", name, tensor.rank(), kMaxRank);
     tensor = region_.simplified(tensor);
     if (tensor->name.empty()) tensor->name = prefix_ + name;
   }

@@ -25,7 +25,8 @@ bool isExact(const Element& x) { return std::has_single_bit(static_cast<uint64_t
 
 Element fraction(Expr numerator, int64_t denominator) {
   const int64_t common = std::gcd(knownDivisor(numerator), denominator);
-  return denominator / common > kMaxDenominator ? Element{} : Element{numerator / common, denominator / common};
+  return denominator / common > kMaxDenominator ? Element{}
+                                                : Element{numerator / common, denominator / common};
 }
 
 Element converted(const Element& x, DType to) {
@@ -92,14 +93,15 @@ Element applyToElements(const Node& node, const Elements& operands) {
   if (operands.empty() || !std::ranges::all_of(operands, isUsable)) return {};
   if (!node.is("reduce") && operands.size() == 1) return unary(node, operands[0]);
   const std::string_view op = node.is("reduce") ? nameOf(reducerOf(node)) : node.op->name;
-  return std::accumulate(operands.begin() + 1, operands.end(), operands[0], [&](const Element& x, const Element& y) {
-    return binary(op, node.inputs[0]->dtype(), x, y);
-  });
+  return std::accumulate(
+      operands.begin() + 1, operands.end(), operands[0],
+      [&](const Element& x, const Element& y) { return binary(op, node.inputs[0]->dtype(), x, y); });
 }
 
 Element elementAt(const Tensor& tensor, int64_t index) {
   if (!isFloat(tensor.dtype())) {
-    const bool followed = tensor.dtype() == DType::Bool || tensor.dtype() == DType::I32 || tensor.dtype() == DType::I64;
+    const bool followed =
+        tensor.dtype() == DType::Bool || tensor.dtype() == DType::I32 || tensor.dtype() == DType::I64;
     return followed ? Element{tensor.getInt(index)} : Element{};
   }
   const double scaled = tensor.getDouble(index) * kMaxDenominator;

@@ -11,9 +11,9 @@ namespace {
 
 // By TensorProto.DataType. The enum in the installed headers may be older than the file.
 constexpr std::array<std::string_view, 27> kElementTypes = {
-    "undefined", "f32",        "u8",     "i8",         "u16", "i16", "i32",       "i64",        "string",
-    "bool",      "f16",        "f64",    "u32",        "u64", "complex64", "complex128", "bf16",
-    "f8e4m3fn",  "f8e4m3fnuz", "f8e5m2", "f8e5m2fnuz", "u4",  "i4",  "f4e2m1",    "f8e8m0",     "u2", "i2"};
+    "undefined",  "f32",    "u8",         "i8",  "u16", "i16",       "i32",        "i64",  "string",
+    "bool",       "f16",    "f64",        "u32", "u64", "complex64", "complex128", "bf16", "f8e4m3fn",
+    "f8e4m3fnuz", "f8e5m2", "f8e5m2fnuz", "u4",  "i4",  "f4e2m1",    "f8e8m0",     "u2",   "i2"};
 
 constexpr size_t kGiven = SIZE_MAX;
 
@@ -64,7 +64,8 @@ std::vector<std::vector<size_t>> findProducers(SourceGraph& graph) {
 std::vector<const SourceGraph*> SourceNode::subgraphs() const {
   std::vector<const SourceGraph*> graphs;
   for (const auto& [key, attribute] : attributes) {
-    if (const auto* graph = std::get_if<std::shared_ptr<SourceGraph>>(&attribute)) graphs.push_back(graph->get());
+    if (const auto* graph = std::get_if<std::shared_ptr<SourceGraph>>(&attribute))
+      graphs.push_back(graph->get());
   }
   return graphs;
 }
@@ -95,15 +96,16 @@ void sortNodes(SourceGraph& graph) {
       producers[node].pop_back();
       if (states[next] == State::Unseen) path.push_back(next);
       if (states[next] == State::Open) {
-        fail("the graph has a cycle: node '{}' reads from node '{}', which depends on it", graph.nodes[node].name,
-             graph.nodes[next].name);
+        fail("the graph has a cycle: node '{}' reads from node '{}', which depends on it",
+             graph.nodes[node].name, graph.nodes[next].name);
       }
     }
   }
   graph.nodes = std::move(sorted);
 }
 
-void forEachNode(const SourceModel& model, const std::function<void(const SourceNode&, const Opsets&)>& visit) {
+void forEachNode(const SourceModel& model,
+                 const std::function<void(const SourceNode&, const Opsets&)>& visit) {
   std::vector<std::pair<const SourceGraph*, const Opsets*>> pending = {{&model.graph, &model.opsets}};
   std::unordered_set<const SourceFunction*> called;
   while (!pending.empty()) {
@@ -127,7 +129,8 @@ std::string elementTypeName(int64_t elementType) {
 
 DType dtypeOf(int64_t elementType) {
   const std::optional<DType> dtype = parseDType(elementTypeName(elementType));
-  if (!dtype) fail("element type {} is not supported; Kiln takes real numbers and bool", elementTypeName(elementType));
+  if (!dtype)
+    fail("element type {} is not supported; Kiln takes real numbers and bool", elementTypeName(elementType));
   return *dtype;
 }
 

@@ -54,7 +54,7 @@ struct SourceValue {
 struct SourceGraph {
   std::vector<SourceValue> inputs, outputs;
   std::map<std::string, LazyTensor> initializers;
-  std::vector<SourceNode> nodes;  ///< In an order in which they can run.
+  std::vector<SourceNode> nodes;    ///< In an order in which they can run.
   std::set<std::string> freeNames;  ///< What it reads from the graphs around it.
 };
 
@@ -85,7 +85,8 @@ SourceModel readSource(const std::string& path);
 void sortNodes(SourceGraph& graph);
 
 /// Visits each node of the main graph, of its subgraphs and of the functions that it calls, once.
-void forEachNode(const SourceModel& model, const std::function<void(const SourceNode&, const Opsets&)>& visit);
+void forEachNode(const SourceModel& model,
+                 const std::function<void(const SourceNode&, const Opsets&)>& visit);
 
 /// The dtype for a TensorProto.DataType. Refuses strings, complex numbers and what it does not know.
 DType dtypeOf(int64_t elementType);

@@ -45,11 +45,14 @@ ModelSummary summarizeModel(const std::string& path) {
                        .symbols = symbolsOf(source.graph),
                        .unsupported = unsupportedNodes(source),
                        .externalFiles = {source.externalFiles.begin(), source.externalFiles.end()}};
-  for (const auto& [domain, version] : source.opsets) summary.opsets[domain.empty() ? "ai.onnx" : domain] = version;
+  for (const auto& [domain, version] : source.opsets)
+    summary.opsets[domain.empty() ? "ai.onnx" : domain] = version;
   for (const SourceValue& input : source.graph.inputs) {
-    if (!source.graph.initializers.contains(input.name)) summary.inputs.push_back({input.name, describeType(input)});
+    if (!source.graph.initializers.contains(input.name))
+      summary.inputs.push_back({input.name, describeType(input)});
   }
-  for (const SourceValue& output : source.graph.outputs) summary.outputs.push_back({output.name, describeType(output)});
+  for (const SourceValue& output : source.graph.outputs)
+    summary.outputs.push_back({output.name, describeType(output)});
   forEachNode(source, [&](const SourceNode& node, const Opsets&) { ++summary.opCounts[node.fullOp()]; });
   return summary;
 }
@@ -60,10 +63,12 @@ std::string operatorManual() {
   for (const Family& family : onnxFamilies()) {
     count += family.ops.size();
     tables += fmt::format("\n## {}\n\n| Op | From opset | Notes |\n|---|---|---|\n", family.title);
-    for (const OnnxOp& op : family.ops) tables += fmt::format("| {} | {} | {} |\n", op.name, op.since, op.note);
+    for (const OnnxOp& op : family.ops)
+      tables += fmt::format("| {} | {} | {} |\n", op.name, op.since, op.note);
   }
-  return fmt::format(kIntroduction, fmt::arg("count", count), fmt::arg("opset", kNewestOpset), fmt::arg("rank", kMaxRank),
-                     fmt::arg("nesting", kMaxNesting), fmt::arg("nodes", kMaxNodes), fmt::arg("length", kMaxListLength),
+  return fmt::format(kIntroduction, fmt::arg("count", count), fmt::arg("opset", kNewestOpset),
+                     fmt::arg("rank", kMaxRank), fmt::arg("nesting", kMaxNesting),
+                     fmt::arg("nodes", kMaxNodes), fmt::arg("length", kMaxListLength),
                      fmt::arg("folded", kMaxFoldedBytes >> 30), fmt::arg("dim", kMaxInputDim)) +
          tables;
 }

@@ -126,7 +126,8 @@ Tensor decodeTensor(const onnx::SparseTensorProto& proto, const std::string& pat
   }
   // An index is a flat position, or a row of coordinates.
   const Ints extents = indices.rank() == 2 ? shape : Ints{elementCount(shape)};
-  if (indices.size() != values.size() * std::ssize(extents)) fail("its sparse indices do not match its values");
+  if (indices.size() != values.size() * std::ssize(extents))
+    fail("its sparse indices do not match its values");
   Tensor dense(values.dtype(), shape);
   const int width = bytesOf(dense.dtype());
   for (int64_t i = 0, next = 0; i < values.size(); ++i) {

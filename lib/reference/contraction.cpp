@@ -70,7 +70,8 @@ Tensor matmul(const Call& call) {
   product.left = [&](int64_t matrix) { return matrixOf(a, matrix); };
   product.gatherRight = [&](int64_t matrix, int64_t first, int64_t width, auto& panel) {
     const T* right = matrixOf(b, matrix) + first;
-    for (int64_t k = 0; k < product.depth; ++k) std::copy_n(right + k * product.columns, width, panel[k].begin());
+    for (int64_t k = 0; k < product.depth; ++k)
+      std::copy_n(right + k * product.columns, width, panel[k].begin());
   };
   product.writeTo(result.as<T>().data());
   return result;
@@ -109,8 +110,9 @@ struct Geometry {
 template <typename T>
 Tensor conv(const Call& call) {
   const Tensor x = widened(call.inputs[0]);
-  const Geometry geometry{Window::of(call.node), call.sizes("pads"), Ints(x.shape().begin() + 2, x.shape().end()),
-                          call.sizes("size"), call.node.is("conv_transpose")};
+  const Geometry geometry{Window::of(call.node), call.sizes("pads"),
+                          Ints(x.shape().begin() + 2, x.shape().end()), call.sizes("size"),
+                          call.node.is("conv_transpose")};
   Tensor result(x.dtype(), call.shape());
   const int64_t groups = call.node.integer("groups");
   const int64_t channels = x.shape()[1] / groups;
@@ -118,10 +120,13 @@ Tensor conv(const Call& call) {
   const int64_t taps = geometry.window.taps();
   const int64_t volume = elementCount(geometry.input);
   Tensor weight = widened(call.inputs[1]);
-  if (geometry.transposed) weight = transposed(weight.reshaped({groups, channels, filters, taps}), {0, 2, 1, 3});
+  if (geometry.transposed)
+    weight = transposed(weight.reshaped({groups, channels, filters, taps}), {0, 2, 1, 3});
 
   Product<T> product{x.shape()[0] * groups, filters, channels * taps, elementCount(geometry.output)};
-  product.left = [&](int64_t image) { return weight.as<T>().data() + image % groups * filters * product.depth; };
+  product.left = [&](int64_t image) {
+    return weight.as<T>().data() + image % groups * filters * product.depth;
+  };
   product.gatherRight = [&](int64_t image, int64_t first, int64_t width, auto& panel) {
     std::vector<Ints> sources;
     for (int64_t j = 0; j < width; ++j) sources.push_back(geometry.sources(first + j));

@@ -135,7 +135,8 @@ class Evaluator {
   void defineSizes(const Node& node, size_t output, const Ints& actual) {
     const Shape& shape = node.outputs[output]->shape();
     for (size_t axis = 0; axis < shape.size(); ++axis) {
-      if (std::ranges::count(node.get<Exprs>("defines"), shape[axis]) > 0) symbols_.set(shape[axis], actual[axis]);
+      if (std::ranges::count(node.get<Exprs>("defines"), shape[axis]) > 0)
+        symbols_.set(shape[axis], actual[axis]);
     }
   }
 
@@ -185,7 +186,8 @@ std::vector<Tensor> evaluate(const Graph& graph, const std::vector<Tensor>& inpu
   reference::Evaluator evaluator(options);
   std::vector<Tensor> accepted;
   accepted.reserve(inputs.size());
-  for (size_t i = 0; i < inputs.size(); ++i) accepted.push_back(evaluator.acceptInput(*graph.params[i], inputs[i]));
+  for (size_t i = 0; i < inputs.size(); ++i)
+    accepted.push_back(evaluator.acceptInput(*graph.params[i], inputs[i]));
   return evaluator.runGraph(graph, accepted);
 }
 

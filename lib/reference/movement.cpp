@@ -84,15 +84,16 @@ Ints locate(const Call& call, const Ints& shape, int firstIndexInput) {
       continue;
     }
     const Tensor indices = converted(call.inputs[input++], DType::I64);
-    forEachRun(shape, {stridesOf(shape), broadcastStrides(indices.shape(), shape.size())}, [&](const Run& run) {
-      for (int64_t i = 0; i < run.length; ++i) {
-        const int64_t index = indices.as<int64_t>()[run.at(1, i)];
-        if (index < -extents[axis] || index >= extents[axis]) {
-          fail("an index is out of range: {} on an axis of size {}", index, extents[axis]);
-        }
-        offsets[run.at(0, i)] += (index < 0 ? index + extents[axis] : index) * dataStrides[axis];
-      }
-    });
+    forEachRun(shape, {stridesOf(shape), broadcastStrides(indices.shape(), shape.size())},
+               [&](const Run& run) {
+                 for (int64_t i = 0; i < run.length; ++i) {
+                   const int64_t index = indices.as<int64_t>()[run.at(1, i)];
+                   if (index < -extents[axis] || index >= extents[axis]) {
+                     fail("an index is out of range: {} on an axis of size {}", index, extents[axis]);
+                   }
+                   offsets[run.at(0, i)] += (index < 0 ? index + extents[axis] : index) * dataStrides[axis];
+                 }
+               });
   }
   forEachRun(shape, {stridesOf(shape), direct}, [&](const Run& run) {
     for (int64_t i = 0; i < run.length; ++i) offsets[run.at(0, i)] += run.at(1, i);

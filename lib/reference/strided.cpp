@@ -95,7 +95,8 @@ void forEachRun(const Ints& shape, const std::vector<Ints>& strides,
 
 Ints stridesOf(const Ints& shape) {
   Ints strides(shape.size(), elementCount(shape) > 0 ? 1 : 0);
-  for (int64_t axis = std::ssize(shape) - 1; axis > 0; --axis) strides[axis - 1] = strides[axis] * shape[axis];
+  for (int64_t axis = std::ssize(shape) - 1; axis > 0; --axis)
+    strides[axis - 1] = strides[axis] * shape[axis];
   return strides;
 }
 

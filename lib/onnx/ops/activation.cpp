@@ -85,21 +85,28 @@ OnnxOps activationOps() {
   return {
       {"Celu", 12, formula(celu)},
       {"Elu", 1, formula([](Call& call, Val x) { return elu(x, call.real("alpha", 1)); })},
-      {"Gelu", 20, formula([](Call& call, Val x) { return gelu(x, call.choice("approximate", {"none", "tanh"}) == "tanh"); })},
-      {"HardSigmoid", 1, formula([](Call& call, Val x) { return hardSigmoid(x, call.real("alpha", 0.2F), call.real("beta", 0.5)); })},
+      {"Gelu", 20, formula([](Call& call, Val x) {
+         return gelu(x, call.choice("approximate", {"none", "tanh"}) == "tanh");
+       })},
+      {"HardSigmoid", 1, formula([](Call& call, Val x) {
+         return hardSigmoid(x, call.real("alpha", 0.2F), call.real("beta", 0.5));
+       })},
       {"HardSwish", 14, formula([](Call&, Val x) { return x * hardSigmoid(x, 1.0 / 6, 0.5); })},
       {"LeakyRelu", 1, formula([](Call& call, Val x) { return leakyRelu(x, call.real("alpha", 0.01F)); })},
       {"Mish", 18, formula([](Call&, Val x) { return x * tanh(softplus(x)); })},
       {"PRelu", 1, formula(prelu)},
       {"Relu", 1, [](Call& call) { return max(call.input(0), 0); }},
-      {"Selu", 6, formula([](Call& call, Val x) { return elu(x, call.real("alpha", kSeluAlpha)) * call.real("gamma", kSeluGamma); })},
+      {"Selu", 6, formula([](Call& call, Val x) {
+         return elu(x, call.real("alpha", kSeluAlpha)) * call.real("gamma", kSeluGamma);
+       })},
       {"Shrink", 9, formula(shrink)},
       {"Sigmoid", 1, formula([](Call&, Val x) { return sigmoid(x); })},
       {"Softplus", 1, formula([](Call&, Val x) { return softplus(x); })},
       {"Softsign", 1, formula([](Call&, Val x) { return softsign(x); })},
       {"Swish", 24, formula([](Call& call, Val x) { return x * sigmoid(x * call.real("alpha", 1)); })},
       {"Tanh", 1, [](Call& call) { return tanh(call.input(0)); }},
-      {"ThresholdedRelu", 10, formula([](Call& call, Val x) { return thresholdedRelu(x, call.real("alpha", 1)); })},
+      {"ThresholdedRelu", 10,
+       formula([](Call& call, Val x) { return thresholdedRelu(x, call.real("alpha", 1)); })},
   };
 }
 

@@ -33,7 +33,9 @@ Import unaryOp(Op op) {
 
 // Integers are whole already.
 Import roundingOp(Op op) {
-  return [=](Call& call) { return isInteger(call.input(0).dtype()) ? call.input(0) : elementwise(op, {call.input(0)}); };
+  return [=](Call& call) {
+    return isInteger(call.input(0).dtype()) ? call.input(0) : elementwise(op, {call.input(0)});
+  };
 }
 
 Import formula(Val (*function)(Val)) {
@@ -45,7 +47,8 @@ Import formula(Val (*function)(Val)) {
 
 Val foldInputs(Call& call, Op op) {
   Val result;
-  for (const Val& x : call.inputs()) result = result.defined() ? binary(op, result, promoted(x)) : promoted(x);
+  for (const Val& x : call.inputs())
+    result = result.defined() ? binary(op, result, promoted(x)) : promoted(x);
   return result;
 }
 
@@ -69,13 +72,16 @@ Val asinh(Val x) {
   return withSignOf(x, select(a > 1e9, log(a) + std::numbers::ln2, near));
 }
 
-Val acosh(Val x) { return select(x > 1e9, log(x) + std::numbers::ln2, logOnePlus(x - 1 + sqrt(x - 1) * sqrt(x + 1))); }
+Val acosh(Val x) {
+  return select(x > 1e9, log(x) + std::numbers::ln2, logOnePlus(x - 1 + sqrt(x - 1) * sqrt(x + 1)));
+}
 Val atanh(Val x) { return withSignOf(x, logOnePlus(2 * abs(x) / (1 - abs(x))) * 0.5); }
 
 // By squaring, so that it is exact. A negative exponent leaves only what 1 and -1 give.
 Val integerPower(Call& call, Val base, Val exponent) {
   int bits = bitsOf(exponent.dtype()) - (isSignedInt(exponent.dtype()) ? 1 : 0);
-  if (const auto known = call.known(exponent); known && known->size() > 0 && std::ranges::min(known->toInts()) >= 0) {
+  if (const auto known = call.known(exponent);
+      known && known->size() > 0 && std::ranges::min(known->toInts()) >= 0) {
     bits = std::bit_width(static_cast<uint64_t>(std::ranges::max(known->toInts())));
   }
   Val result = filled(call.g, base.dtype(), broadcastShapes(call.g, base.shape(), exponent.shape()), 1);
@@ -127,7 +133,8 @@ Outputs isInf(Call& call) {
 
 Outputs bitShift(Call& call) {
   call.text("direction");
-  return binary(call.choice("direction", {"LEFT", "RIGHT"}) == "LEFT" ? Op::Shl : Op::Shr, call.input(0), call.input(1));
+  return binary(call.choice("direction", {"LEFT", "RIGHT"}) == "LEFT" ? Op::Shl : Op::Shr, call.input(0),
+                call.input(1));
 }
 
 // The core cast to F8E8M0 rounds to the nearest power of two.
@@ -185,7 +192,8 @@ OnnxOps arithmeticOps() {
       {"LessOrEqual", 12, binaryOp(Op::Le)},
       {"Log", 1, unaryOp(Op::Log)},
       {"Max", 1, variadicOp(Op::Max)},
-      {"Mean", 1, [](Call& call) { return cast(foldInputs(call, Op::Add) / call.inputCount(), call.input(0).dtype()); }},
+      {"Mean", 1,
+       [](Call& call) { return cast(foldInputs(call, Op::Add) / call.inputCount(), call.input(0).dtype()); }},
       {"Min", 1, variadicOp(Op::Min)},
       {"Mod", 10, mod},
       {"Mul", 1, binaryOp(Op::Mul)},

@@ -7,7 +7,9 @@
 namespace kiln::frontend {
 namespace {
 
-Val splitHeads(Val x, Expr heads) { return transpose(splitAxis(x, 2, {heads, x.dim(2) / heads}), {0, 2, 1, 3}); }
+Val splitHeads(Val x, Expr heads) {
+  return transpose(splitAxis(x, 2, {heads, x.dim(2) / heads}), {0, 2, 1, 3});
+}
 Val mergeHeads(Val x) { return mergeAxes(transpose(x, {0, 2, 1, 3}), 2, 4); }
 
 // An input of rank 4 has its heads split already; one of rank 3 has as many as the attribute says.
@@ -23,7 +25,8 @@ Val repeatHeads(Val x, Expr heads) {
   if (x.dim(1) == heads) return x;
   x.builder().require(eq(heads % x.dim(1), 0), "{} query heads cannot share {} key heads", {heads, x.dim(1)});
   const Val spaced = unsqueeze(x, 2);
-  return reshape(broadcast(spaced, withDim(spaced.shape(), 2, heads / x.dim(1))), withDim(x.shape(), 1, heads));
+  return reshape(broadcast(spaced, withDim(spaced.shape(), 2, heads / x.dim(1))),
+                 withDim(x.shape(), 1, heads));
 }
 
 Val defaultScale(Val query) { return 1 / sqrt(number(query.builder(), query.dim(3), query.dtype())); }
@@ -33,11 +36,14 @@ Val applyMasks(Call& call, Val scores, Expr pastLength) {
   const Val key = positions(g, scores.dim(3));
   if (call.has(3)) {
     Val mask = call.inputOfRank(3, 1, 4);
-    mask = mask.dtype() == DType::Bool ? select(mask, g.scalar(scores.dtype(), 0), -INFINITY) : cast(mask, scores.dtype());
-    if (call.opset >= 24 && mask.dim(-1) != 1) mask = padAxis(mask, mask.rank() - 1, 0, scores.dim(3) - mask.dim(-1), -INFINITY);
+    mask = mask.dtype() == DType::Bool ? select(mask, g.scalar(scores.dtype(), 0), -INFINITY)
+                                       : cast(mask, scores.dtype());
+    if (call.opset >= 24 && mask.dim(-1) != 1)
+      mask = padAxis(mask, mask.rank() - 1, 0, scores.dim(3) - mask.dim(-1), -INFINITY);
     scores = expectShape(scores + mask, scores.shape(), "the sum with the mask");
   }
-  if (call.flag("is_causal")) scores = select(key <= positions(g, scores.dim(2), 0, 2) + number(g, pastLength), scores, -INFINITY);
+  if (call.flag("is_causal"))
+    scores = select(key <= positions(g, scores.dim(2), 0, 2) + number(g, pastLength), scores, -INFINITY);
   return call.has(6) ? select(key < alongAxis(call.input(6, 1), 0, 4), scores, -INFINITY) : scores;
 }
 
@@ -68,14 +74,16 @@ Outputs attention(Call& call) {
 
 Outputs rotaryEmbedding(Call& call) {
   const Val x = promoted(headsOf(call, 0, "num_heads"));
-  const Expr turned = call.integer("rotary_embedding_dim", 0) == 0 ? x.dim(3) : call.positive("rotary_embedding_dim");
+  const Expr turned =
+      call.integer("rotary_embedding_dim", 0) == 0 ? x.dim(3) : call.positive("rotary_embedding_dim");
   call.g.require(turned <= x.dim(3), "cannot rotate {} of a head's {} elements", {turned, x.dim(3)});
   const auto table = [&](int index) {
     const Val rows = call.has(3) ? take(call.input(index, 2), call.input(3, 2), 0) : call.input(index, 3);
     return unsqueeze(promoted(expectShape(rows, withDim(rows.shape(), 2, turned / 2), "a cache")), 1);
   };
   const int pairAxis = call.flag("interleaved") ? 4 : 3;
-  const Val pairs = splitAxis(sliceAxis(x, 3, 0, turned), 3, withDim({turned / 2, turned / 2}, pairAxis - 3, 2));
+  const Val pairs =
+      splitAxis(sliceAxis(x, 3, 0, turned), 3, withDim({turned / 2, turned / 2}, pairAxis - 3, 2));
   const Val a = pick(pairs, pairAxis, 0);
   const Val b = pick(pairs, pairAxis, 1);
   const Val cosine = table(1);
@@ -98,16 +106,18 @@ Outputs linearAttention(Call& call) {
   const Val decay = rule.starts_with("gated") ? exp(perStep(4, heads)) : Val();
   const Val rate = rule.ends_with("delta") ? perStep(5, call.input(5, 3).dim(2)) : Val();
   const Shape shape = {query.dim(0), heads, key.dim(3), value.dim(3)};
-  const Val past = call.has(3) ? expectShape(call.input(3), shape, "past_state") : filled(call.g, call.input(0).dtype(), shape, 0);
+  const Val past = call.has(3) ? expectShape(call.input(3), shape, "past_state")
+                               : filled(call.g, call.input(0).dtype(), shape, 0);
   call.ignore("chunk_size");
 
-  const Vals results = repeat(call.scope.region(), query.dim(2), {promoted(past)}, [&](Region& body, Expr step, const Vals& carried) {
-    const auto now = [&](Val x) { return sliceAxis(body.bring(x), 2, step, 1); };
-    Val state = decay.defined() ? carried[0] * swapLastAxes(now(decay)) : carried[0];
-    const Val update = rate.defined() ? now(rate) * (now(value) - matmul(now(key), state)) : now(value);
-    state = state + swapLastAxes(now(key)) * update;
-    return Vals{state, mergeAxes(matmul(now(query), repeatHeads(state, query.dim(1))), 1, 4)};
-  });
+  const Vals results = repeat(
+      call.scope.region(), query.dim(2), {promoted(past)}, [&](Region& body, Expr step, const Vals& carried) {
+        const auto now = [&](Val x) { return sliceAxis(body.bring(x), 2, step, 1); };
+        Val state = decay.defined() ? carried[0] * swapLastAxes(now(decay)) : carried[0];
+        const Val update = rate.defined() ? now(rate) * (now(value) - matmul(now(key), state)) : now(value);
+        state = state + swapLastAxes(now(key)) * update;
+        return Vals{state, mergeAxes(matmul(now(query), repeatHeads(state, query.dim(1))), 1, 4)};
+      });
   const double scale = call.real("scale", 0);
   const Val y = transpose(scale == 0 ? results[1] * defaultScale(query) : results[1] * scale, {1, 0, 2});
   return Vals{cast(y, call.input(0).dtype()), cast(results[0], past.dtype())};
@@ -118,7 +128,9 @@ Outputs causalConvWithState(Call& call) {
   const Val weight = call.input(1, 3);
   const Ints kernel = kernelOf(call, weight);
   const Expr kept = kernel[0] - 1;
-  const Val history = call.has(3) ? concat({expectShape(call.input(3), withDim(x.shape(), 2, kept), "past_state"), x}, 2) : padAxis(x, 2, kept, 0);
+  const Val history =
+      call.has(3) ? concat({expectShape(call.input(3), withDim(x.shape(), 2, kept), "past_state"), x}, 2)
+                  : padAxis(x, 2, kept, 0);
   const int64_t channels = call.constantInts(call.g.dim(weight.dim(0)), "the number of channels")[0];
   const Val sums = conv(promoted(history), promoted(weight), {kernel, {1}, {1}, {0}, {x.dim(2)}}, channels);
   const Val y = addBias(sums, promoted(call.optional(2)));

@@ -11,7 +11,8 @@ Items itemsOf(const Vals& tensors) { return {tensors.begin(), tensors.end()}; }
 Vals tensorsOf(const Items& items) {
   Vals tensors;
   for (const Item& item : items) {
-    if (!item.tensor.defined()) fail("the body returns a sequence or an empty optional where a tensor is needed");
+    if (!item.tensor.defined())
+      fail("the body returns a sequence or an empty optional where a tensor is needed");
     tensors.push_back(item.tensor);
   }
   return tensors;
@@ -22,14 +23,16 @@ std::vector<Val*> leavesOf(Items& items) {
   std::vector<Val*> leaves;
   for (Item& item : items) {
     if (item.tensor.defined()) leaves.push_back(&item.tensor);
-    for (size_t i = 0; item.sequence && i < item.sequence->size(); ++i) leaves.push_back(&(*item.sequence)[i]);
+    for (size_t i = 0; item.sequence && i < item.sequence->size(); ++i)
+      leaves.push_back(&(*item.sequence)[i]);
   }
   return leaves;
 }
 
 // Whether one core node can stand for either item.
 bool haveSameForm(const Item& a, const Item& b) {
-  if (a.sequence && b.sequence) return std::ranges::equal(*a.sequence, *b.sequence, {}, &Val::rank, &Val::rank);
+  if (a.sequence && b.sequence)
+    return std::ranges::equal(*a.sequence, *b.sequence, {}, &Val::rank, &Val::rank);
   if (a.tensor.defined() && b.tensor.defined()) return a.tensor.rank() == b.tensor.rank();
   return !a.present() && !b.present();
 }
@@ -44,7 +47,8 @@ Outputs ifOp(Call& call) {
   const Val condition = conditionOf(call, 0);
   const SourceGraph& thenSource = call.graph("then_branch");
   const SourceGraph& elseSource = call.graph("else_branch");
-  if (thenSource.outputs.size() != elseSource.outputs.size()) fail("the branches differ in their number of outputs");
+  if (thenSource.outputs.size() != elseSource.outputs.size())
+    fail("the branches differ in their number of outputs");
   if (const std::optional<Tensor> known = call.known(condition)) {
     return Scope(call.scope, call.scope.region()).run(known->getInt(0) != 0 ? thenSource : elseSource, {});
   }
@@ -61,20 +65,23 @@ Outputs ifOp(Call& call) {
   for (const Val* leaf : leavesOf(results)) then.graph.results.push_back(leaf->value());
   for (const Val* leaf : leavesOf(others)) otherwise.graph.results.push_back(leaf->value());
   const Vals outputs = ifElse(condition, then.captures(), std::move(then.graph), std::move(otherwise.graph));
-  for (size_t i = 0; Val* leaf : leavesOf(results)) *leaf = outputs[i++];
+  for (size_t i = 0; Val * leaf : leavesOf(results)) *leaf = outputs[i++];
   return results;
 }
 
 // A loop that carries a sequence or an optional runs at compile time.
 Outputs unrollLoop(Call& call, const SourceGraph& body, Items state, bool watchesCondition) {
-  const auto valueOf = [&](Val x) { return call.constantInts(reshape(x, {}), "the trip count of a loop over sequences")[0]; };
+  const auto valueOf = [&](Val x) {
+    return call.constantInts(reshape(x, {}), "the trip count of a loop over sequences")[0];
+  };
   const int64_t limit = call.has(0) ? valueOf(call.input(0)) : INT64_MAX;
   const auto carried = std::ssize(state);
   if (std::ssize(body.outputs) <= carried) fail("the body returns fewer values than the loop carries");
   std::vector<Vals> stacks(body.outputs.size() - 1 - carried);
   bool goesOn = !call.has(1) || valueOf(call.input(1)) != 0;
   for (int64_t trip = 0; trip < limit && goesOn; ++trip) {
-    if (trip == kMaxListLength) fail("a loop over sequences makes more than Kiln's limit of {} trips", kMaxListLength);
+    if (trip == kMaxListLength)
+      fail("a loop over sequences makes more than Kiln's limit of {} trips", kMaxListLength);
     const Items arguments = joined({call.g.dim(trip), call.g.scalar(DType::Bool, 1)}, state);
     const Items results = Scope(call.scope, call.scope.region()).run(body, arguments);
     goesOn = !watchesCondition || valueOf(tensorsOf({results[0]})[0]) != 0;
@@ -100,16 +107,20 @@ Outputs loopOp(Call& call) {
   }
   const Expr limit = call.has(0) ? min(call.integersIn(call.scalar(0))[0], kMaxSize) : kMaxSize;
   const Val condition = call.has(1) ? conditionOf(call, 1) : call.g.scalar(DType::Bool, 1);
-  return repeatWhile(call.scope.region(), limit, condition, tensorsOf(initial), [&](Region& body, Expr step, const Vals& state) {
-    const Val yes = body.g.scalar(DType::Bool, 1);
-    Vals results = tensorsOf(Scope(call.scope, body).run(source, itemsOf(joined({body.g.dim(step), yes}, state))));
-    if (!watchesCondition && !results.empty()) results[0] = yes;
-    return results;
-  });
+  return repeatWhile(
+      call.scope.region(), limit, condition, tensorsOf(initial),
+      [&](Region& body, Expr step, const Vals& state) {
+        const Val yes = body.g.scalar(DType::Bool, 1);
+        Vals results =
+            tensorsOf(Scope(call.scope, body).run(source, itemsOf(joined({body.g.dim(step), yes}, state))));
+        if (!watchesCondition && !results.empty()) results[0] = yes;
+        return results;
+      });
 }
 
 // Walks along axis 0 of each of `scanned`, for `length` steps.
-Vals scanRows(Call& call, Region& outer, const Vals& state, const Vals& scanned, const Ints& backwards, Expr length) {
+Vals scanRows(Call& call, Region& outer, const Vals& state, const Vals& scanned, const Ints& backwards,
+              Expr length) {
   return repeat(outer, length, state, [&](Region& body, Expr step, Vals arguments) {
     for (size_t i = 0; i < scanned.size(); ++i) {
       arguments.push_back(pick(body.bring(scanned[i]), 0, backwards[i] != 0 ? length - 1 - step : step));
@@ -125,7 +136,8 @@ std::pair<Vals, Vals> scanOperands(Call& call, int first, int leastRank) {
   std::pair<Vals, Vals> operands;
   for (int i = first; i < call.inputCount(); ++i) {
     const bool isState = i - first < states;
-    (isState ? operands.first : operands.second).push_back(call.inputOfRank(i, leastRank - (isState ? 1 : 0)));
+    (isState ? operands.first : operands.second)
+        .push_back(call.inputOfRank(i, leastRank - (isState ? 1 : 0)));
   }
   return operands;
 }
@@ -145,9 +157,11 @@ Outputs batchedScan(Call& call) {
       return tensors;
     };
     const Expr length = lengths.defined() ? body.sizesIn(rowsOf({lengths}, 1)[0], true)[0] : extents[1];
-    body.g.require(length <= extents[1], "a sequence's length is {}, but the input holds {}", {length, extents[1]});
+    body.g.require(length <= extents[1], "a sequence's length is {}, but the input holds {}",
+                   {length, extents[1]});
     Vals results = scanRows(call, body, rowsOf(state, 1), rowsOf(scanned, 2), backwards, length);
-    for (size_t i = state.size(); i < results.size(); ++i) results[i] = padAxis(results[i], 0, 0, extents[1] - length);
+    for (size_t i = state.size(); i < results.size(); ++i)
+      results[i] = padAxis(results[i], 0, 0, extents[1] - length);
     return results;
   });
 }
@@ -161,7 +175,8 @@ Outputs scan(Call& call) {
   const Ints inputAxes = axesOf("scan_input_axes", scanned.size());
   for (size_t i = 0; i < scanned.size(); ++i) {
     const Val rows = moveAxis(scanned[i], normalizedAxis(inputAxes[i], scanned[i].rank()), 0);
-    scanned[i] = i == 0 ? rows : expectShape(rows, withDim(rows.shape(), 0, scanned[0].dim(0)), "a scanned input");
+    scanned[i] =
+        i == 0 ? rows : expectShape(rows, withDim(rows.shape(), 0, scanned[0].dim(0)), "a scanned input");
   }
   const Ints backwards = call.intsFrom("scan_input_directions", scanned.size(), 0);
   Vals results = scanRows(call, call.scope.region(), state, scanned, backwards, scanned[0].dim(0));
@@ -180,7 +195,8 @@ Outputs scan(Call& call) {
 OnnxOps controlFlowOps() {
   return {
       {"If", 1, ifOp, "A constant condition if the branches' results differ in rank."},
-      {"Loop", 1, loopOp, "Carried values may change size, not rank. A constant trip count if it carries a sequence."},
+      {"Loop", 1, loopOp,
+       "Carried values may change size, not rank. A constant trip count if it carries a sequence."},
       {"Scan", 8, scan},
   };
 }

@@ -13,7 +13,9 @@ Window stepsOf(Call& call, const Ints& kernel) {
   return {kernel, call.intsFrom("strides", kernel.size(), 1), call.intsFrom("dilations", kernel.size(), 1)};
 }
 
-Expr reachOf(const Window& window, size_t axis) { return (Expr(window.kernel[axis]) - 1) * window.dilations[axis] + 1; }
+Expr reachOf(const Window& window, size_t axis) {
+  return (Expr(window.kernel[axis]) - 1) * window.dilations[axis] + 1;
+}
 
 Outputs conv(Call& call) { return addBias(convolve(call, call.input(0), call.input(1)), call.optional(2)); }
 
@@ -36,7 +38,8 @@ Outputs convTransposeOp(Call& call) {
       window.size.push_back(full - pads[axis] - pads[axis + rank]);
       continue;
     }
-    const Expr size = wanted.empty() ? x.dim(axis + 2) * window.strides[axis] : wanted[wanted.size() - rank + axis];
+    const Expr size =
+        wanted.empty() ? x.dim(axis + 2) * window.strides[axis] : wanted[wanted.size() - rank + axis];
     const Expr total = max(full - size, 0);
     window.pads.push_back(autoPad == "SAME_UPPER" ? total / 2 : total - total / 2);
     window.size.push_back(size);
@@ -65,7 +68,8 @@ Outputs col2Im(Call& call) {
     targets.push_back(tap + positions(g, counts[axis], axis, rank) * strides[axis]);
   }
   const Val blocks = reshape(columns, joined(joined({padded[0], padded[1]}, block), counts));
-  Val result = scatter(filled(g, columns.dtype(), padded, 0), blocks, targets, joined({0, 1}, Ints(rank, kIndexed)), Reducer::Sum);
+  Val result = scatter(filled(g, columns.dtype(), padded, 0), blocks, targets,
+                       joined({0, 1}, Ints(rank, kIndexed)), Reducer::Sum);
   for (int64_t axis = 0; axis < rank; ++axis) result = sliceAxis(result, axis + 2, pads[axis], image[axis]);
   return result;
 }
@@ -73,7 +77,8 @@ Outputs col2Im(Call& call) {
 }  // namespace
 
 PaddedWindow windowOf(Call& call, const Shape& input, const Ints& kernel, bool ceilMode) {
-  if (input.size() != kernel.size()) fail("the kernel has {} axes, but the input has {} spatial ones", kernel.size(), input.size());
+  if (input.size() != kernel.size())
+    fail("the kernel has {} axes, but the input has {} spatial ones", kernel.size(), input.size());
   PaddedWindow window{stepsOf(call, kernel)};
   const std::string autoPad = autoPadOf(call);
   const Ints pads = call.intsFrom("pads", 2 * kernel.size(), 0);
@@ -83,7 +88,8 @@ PaddedWindow windowOf(Call& call, const Shape& input, const Ints& kernel, bool c
     Expr after = autoPad == "VALID" ? 0 : pads[axis + kernel.size()];
     const Expr slack = input[axis] + before + after - reachOf(window, axis);
     // In ceil mode, no window may start in the padding at the far end.
-    Expr size = ceilMode ? min(ceilDiv(slack, stride) + 1, ceilDiv(input[axis] + before, stride)) : slack / stride + 1;
+    Expr size = ceilMode ? min(ceilDiv(slack, stride) + 1, ceilDiv(input[axis] + before, stride))
+                         : slack / stride + 1;
     if (autoPad.starts_with("SAME")) {
       size = ceilDiv(input[axis], stride);
       const Expr total = max((size - 1) * stride + reachOf(window, axis) - input[axis], 0);

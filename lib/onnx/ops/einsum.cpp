@@ -74,7 +74,8 @@ Term contract(Term a, Term b, const std::string& needed) {
   const std::string columns = filter(b.labels, shared, false);
   const Shape depthDims = broadcastShapes(a.value.builder(), a.dimsOf(depth), b.dimsOf(depth));
   const auto matrices = [&](const Term& term, const std::string& own) {
-    const Val full = broadcast(term.arranged(batch + own + depth), joined(term.dimsOf(batch + own), depthDims));
+    const Val full =
+        broadcast(term.arranged(batch + own + depth), joined(term.dimsOf(batch + own), depthDims));
     return reshape(full, joined(term.dimsOf(batch), {product(term.dimsOf(own)), product(depthDims)}));
   };
   const Val left = matrices(a, rows);
@@ -87,7 +88,8 @@ Term contract(Term a, Term b, const std::string& needed) {
 // The ellipsis, and then the letters that appear once, in order.
 std::string implicitOutput(const std::string& inputs) {
   std::string once = inputs;
-  std::erase_if(once, [&](unsigned char c) { return std::isalpha(c) == 0 || std::ranges::count(inputs, c) > 1; });
+  std::erase_if(once,
+                [&](unsigned char c) { return std::isalpha(c) == 0 || std::ranges::count(inputs, c) > 1; });
   std::ranges::sort(once);
   return "..." + once;
 }
@@ -98,7 +100,8 @@ Val einsum(std::string equation, const Vals& operands) {
   std::erase(equation, ' ');
   const size_t arrow = equation.find("->");
   const std::vector<std::string> texts = split(equation.substr(0, arrow), ',');
-  if (texts.size() != operands.size()) fail("the equation '{}' does not have {} operands", equation, operands.size());
+  if (texts.size() != operands.size())
+    fail("the equation '{}' does not have {} operands", equation, operands.size());
   std::vector<Term> terms;
   int64_t ellipsisRank = 0;
   for (size_t i = 0; i < texts.size(); ++i) {
@@ -110,8 +113,8 @@ Val einsum(std::string equation, const Vals& operands) {
     ellipsisRank = std::max(ellipsisRank, unlabelled);
     terms.push_back(takeDiagonals(term));
   }
-  const std::string output =
-      expandLabels(arrow == std::string::npos ? implicitOutput(equation) : equation.substr(arrow + 2), ellipsisRank);
+  const std::string output = expandLabels(
+      arrow == std::string::npos ? implicitOutput(equation) : equation.substr(arrow + 2), ellipsisRank);
   Term result = terms[0];
   for (size_t i = 1; i < terms.size(); ++i) {
     std::string needed = output;
@@ -119,7 +122,8 @@ Val einsum(std::string equation, const Vals& operands) {
     result = contract(result, terms[i], needed);
   }
   result = sumAllBut(result, output);
-  if (result.labels.size() != output.size()) fail("the output of '{}' repeats a label or has a new one", equation);
+  if (result.labels.size() != output.size())
+    fail("the output of '{}' repeats a label or has a new one", equation);
   return result.arranged(output);
 }
 

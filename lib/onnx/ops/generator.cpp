@@ -53,7 +53,8 @@ Outputs oneHot(Call& call) {
   const Expr depth = call.countIn(cast(call.scalar(1), DType::I64));
   const Val values = reshape(call.input(2), {2});
   const int64_t axis = call.axis(indices.rank() + 1, -1);
-  const Val wrapped = call.opset < 11 ? indices : select(indices < 0, indices + number(call.g, depth), indices);
+  const Val wrapped =
+      call.opset < 11 ? indices : select(indices < 0, indices + number(call.g, depth), indices);
   const Val hot = eq(unsqueeze(wrapped, axis), positions(call.g, depth, axis, indices.rank() + 1));
   return select(hot, pick(values, 0, 1), pick(values, 0, 0));
 }

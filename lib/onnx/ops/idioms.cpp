@@ -33,7 +33,9 @@ Val expectShape(Val x, const Shape& shape, const std::string& what) {
   return slice(x, Exprs(x.rank(), 0), Exprs(x.rank(), 1), shape);
 }
 
-Val unsqueeze(Val x, int64_t axis) { return reshape(x, joined(joined(dimsOf(x, 0, axis), {1}), dimsOf(x, axis))); }
+Val unsqueeze(Val x, int64_t axis) {
+  return reshape(x, joined(joined(dimsOf(x, 0, axis), {1}), dimsOf(x, axis)));
+}
 
 Val squeeze(Val x, const Ints& axes) {
   Shape shape;
@@ -41,7 +43,8 @@ Val squeeze(Val x, const Ints& axes) {
     if (std::ranges::count(axes, axis) == 0) {
       shape.push_back(x.dim(axis));
     } else {
-      x.builder().require(eq(x.dim(axis), 1), "cannot squeeze axis {}, whose size is {}", {axis, x.dim(axis)});
+      x.builder().require(eq(x.dim(axis), 1), "cannot squeeze axis {}, whose size is {}",
+                          {axis, x.dim(axis)});
     }
   }
   return reshape(x, shape);

@@ -28,7 +28,8 @@ Outputs gatherOp(Call& call) {
   if (!first) return take(data, indices, axis);
   const Expr count = indices->type.size();
   const Expr start = select(*first < 0, *first + data.dim(axis), *first);
-  call.g.require(start >= 0 && start + count <= data.dim(axis), "an index is out of range: {} on an axis of size {}",
+  call.g.require(start >= 0 && start + count <= data.dim(axis),
+                 "an index is out of range: {} on an axis of size {}",
                  {select(*first < 0, *first, *first + count - 1), data.dim(axis)});
   return splitAxis(sliceAxis(data, axis, start, count), axis, indices.shape());
 }
@@ -45,9 +46,11 @@ struct Tuples {
     const Shape leading = dimsOf(indices, 0, indices.rank() - 1);
     const Shape trailing = dimsOf(data, batchDims + length);
     shape = joined(leading, trailing);
-    from = joined(joined(firstAxes(batchDims), Ints(length, kIndexed)), axesBetween(std::ssize(leading), std::ssize(shape)));
+    from = joined(joined(firstAxes(batchDims), Ints(length, kIndexed)),
+                  axesBetween(std::ssize(leading), std::ssize(shape)));
     for (int64_t i = 0; i < length; ++i) {
-      parts.push_back(reshape(sliceAxis(indices, indices.rank() - 1, i, 1), joined(leading, Shape(trailing.size(), 1))));
+      parts.push_back(
+          reshape(sliceAxis(indices, indices.rank() - 1, i, 1), joined(leading, Shape(trailing.size(), 1))));
     }
   }
 
@@ -64,7 +67,10 @@ Outputs gatherNd(Call& call) {
 std::optional<Reducer> reductionOf(Call& call) {
   const std::string name = call.choice("reduction", {"none", "add", "mul", "max", "min"});
   if (name == "none") return std::nullopt;
-  return name == "add" ? Reducer::Sum : name == "mul" ? Reducer::Product : name == "max" ? Reducer::Max : Reducer::Min;
+  return name == "add"   ? Reducer::Sum
+         : name == "mul" ? Reducer::Product
+         : name == "max" ? Reducer::Max
+                         : Reducer::Min;
 }
 
 Outputs scatterNd(Call& call) {
@@ -89,7 +95,8 @@ Outputs tensorScatter(Call& call) {
   const Val update = expectShape(call.input(1), withDim(cache.shape(), axis, length), "the update");
   Val at = positions(call.g, length, axis, cache.rank());
   if (call.has(2)) at = at + alongAxis(call.input(2, 1), 0, cache.rank());
-  if (call.choice("mode", {"linear", "circular"}) == "circular") at = floorMod(at, number(call.g, cache.dim(axis)));
+  if (call.choice("mode", {"linear", "circular"}) == "circular")
+    at = floorMod(at, number(call.g, cache.dim(axis)));
   Ints from = firstAxes(cache.rank());
   from[axis] = kIndexed;
   return scatter(cache, update, {at}, from);
@@ -111,7 +118,9 @@ OnnxOps indexingOps() {
   return {
       {"Gather", 1, gatherOp},
       {"GatherElements", 11,
-       [](Call& call) { return takeAlong(call.input(0), call.input(1), call.axis(call.input(0).rank(), 0)); }},
+       [](Call& call) {
+         return takeAlong(call.input(0), call.input(1), call.axis(call.input(0).rank(), 0));
+       }},
       {"GatherND", 11, gatherNd},
       {"ReverseSequence", 10, reverseSequence},
       {"Scatter", 9, scatterElements},

@@ -32,9 +32,10 @@ bool loosen(std::vector<Shape>& shapes, const Vals& initial, const Vals& next) {
 }  // namespace
 
 Vals repeat(Region& outer, Expr count, const Vals& carried, const Trip& trip) {
-  return repeatWhile(outer, count, outer.g.scalar(DType::Bool, 1), carried, [&](Region& body, Expr step, const Vals& state) {
-    return joined({body.g.scalar(DType::Bool, 1)}, trip(body, step, state));
-  });
+  return repeatWhile(outer, count, outer.g.scalar(DType::Bool, 1), carried,
+                     [&](Region& body, Expr step, const Vals& state) {
+                       return joined({body.g.scalar(DType::Bool, 1)}, trip(body, step, state));
+                     });
 }
 
 Vals repeatWhile(Region& outer, Expr count, Val condition, const Vals& carried, const Trip& trip) {
@@ -46,7 +47,8 @@ Vals repeatWhile(Region& outer, Expr count, Val condition, const Vals& carried, 
     Region body(&outer);
     Vals state;
     body.g.param({DType::Bool, {}});
-    for (size_t i = 0; i < carried.size(); ++i) state.push_back(body.g.param({carried[i].dtype(), shapes[i]}));
+    for (size_t i = 0; i < carried.size(); ++i)
+      state.push_back(body.g.param({carried[i].dtype(), shapes[i]}));
     const Vals results = trip(body, step, state);
     if (results.size() <= carried.size()) fail("the body returns fewer values than the loop carries");
     if (loosen(shapes, carried, {results.begin() + 1, results.end()})) continue;
@@ -59,7 +61,8 @@ Vals repeatWhile(Region& outer, Expr count, Val condition, const Vals& carried, 
       body.graph.results.erase(body.graph.results.begin());
       return loop(outer.g, step, count, false, carried, body.captures(), std::move(body.graph));
     }
-    const Vals outputs = loop(outer.g, step, count, true, joined({condition}, carried), body.captures(), std::move(body.graph));
+    const Vals outputs = loop(outer.g, step, count, true, joined({condition}, carried), body.captures(),
+                              std::move(body.graph));
     return {outputs.begin() + 1, outputs.end()};
   }
 }

@@ -14,7 +14,8 @@ std::pair<Val, Val> eliminateColumn(Val matrices, Expr step) {
   GraphBuilder& g = matrices.builder();
   const Val row = positions(g, matrices.dim(1), 1, 3);
   const Val current = number(g, step);
-  const Val best = argReduce(select(row < current, -1, abs(sliceAxis(matrices, 2, step, 1))), 1, Reducer::Max, false);
+  const Val best =
+      argReduce(select(row < current, -1, abs(sliceAxis(matrices, 2, step, 1))), 1, Reducer::Max, false);
   const Val source = select(eq(row, current), best, select(eq(row, best), current, row));
   const Val swapped = takeAlong(matrices, broadcast(source, matrices.shape()), 1);
   const Val pivotRow = sliceAxis(swapped, 1, step, 1);
@@ -27,7 +28,8 @@ Outputs det(Call& call) {
   const Val x = call.inputOfRank(0, 2);
   const Expr n = x.dim(-1);
   const Shape batch = dimsOf(x, 0, x.rank() - 2);
-  const Val matrices = reshape(promoted(expectShape(x, joined(batch, {n, n}), "the input")), {product(batch), n, n});
+  const Val matrices =
+      reshape(promoted(expectShape(x, joined(batch, {n, n}), "the input")), {product(batch), n, n});
   const Vals start = {matrices, filled(call.g, matrices.dtype(), {product(batch), 1, 1}, 1)};
   const Vals end = repeat(call.scope.region(), n, start, [](Region&, Expr step, const Vals& state) {
     const auto [reduced, factor] = eliminateColumn(state[0], step);
@@ -40,7 +42,8 @@ Outputs det(Call& call) {
 
 Val scaled(Val x, double factor) {
   if (factor == 1) return x;
-  return isFloat(x.dtype()) || factor == std::floor(factor) ? x * factor : cast(cast(x, DType::F64) * factor, x.dtype());
+  return isFloat(x.dtype()) || factor == std::floor(factor) ? x * factor
+                                                            : cast(cast(x, DType::F64) * factor, x.dtype());
 }
 
 Val gemm(Call& call) {
@@ -56,7 +59,8 @@ Val gemm(Call& call) {
 }
 
 Val multiplyMatrices(Val a, Val b) {
-  if (a.rank() == 0 || b.rank() == 0) fail("cannot multiply {} by {}", toString(a.shape()), toString(b.shape()));
+  if (a.rank() == 0 || b.rank() == 0)
+    fail("cannot multiply {} by {}", toString(a.shape()), toString(b.shape()));
   Val product = matmul(a.rank() == 1 ? unsqueeze(a, 0) : a, b.rank() == 1 ? unsqueeze(b, 1) : b);
   if (a.rank() == 1) product = squeeze(product, {product.rank() - 2});
   return b.rank() == 1 ? squeeze(product, {product.rank() - 1}) : product;

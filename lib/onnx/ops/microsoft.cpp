@@ -48,11 +48,14 @@ Val activated(Call& call, Val x, Reals alphas, Reals betas) {
 Outputs fusedConv(Call& call) {
   const Val y = addBias(convolve(call, call.input(0), call.input(1)), call.optional(2));
   const Reals parameters = call.reals("activation_params", Reals());
-  return activated(call, call.has(3) ? y + call.input(3) : y, parameters, parameters.size() > 1 ? Reals{parameters[1]} : Reals());
+  return activated(call, call.has(3) ? y + call.input(3) : y, parameters,
+                   parameters.size() > 1 ? Reals{parameters[1]} : Reals());
 }
 
 Outputs fusedGemm(Call& call) {
-  const auto parameter = [&](std::string_view name) { return call.has(name) ? Reals{call.real(name)} : Reals(); };
+  const auto parameter = [&](std::string_view name) {
+    return call.has(name) ? Reals{call.real(name)} : Reals();
+  };
   return activated(call, gemm(call), parameter("activation_alpha"), parameter("activation_beta"));
 }
 

@@ -39,7 +39,8 @@ Outputs batchNorm(Call& call) {
 
 Outputs instanceNorm(Call& call) {
   const Val x = call.inputOfRank(0, 3);
-  const Val scaled = normalize(x, axesBetween(2, x.rank()), epsilonOf(call)) * channelValues(call, 1, x, x.dim(1));
+  const Val scaled =
+      normalize(x, axesBetween(2, x.rank()), epsilonOf(call)) * channelValues(call, 1, x, x.dim(1));
   return scaled + channelValues(call, 2, x, x.dim(1));
 }
 
@@ -99,7 +100,8 @@ Outputs lrn(Call& call) {
   const Ints ones(x.rank(), 1);
   Window window{ones, ones, ones, withDim(Exprs(x.rank(), 0), 1, (size - 1) / 2), x.shape()};
   window.kernel[1] = size;
-  const Val base = pool(x * x, window, Reducer::Sum) * (call.real("alpha", 1e-4F) / size) + call.real("bias", 1);
+  const Val base =
+      pool(x * x, window, Reducer::Sum) * (call.real("alpha", 1e-4F) / size) + call.real("bias", 1);
   const double beta = call.real("beta", 0.75);
   // The default exponent, which nearly every model keeps, needs only square roots.
   return cast(x / (beta == 0.75 ? sqrt(base * sqrt(base)) : pow(base, beta)), call.input(0).dtype());
@@ -117,7 +119,8 @@ Outputs hardmax(Call& call) {
   const Ints axes = softmaxAxes(call);
   const int64_t axis = axes[0];
   const Val rows = mergeAxes(x, axis, axes.back() + 1);
-  const Val isFirst = eq(argReduce(rows, axis, Reducer::Max, false), positions(call.g, rows.dim(axis), axis, rows.rank()));
+  const Val isFirst =
+      eq(argReduce(rows, axis, Reducer::Max, false), positions(call.g, rows.dim(axis), axis, rows.rank()));
   return reshape(cast(isFirst, x.dtype()), x.shape());
 }
 

@@ -13,13 +13,16 @@ Val spread(Call& call, Val parameter, Val x) {
   const std::string what = "a scale or a zero point";
   if (!blocked) return alongAxis(expectShape(parameter, {x.dim(axis)}, what), axis, x.rank());
   const int64_t block = call.positive("block_size");
-  const Val blocks = unsqueeze(expectShape(parameter, withDim(x.shape(), axis, ceilDiv(x.dim(axis), block)), what), axis + 1);
-  return sliceAxis(mergeAxes(broadcast(blocks, withDim(blocks.shape(), axis + 1, block)), axis, axis + 2), axis, 0, x.dim(axis));
+  const Val blocks = unsqueeze(
+      expectShape(parameter, withDim(x.shape(), axis, ceilDiv(x.dim(axis), block)), what), axis + 1);
+  return sliceAxis(mergeAxes(broadcast(blocks, withDim(blocks.shape(), axis + 1, block)), axis, axis + 2),
+                   axis, 0, x.dim(axis));
 }
 
 // `steps` is a real value over its scale. It is rounded before the zero point is added.
 Val quantized(Val steps, Val zeroPoint, DType to, bool saturate = true) {
-  if (isFloat(to)) return cast(zeroPoint.defined() ? steps + cast(zeroPoint, steps.dtype()) : steps, to, saturate);
+  if (isFloat(to))
+    return cast(zeroPoint.defined() ? steps + cast(zeroPoint, steps.dtype()) : steps, to, saturate);
   if (bitsOf(to) > 16) steps = cast(steps, DType::F64);
   const Val whole = zeroPoint.defined() ? round(steps) + cast(zeroPoint, steps.dtype()) : round(steps);
   return saturated(whole, to);
@@ -47,7 +50,8 @@ Val integerConv(Call& call, int x, int xZero, int weight, int weightZero) {
 Val integerMatMul(Call& call, int a, int aZero, int b, int bZero) {
   const Val left = centered(call.input(a), perRow(call.optional(aZero)));
   const Val right = centered(call.input(b), along(call.optional(bZero), 0, 1));
-  return left.dtype() == right.dtype() ? multiplyMatrices(left, right) : multiplyMatrices(cast(left, DType::F32), cast(right, DType::F32));
+  return left.dtype() == right.dtype() ? multiplyMatrices(left, right)
+                                       : multiplyMatrices(cast(left, DType::F32), cast(right, DType::F32));
 }
 
 Outputs qLinearConv(Call& call) {
@@ -58,7 +62,8 @@ Outputs qLinearConv(Call& call) {
 
 Outputs qLinearMatMul(Call& call) {
   const Val sums = cast(integerMatMul(call, 0, 2, 3, 5), DType::F32);
-  const Val scale = promoted(perRow(call.input(1))) * promoted(along(call.input(4), 0, 1)) / promoted(perRow(call.input(6)));
+  const Val scale = promoted(perRow(call.input(1))) * promoted(along(call.input(4), 0, 1)) /
+                    promoted(perRow(call.input(6)));
   return quantized(sums * scale, perRow(call.input(7)), call.input(7).dtype());
 }
 

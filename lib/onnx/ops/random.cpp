@@ -25,7 +25,8 @@ Val mixed(Val x) {
 Val uniform(GraphBuilder& g, const Shape& shape, uint32_t seed, int stream = 0) {
   const Val position = reshape(positions(g, product(shape)), shape) * 2 + stream;
   const Val key = mixed(g.scalar(DType::U32, seed) + 0x9e3779b9);
-  const Val bits = mixed(mixed(cast(position, DType::U32) ^ key) + key + cast(binary(Op::Shr, position, 32), DType::U32));
+  const Val bits =
+      mixed(mixed(cast(position, DType::U32) ^ key) + key + cast(binary(Op::Shr, position, 32), DType::U32));
   return (cast(binary(Op::Shr, bits, 9), DType::F32) + 0.5) * 0x1p-23;
 }
 
@@ -51,15 +52,20 @@ std::function<Outputs(Call&)> ofShape(Distribution draw) {
 }
 
 std::function<Outputs(Call&)> likeInput(Distribution draw) {
-  return [=](Call& call) { return cast(draw(call, call.input(0).shape()), call.dtype("dtype", call.input(0).dtype())); };
+  return [=](Call& call) {
+    return cast(draw(call, call.input(0).shape()), call.dtype("dtype", call.input(0).dtype()));
+  };
 }
 
-Val bernoulliValues(Call& call, const Shape& shape) { return uniform(call.g, shape, seedOf(call)) < cast(call.input(0), DType::F32); }
+Val bernoulliValues(Call& call, const Shape& shape) {
+  return uniform(call.g, shape, seedOf(call)) < cast(call.input(0), DType::F32);
+}
 
 // The class whose log-probability is largest after adding Gumbel noise.
 Outputs multinomial(Call& call) {
   const Val logits = cast(call.input(0, 2), DType::F32);
-  const Val noise = uniform(call.g, {logits.dim(0), call.positive("sample_size", 1), logits.dim(1)}, seedOf(call));
+  const Val noise =
+      uniform(call.g, {logits.dim(0), call.positive("sample_size", 1), logits.dim(1)}, seedOf(call));
   const Val classes = argReduce(unsqueeze(logits, 1) - log(-log(noise)), 2, Reducer::Max, false);
   return cast(squeeze(classes, {2}), call.dtype("dtype", DType::I32));
 }
@@ -67,10 +73,12 @@ Outputs multinomial(Call& call) {
 Outputs dropout(Call& call) {
   const Val x = call.input(0);
   const auto seed = static_cast<uint32_t>(call.integer("seed", 0));
-  const Val ratio = call.has(1) ? cast(call.scalar(1), DType::F32) : call.g.scalar(DType::F32, call.real("ratio", 0.5));
+  const Val ratio =
+      call.has(1) ? cast(call.scalar(1), DType::F32) : call.g.scalar(DType::F32, call.real("ratio", 0.5));
   if (call.opset < 7) call.ignore("is_test");
   const std::optional<Tensor> training = call.has(2) ? call.known(call.scalar(2)) : Tensor(DType::Bool, {});
-  if (training && training->getInt(0) == 0) return Vals{x, filled(call.g, call.opset < 10 ? x.dtype() : DType::Bool, x.shape(), 1)};
+  if (training && training->getInt(0) == 0)
+    return Vals{x, filled(call.g, call.opset < 10 ? x.dtype() : DType::Bool, x.shape(), 1)};
   const Val dropped = select(call.scalar(2), ratio, 0);
   const Val kept = uniform(call.g, x.shape(), seed) >= dropped;
   const Val factor = cast(1 / (1 - dropped), computeType(x.dtype()));
@@ -84,7 +92,8 @@ constexpr std::string_view kRepeats = "Every run gives the same draw.";
 OnnxOps randomOps() {
   return {
       {"Bernoulli", 15, likeInput(bernoulliValues), kRepeats},
-      {"Dropout", 1, dropout, "The identity unless `training_mode` is true; then every run gives the same draw."},
+      {"Dropout", 1, dropout,
+       "The identity unless `training_mode` is true; then every run gives the same draw."},
       {"Multinomial", 7, multinomial, kRepeats},
       {"RandomNormal", 1, ofShape(normalValues), kRepeats},
       {"RandomNormalLike", 1, likeInput(normalValues), kRepeats},

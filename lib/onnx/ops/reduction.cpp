@@ -63,15 +63,18 @@ OnnxOps reductionOps() {
       {"CumProd", 26, cumulativeOp(Reducer::Product), "A constant axis."},
       {"CumSum", 11, cumulativeOp(Reducer::Sum), "A constant axis."},
       {"ReduceL1", 1, reductionOp([](Val x, const Ints& axes) { return sum(abs(x), axes); }), kConstantAxes},
-      {"ReduceL2", 1, reductionOp([](Val x, const Ints& axes) { return sqrt(asFloat(sum(x * x, axes))); }), kConstantAxes},
-      {"ReduceLogSum", 1, reductionOp([](Val x, const Ints& axes) { return log(asFloat(sum(x, axes))); }), kConstantAxes},
+      {"ReduceL2", 1, reductionOp([](Val x, const Ints& axes) { return sqrt(asFloat(sum(x * x, axes))); }),
+       kConstantAxes},
+      {"ReduceLogSum", 1, reductionOp([](Val x, const Ints& axes) { return log(asFloat(sum(x, axes))); }),
+       kConstantAxes},
       {"ReduceLogSumExp", 1, reductionOp(logSumExp), kConstantAxes},
       {"ReduceMax", 1, reductionOp(plain<Reducer::Max>), kConstantAxes},
       {"ReduceMean", 1, reductionOp(mean), kConstantAxes},
       {"ReduceMin", 1, reductionOp(plain<Reducer::Min>), kConstantAxes},
       {"ReduceProd", 1, reductionOp(plain<Reducer::Product>), kConstantAxes},
       {"ReduceSum", 1, reductionOp(plain<Reducer::Sum>, 13), kConstantAxes},
-      {"ReduceSumSquare", 1, reductionOp([](Val x, const Ints& axes) { return sum(x * x, axes); }), kConstantAxes},
+      {"ReduceSumSquare", 1, reductionOp([](Val x, const Ints& axes) { return sum(x * x, axes); }),
+       kConstantAxes},
   };
 }
 

@@ -51,20 +51,24 @@ class AxisResizer {
   int64_t axis() const { return stretch_.axis; }
   Val real(Expr size) const { return number(g_, size, real_); }
   Val scale() const { return cast(stretch_.numerator, real_) / cast(stretch_.denominator, real_); }
-  Val unscaled(Val x) const { return x * cast(stretch_.denominator, real_) / cast(stretch_.numerator, real_); }
+  Val unscaled(Val x) const {
+    return x * cast(stretch_.denominator, real_) / cast(stretch_.numerator, real_);
+  }
 
   std::optional<int64_t> wholeFactor() const {
     const std::optional<Expr> factor = exactDiv(stretch_.size, extent_);
     if (method_.crops() || !factor || !factor->isConst() || *factor == 0) return std::nullopt;
     const std::optional<Tensor> known = call_.known(scale());
-    const bool isExact = known ? known->getDouble(0) == factor->value() : isInteger(stretch_.numerator.dtype());
+    const bool isExact =
+        known ? known->getDouble(0) == factor->value() : isInteger(stretch_.numerator.dtype());
     return isExact ? factor->asInt() : std::nullopt;
   }
 
   // Whether enlarging by a whole factor only repeats each element.
   bool repeats() const {
     if (method_.mode != "nearest") return false;
-    if (method_.transform == "asymmetric") return method_.rounding == "floor" || method_.rounding == "by_direction";
+    if (method_.transform == "asymmetric")
+      return method_.rounding == "floor" || method_.rounding == "by_direction";
     return method_.rounding.starts_with("round") && method_.transform != "align_corners" &&
            method_.transform != "tf_half_pixel_for_nn";
   }
@@ -79,7 +83,8 @@ class AxisResizer {
     // The resized length before it is rounded down.
     const Val length = real(extent_) * cast(stretch_.numerator, real_) / cast(stretch_.denominator, real_);
     if (transform == "pytorch_half_pixel") return select(real(stretch_.size) > 1, centered, 0);
-    if (transform == "half_pixel_symmetric") return centered + real(extent_) * 0.5 * (1 - real(stretch_.size) / length);
+    if (transform == "half_pixel_symmetric")
+      return centered + real(extent_) * 0.5 * (1 - real(stretch_.size) / length);
     const Val last = real(extent_ - 1);
     if (transform == "align_corners") return select(length > 1, output * last / (length - 1), 0);
     const Val start = cast(stretch_.roiStart, real_);
@@ -154,7 +159,8 @@ std::vector<Stretch> stretchesByScales(Call& call, Val x, const Ints& axes, Val 
   return stretches;
 }
 
-std::vector<Stretch> stretchesBySizes(Call& call, Val x, const Ints& axes, Val given, const std::string& policy) {
+std::vector<Stretch> stretchesBySizes(Call& call, Val x, const Ints& axes, Val given,
+                                      const std::string& policy) {
   const Exprs sizes = call.countsIn(given);
   if (sizes.size() != axes.size()) fail("there are {} sizes for {} axes", sizes.size(), axes.size());
   std::vector<Stretch> stretches;
@@ -180,9 +186,11 @@ Val resizeAxes(Call& call, const Method& method, Val x, const std::vector<Stretc
 // Upsample, and Resize at opset 10.
 Outputs upsample(Call& call) {
   const Val x = call.input(0);
-  const Method method{.mode = call.choice("mode", {"nearest", "linear", "bilinear"}), .rounding = "by_direction"};
+  const Method method{.mode = call.choice("mode", {"nearest", "linear", "bilinear"}),
+                      .rounding = "by_direction"};
   const auto scalesAttribute = [&] {
-    const Reals values = call.opset < 7 ? Reals{1, 1, call.real("height_scale"), call.real("width_scale")} : call.reals("scales");
+    const Reals values = call.opset < 7 ? Reals{1, 1, call.real("height_scale"), call.real("width_scale")}
+                                        : call.reals("scales");
     return call.g.constant(Tensor::ofDoubles(DType::F32, {std::ssize(values)}, values));
   };
   const Val scales = call.opset < 9 ? scalesAttribute() : call.input(1);
@@ -191,7 +199,8 @@ Outputs upsample(Call& call) {
 
 Method methodOf(Call& call) {
   return {call.choice("mode", {"nearest", "linear", "cubic"}),
-          call.choice("coordinate_transformation_mode", {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners",
+          call.choice("coordinate_transformation_mode",
+                      {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners",
                        "asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"}),
           call.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}),
           call.real("cubic_coeff_a", -0.75),
@@ -205,7 +214,8 @@ Outputs resize(Call& call) {
   const Val x = call.input(0);
   const Method method = methodOf(call);
   const Ints axes = normalizedAxes(call.ints("axes", firstAxes(x.rank())), x.rank());
-  const std::string policy = call.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
+  const std::string policy =
+      call.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
   const auto isGiven = [&](int index) { return call.has(index) && call.input(index)->type.size() != 0; };
   if (isGiven(2) == isGiven(3)) fail("exactly one of scales and sizes must be given");
   std::vector<Stretch> stretches = isGiven(2) ? stretchesByScales(call, x, axes, call.input(2))
@@ -230,7 +240,8 @@ Val cubicWeight(Val distance, double a) {
 
 OnnxOps resizeOps() {
   return {
-      {"Resize", 10, resize, "With `scales`, `align_corners` uses the unrounded length, as ONNX's test data does."},
+      {"Resize", 10, resize,
+       "With `scales`, `align_corners` uses the unrounded length, as ONNX's test data does."},
       {"Upsample", 1, upsample},
   };
 }

@@ -29,9 +29,10 @@ Taps cubicTaps(Val position) {
   return taps;
 }
 
-// Combines the weighted elements at each choice of one tap for each of x's last axes. Outside x is zero. `from`
-// and `indices` say, as for a gather, how the axes before those are read.
-Val blend(Val x, Ints from, const Vals& indices, const std::vector<Taps>& taps, const Shape& shape, Op combine = Op::Add) {
+// Combines the weighted elements at each choice of one tap for each of x's last axes. Outside x is zero.
+// `from` and `indices` say, as for a gather, how the axes before those are read.
+Val blend(Val x, Ints from, const Vals& indices, const std::vector<Taps>& taps, const Shape& shape,
+          Op combine = Op::Add) {
   const auto first = std::ssize(from);
   from.resize(x.rank(), kIndexed);
   Val total;
@@ -53,7 +54,8 @@ Val blend(Val x, Ints from, const Vals& indices, const std::vector<Taps>& taps, 
   return total;
 }
 
-Taps gridTaps(Val coordinate, Expr extent, const std::string& mode, const std::string& padding, bool alignCorners) {
+Taps gridTaps(Val coordinate, Expr extent, const std::string& mode, const std::string& padding,
+              bool alignCorners) {
   const Val size = number(coordinate.builder(), extent, coordinate.dtype());
   const auto padded = [&](Val position) {
     if (padding == "zeros") return position;
@@ -65,7 +67,8 @@ Taps gridTaps(Val coordinate, Expr extent, const std::string& mode, const std::s
     return clamp(position, 0, size - 1);
   };
   const Val position = alignCorners ? (coordinate + 1) / 2 * (size - 1) : ((coordinate + 1) * size - 1) / 2;
-  if (mode == "nearest") return {{round(padded(position)), coordinate.builder().scalar(coordinate.dtype(), 1)}};
+  if (mode == "nearest")
+    return {{round(padded(position)), coordinate.builder().scalar(coordinate.dtype(), 1)}};
   if (mode.ends_with("linear")) return linearTaps(padded(position));
   Taps taps = cubicTaps(position);
   for (Tap& tap : taps) tap.position = padded(tap.position);
@@ -77,7 +80,8 @@ Outputs gridSample(Call& call) {
   const Val x = isFloat(given.dtype()) ? promoted(given) : cast(given, DType::F32);
   const int rank = x.rank() - 2;
   const Shape size = dimsOf(call.input(1, x.rank()), 1, rank + 1);
-  const Val grid = cast(expectShape(call.input(1), joined(joined({x.dim(0)}, size), {rank}), "the grid"), x.dtype());
+  const Val grid =
+      cast(expectShape(call.input(1), joined(joined({x.dim(0)}, size), {rank}), "the grid"), x.dtype());
   const std::string mode = call.choice("mode", {"linear", "bilinear", "nearest", "cubic", "bicubic"});
   const std::string padding = call.choice("padding_mode", {"zeros", "border", "reflection"});
   std::vector<Taps> taps;
@@ -91,7 +95,8 @@ Outputs gridSample(Call& call) {
 Outputs affineGrid(Call& call) {
   const Shape size = call.countsIn(call.input(1));
   const int64_t rank = std::ssize(size) - 2;
-  if (rank < 1) fail("size has {} values, but needs the batch, the channels and the image's axes", size.size());
+  if (rank < 1)
+    fail("size has {} values, but needs the batch, the channels and the image's axes", size.size());
   const Val theta = promoted(expectShape(call.input(0), {size[0], rank, rank + 1}, "theta"));
   const Shape column = joined(joined({size[0]}, Shape(rank, 1)), {rank});
   const auto coefficients = [&](int64_t index) { return reshape(pick(theta, 2, index), column); };
@@ -115,24 +120,32 @@ Outputs deformConv(Call& call) {
   const int rank = window.rank();
   const Expr outputs = product(window.size);
   const Shape sampled = {x.dim(0), offsetGroups, x.dim(1) / offsetGroups, window.taps(), outputs};
-  const Val offsets = reshape(promoted(call.input(2)), {x.dim(0), offsetGroups, 1, window.taps(), rank, outputs});
+  const Val offsets =
+      reshape(promoted(call.input(2)), {x.dim(0), offsetGroups, 1, window.taps(), rank, outputs});
   std::vector<Taps> taps;
   for (int axis = 0; axis < rank; ++axis) {
-    const Val regular = broadcast(tapPositions(call.g, window, axis), joined(window.size, toShape(window.kernel)));
-    taps.push_back(linearTaps(pick(offsets, 4, axis) + cast(swapLastAxes(reshape(regular, {outputs, window.taps()})), x.dtype())));
+    const Val regular =
+        broadcast(tapPositions(call.g, window, axis), joined(window.size, toShape(window.kernel)));
+    taps.push_back(linearTaps(pick(offsets, 4, axis) +
+                              cast(swapLastAxes(reshape(regular, {outputs, window.taps()})), x.dtype())));
   }
   Val columns = blend(splitAxis(x, 1, {offsetGroups, sampled[2]}), {0, 1, 2}, {}, taps, sampled);
   if (call.has(4)) columns = columns * reshape(promoted(call.input(4)), withDim(sampled, 2, 1));
   const Expr depth = product(dimsOf(weight, 1));
-  const Val y = matmul(reshape(weight, {groups, weight.dim(0) / groups, depth}), reshape(columns, {x.dim(0), groups, depth, outputs}));
-  return cast(addBias(reshape(y, joined({x.dim(0), weight.dim(0)}, window.size)), promoted(call.optional(3))), call.input(0).dtype());
+  const Val y = matmul(reshape(weight, {groups, weight.dim(0) / groups, depth}),
+                       reshape(columns, {x.dim(0), groups, depth, outputs}));
+  return cast(addBias(reshape(y, joined({x.dim(0), weight.dim(0)}, window.size)), promoted(call.optional(3))),
+              call.input(0).dtype());
 }
 
-// Where the bins of each region are sampled along one axis. All is laid out as [region, channel, bin y, bin x,
-// sample y, sample x]. Every region gets as many samples as the one that needs most, and ignores the spare ones.
+// Where the bins of each region are sampled along one axis. All is laid out as [region, channel, bin y, bin
+// x, sample y, sample x]. Every region gets as many samples as the one that needs most, and ignores the spare
+// ones.
 struct RoiAxis {
   RoiAxis(Call& call, Val rois, int axis, Expr extent) {
-    const bool halfPixel = call.opset >= 16 && call.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == "half_pixel";
+    const bool halfPixel =
+        call.opset >= 16 &&
+        call.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == "half_pixel";
     const auto edge = [&](int column) {
       return alongAxis(pick(rois, 1, column), 0, 6) * call.real("spatial_scale", 1) - (halfPixel ? 0.5 : 0);
     };
@@ -144,7 +157,8 @@ struct RoiAxis {
     count = adapts ? max(ceil(binSize), 0) : number(call.g, call.positive("sampling_ratio"), rois.dtype());
     samples = call.countIn(max(cast(reduce(count, firstAxes(count.rank()), Reducer::Max), DType::I64), 1));
     const Val sample = positions(call.g, samples, 4 + axis, 6, rois.dtype());
-    const Val position = start + positions(call.g, bins, 2 + axis, 6, rois.dtype()) * binSize + (sample + 0.5) * binSize / max(count, 1);
+    const Val position = start + positions(call.g, bins, 2 + axis, 6, rois.dtype()) * binSize +
+                         (sample + 0.5) * binSize / max(count, 1);
     const Val size = number(call.g, extent, rois.dtype());
     used = sample < count;
     taps = linearTaps(clamp(position, 0, size - 1));
@@ -165,9 +179,11 @@ Outputs roiAlign(Call& call) {
   const RoiAxis columns(call, rois, 1, x.dim(3));
   const bool averages = call.choice("mode", {"avg", "max"}) == "avg";
   const Shape shape = {images.dim(0), x.dim(1), rows.bins, columns.bins, rows.samples, columns.samples};
-  const Val values = blend(x, {kIndexed, 1}, {alongAxis(images, 0, 6)}, {rows.taps, columns.taps}, shape, averages ? Op::Add : Op::Max);
+  const Val values = blend(x, {kIndexed, 1}, {alongAxis(images, 0, 6)}, {rows.taps, columns.taps}, shape,
+                           averages ? Op::Add : Op::Max);
   const Val count = rows.count * columns.count;
-  const Val total = reduce(select(rows.used & columns.used, values, averages ? 0 : -INFINITY), {4, 5}, averages ? Reducer::Sum : Reducer::Max);
+  const Val total = reduce(select(rows.used & columns.used, values, averages ? 0 : -INFINITY), {4, 5},
+                           averages ? Reducer::Sum : Reducer::Max);
   return cast(squeeze(select(count > 0, averages ? total / count : total, 0), {4, 5}), call.input(0).dtype());
 }
 
@@ -186,7 +202,8 @@ Outputs maxRoiPool(Call& call) {
     const Val bin = positions(call.g, bins[axis], axis + 2, 5, rois.dtype());
     const Val offset = positions(call.g, y.dim(axis + 2), axis + 3, 5, rois.dtype()) - start;
     const Val inBin = (offset >= floor(bin * binSize)) & (offset < ceil((bin + 1) * binSize));
-    y = squeeze(reduce(select(inBin, unsqueeze(y, axis + 2), -INFINITY), {axis + 3}, Reducer::Max), {axis + 3});
+    y = squeeze(reduce(select(inBin, unsqueeze(y, axis + 2), -INFINITY), {axis + 3}, Reducer::Max),
+                {axis + 3});
   }
   return select(eq(y, -INFINITY), 0, y);
 }

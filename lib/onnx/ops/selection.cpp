@@ -22,8 +22,10 @@ Val truePositions(Call& call, Val mask) {
   const Val flags = cast(reshape(mask, {size}), DType::I64);
   const Val total = sum(flags, {0});
   const Range range{0, std::min(size->range.max, kMaxSize)};
-  const Expr count = call.known(total) ? call.countIn(total) : readDim(total, "selected", range, (typicalValue(size) + 1) / 2);
-  return sliceAxis(addedAt(size, cumulate(flags, 0, Reducer::Sum, true), flags * positions(call.g, size)), 0, 0, count);
+  const Expr count = call.known(total) ? call.countIn(total)
+                                       : readDim(total, "selected", range, (typicalValue(size) + 1) / 2);
+  return sliceAxis(addedAt(size, cumulate(flags, 0, Reducer::Sum, true), flags * positions(call.g, size)), 0,
+                   0, count);
 }
 
 // The index in `shape` of each flat position, one vector for each axis.
@@ -40,7 +42,8 @@ Vals coordinatesOf(Val flat, const Shape& shape) {
 Outputs nonZero(Call& call) {
   const Val x = call.input(0);
   const Val flat = truePositions(call, cast(x, DType::Bool));
-  return x.rank() == 0 ? filled(call.g, DType::I64, {0, flat.dim(0)}, 0) : stack(coordinatesOf(flat, x.shape()), 0);
+  return x.rank() == 0 ? filled(call.g, DType::I64, {0, flat.dim(0)}, 0)
+                       : stack(coordinatesOf(flat, x.shape()), 0);
 }
 
 Outputs compress(Call& call) {
@@ -63,10 +66,11 @@ Val lexicographicOrder(Call& call, Val rows) {
   const Expr count = rows.dim(0);
   const Expr columns = rows.dim(1);
   if (columns == 1) return argSort(reshape(rows, {count}), 0, count, false);
-  return repeat(call.scope.region(), columns, {positions(call.g, count)}, [&](Region& body, Expr step, const Vals& order) {
-    const Val keys = take(pick(body.bring(rows), 1, columns - 1 - step), order[0], 0);
-    return Vals{take(order[0], argSort(keys, 0, count, false), 0)};
-  })[0];
+  return repeat(call.scope.region(), columns, {positions(call.g, count)},
+                [&](Region& body, Expr step, const Vals& order) {
+                  const Val keys = take(pick(body.bring(rows), 1, columns - 1 - step), order[0], 0);
+                  return Vals{take(order[0], argSort(keys, 0, count, false), 0)};
+                })[0];
 }
 
 Outputs unique(Call& call) {
@@ -99,10 +103,12 @@ Outputs nonMaxSuppression(Call& call) {
   const Val scores = call.input(1, 3);
   const Val boxes = expectShape(call.input(0), {scores.dim(0), scores.dim(2), 4}, "the tensor of boxes");
   const Val order = argSort(scores, 2, scores.dim(2), true);
-  const Val sorted = gather(cornersOf(boxes, call.flag("center_point_box")), {unsqueeze(order, 3)}, {0, kIndexed, 3},
-                            joined(scores.shape(), {4}));
-  const Val candidates = call.has(4) ? takeAlong(scores, order, 2) > call.scalar(4) : filled(call.g, DType::Bool, scores.shape(), 1);
-  const Val kept = suppress(sorted, candidates, call.has(3) ? call.scalar(3) : call.g.scalar(boxes.dtype(), 0));
+  const Val sorted = gather(cornersOf(boxes, call.flag("center_point_box")), {unsqueeze(order, 3)},
+                            {0, kIndexed, 3}, joined(scores.shape(), {4}));
+  const Val candidates = call.has(4) ? takeAlong(scores, order, 2) > call.scalar(4)
+                                     : filled(call.g, DType::Bool, scores.shape(), 1);
+  const Val kept =
+      suppress(sorted, candidates, call.has(3) ? call.scalar(3) : call.g.scalar(boxes.dtype(), 0));
   const Val limit = call.has(2) ? call.scalar(2) : number(call.g, 0);
   const Val flat = truePositions(call, kept & (cumulate(cast(kept, DType::I64), 2, Reducer::Sum) <= limit));
   Vals columns = coordinatesOf(flat, scores.shape());
@@ -115,7 +121,8 @@ Val countGrams(Val rows, Val grams, int64_t stride) {
   const int64_t n = grams.dim(1).value();
   const Expr starts = max(rows.dim(1) - (n - 1) * stride, 0);
   Val matches = rows.builder().scalar(DType::Bool, 1);
-  for (int64_t i = 0; i < n; ++i) matches = matches & eq(unsqueeze(sliceAxis(rows, 1, i * stride, starts), 2), pick(grams, 1, i));
+  for (int64_t i = 0; i < n; ++i)
+    matches = matches & eq(unsqueeze(sliceAxis(rows, 1, i * stride, starts), 2), pick(grams, 1, i));
   return squeeze(sum(cast(matches, DType::F32), {1}), {1});
 }
 
@@ -125,7 +132,8 @@ Val countPool(Call& call, Val rows) {
   const Val items = call.g.constant(Tensor::ofInts(DType::I64, {std::ssize(pool)}, pool));
   const Ints bounds = joined(call.ints("ngram_counts"), {std::ssize(pool)});
   const int64_t skips = call.integer("max_skip_count");
-  if (bounds.size() < 2 || bounds[0] < 0 || !std::ranges::is_sorted(bounds)) fail("ngram_counts does not fit the pool");
+  if (bounds.size() < 2 || bounds[0] < 0 || !std::ranges::is_sorted(bounds))
+    fail("ngram_counts does not fit the pool");
   if (skips > kMaxListLength) fail("max_skip_count passes Kiln's limit of {}", kMaxListLength);
   const int64_t shortest = call.positive("min_gram_length");
   const int64_t longest = call.positive("max_gram_length");
@@ -135,7 +143,8 @@ Val countPool(Call& call, Val rows) {
     const Val grams = reshape(sliceAxis(items, 0, bounds[n - 1], length), {length / n, n});
     Val& total = counts.emplace_back(filled(call.g, DType::F32, {rows.dim(0), length / n}, 0));
     if (n < shortest || n > longest) continue;
-    for (int64_t skip = 0; skip <= (n == 1 ? 0 : skips); ++skip) total = total + countGrams(rows, grams, skip + 1);
+    for (int64_t skip = 0; skip <= (n == 1 ? 0 : skips); ++skip)
+      total = total + countGrams(rows, grams, skip + 1);
   }
   return concat(counts, 1);
 }
@@ -147,11 +156,13 @@ Outputs tfIdfVectorizer(Call& call) {
   const Ints places = call.intsFrom("ngram_indexes", counts.dim(1).value(), 0);
   const int64_t width = places.empty() ? 0 : std::ranges::max(places) + 1;
   const Val indices = call.g.constant(Tensor::ofInts(DType::I64, {std::ssize(places)}, places));
-  Val y = scatter(filled(call.g, DType::F32, {counts.dim(0), width}, 0), counts, {indices}, {0, kIndexed}, Reducer::Sum);
+  Val y = scatter(filled(call.g, DType::F32, {counts.dim(0), width}, 0), counts, {indices}, {0, kIndexed},
+                  Reducer::Sum);
   const std::string mode = call.choice("mode", {"TF", "IDF", "TFIDF"});
   const Reals weights = call.reals("weights", Reals());
   if (mode == "IDF") y = min(y, 1);
-  if (mode != "TF" && !weights.empty()) y = y * call.g.constant(Tensor::ofDoubles(DType::F32, {std::ssize(weights)}, weights));
+  if (mode != "TF" && !weights.empty())
+    y = y * call.g.constant(Tensor::ofDoubles(DType::F32, {std::ssize(weights)}, weights));
   return x.rank() == 1 ? squeeze(y, {0}) : y;
 }
 
@@ -159,12 +170,9 @@ Outputs tfIdfVectorizer(Call& call) {
 
 OnnxOps selectionOps() {
   return {
-      {"Compress", 9, compress},
-      {"NonMaxSuppression", 10, nonMaxSuppression},
-      {"NonZero", 9, nonZero},
-      {"TfIdfVectorizer", 9, tfIdfVectorizer, "Integers only."},
-      {"TopK", 1, topK},
-      {"Unique", 11, unique},
+      {"Compress", 9, compress}, {"NonMaxSuppression", 10, nonMaxSuppression},
+      {"NonZero", 9, nonZero},   {"TfIdfVectorizer", 9, tfIdfVectorizer, "Integers only."},
+      {"TopK", 1, topK},         {"Unique", 11, unique},
   };
 }
 

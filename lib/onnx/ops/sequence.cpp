@@ -7,9 +7,11 @@ namespace {
 
 // Input `index` as a position from 0 to `last`, which is also the default.
 int64_t positionIn(Call& call, int index, int64_t length, int64_t last) {
-  const int64_t given = call.has(index) ? call.constantInts(call.scalar(index), "a position in a sequence")[0] : last;
+  const int64_t given =
+      call.has(index) ? call.constantInts(call.scalar(index), "a position in a sequence")[0] : last;
   const int64_t position = given < 0 ? given + length : given;
-  if (position < 0 || position > last) fail("position {} is out of range for a sequence of {}", given, length);
+  if (position < 0 || position > last)
+    fail("position {} is out of range for a sequence of {}", given, length);
   return position;
 }
 
@@ -25,7 +27,8 @@ Outputs sequenceAt(Call& call) {
 
 Outputs sequenceInsert(Call& call) {
   Vals elements = call.sequence(0);
-  elements.insert(elements.begin() + positionIn(call, 2, std::ssize(elements), std::ssize(elements)), call.input(1));
+  elements.insert(elements.begin() + positionIn(call, 2, std::ssize(elements), std::ssize(elements)),
+                  call.input(1));
   return Item::sequenceOf(elements);
 }
 
@@ -51,14 +54,16 @@ Outputs splitToSequence(Call& call) {
   const Val x = call.input(0);
   const int64_t axis = call.axis(x.rank(), 0);
   const bool squeezes = !call.flag("keepdims", true) && !call.has(1);
-  if (call.has(1) && call.input(1).rank() > 0) return Item::sequenceOf(splitInto(x, axis, call.countsIn(call.input(1))));
+  if (call.has(1) && call.input(1).rank() > 0)
+    return Item::sequenceOf(splitInto(x, axis, call.countsIn(call.input(1))));
   const int64_t extent = call.constantInts(call.g.dim(x.dim(axis)), "the length of a sequence")[0];
   const int64_t chunk = call.has(1) ? call.constantInts(call.input(1), "the length of a sequence")[0] : 1;
   if (chunk < 1) fail("split is {}, but must be positive", chunk);
   if (extent / chunk > kMaxListLength) fail("the sequence is longer than Kiln's limit of {}", kMaxListLength);
   Vals parts;
   for (int64_t start = 0; start < extent; start += chunk) {
-    parts.push_back(squeezes ? pick(x, axis, start) : sliceAxis(x, axis, start, std::min(chunk, extent - start)));
+    parts.push_back(squeezes ? pick(x, axis, start)
+                             : sliceAxis(x, axis, start, std::min(chunk, extent - start)));
   }
   return Item::sequenceOf(parts);
 }
@@ -74,7 +79,8 @@ Outputs sequenceMap(Call& call) {
   }
   for (size_t i = 0; i < length; ++i) {
     Items arguments;
-    for (const Item& operand : operands) arguments.emplace_back(operand.sequence ? (*operand.sequence)[i] : operand.tensor);
+    for (const Item& operand : operands)
+      arguments.emplace_back(operand.sequence ? (*operand.sequence)[i] : operand.tensor);
     const Items mapped = Scope(call.scope, call.scope.region()).run(body, arguments);
     for (size_t output = 0; output < results.size(); ++output) {
       if (!mapped[output].tensor.defined()) fail("the body must return tensors");

@@ -6,7 +6,9 @@ namespace {
 
 Outputs shape(Call& call) {
   const Val x = call.input(0);
-  const auto bound = [&](int64_t axis) { return std::clamp<int64_t>(axis < 0 ? axis + x.rank() : axis, 0, x.rank()); };
+  const auto bound = [&](int64_t axis) {
+    return std::clamp<int64_t>(axis < 0 ? axis + x.rank() : axis, 0, x.rank());
+  };
   const Shape dims = dimsOf(x, bound(call.integer("start", 0)), bound(call.integer("end", x.rank())));
   return call.g.dims(dims, {std::ssize(dims)});
 }
@@ -16,7 +18,8 @@ Outputs shape(Call& call) {
 Expr resolveZero(GraphBuilder& g, Expr target, Expr own) {
   if (target.isConst() || target->range.min < 0) return select(eq(target, 0), own, target);
   if (target != own) {
-    g.require(!eq(target, 0) || eq(own, 0), "a computed size of 0 would copy the input's size {}; set allowzero", {own});
+    g.require(!eq(target, 0) || eq(own, 0),
+              "a computed size of 0 would copy the input's size {}; set allowzero", {own});
   }
   return target;
 }
@@ -52,7 +55,9 @@ Outputs squeezeOp(Call& call) {
   Shape kept = x.shape();
   std::erase(kept, Expr(1));
   for (const Expr dim : kept) {
-    call.g.require(!eq(dim, 1), "a Squeeze with no axes met a dynamic size of 1, which would change the rank; pin it with --dim");
+    call.g.require(
+        !eq(dim, 1),
+        "a Squeeze with no axes met a dynamic size of 1, which would change the rank; pin it with --dim");
   }
   return reshape(x, kept);
 }
@@ -116,7 +121,8 @@ OnnxOps shapeOps() {
       {"Expand", 8, expand},
       {"Flatten", 1, flattenOp},
       {"Identity", 1, [](Call& call) { return call.item(0); }},
-      {"Reshape", 5, reshapeOp, "Without `allowzero`, a size computed from shapes may be 0 only where the input's is."},
+      {"Reshape", 5, reshapeOp,
+       "Without `allowzero`, a size computed from shapes may be 0 only where the input's is."},
       {"Shape", 1, shape},
       {"Size", 1, [](Call& call) { return call.g.dim(call.input(0)->type.size()); }},
       {"SpaceToDepth", 1, spaceToDepth},

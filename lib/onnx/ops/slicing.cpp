@@ -26,7 +26,8 @@ Span spanOf(Expr start, Expr end, Expr step, Expr extent) {
     return Span{first, ceilDiv(length, max(-step, 1))};
   };
   if (step.isConst()) return step.value() > 0 ? forward() : backward();
-  return {select(step > 0, forward().start, backward().start), select(step > 0, forward().size, backward().size)};
+  return {select(step > 0, forward().start, backward().start),
+          select(step > 0, forward().size, backward().size)};
 }
 
 Outputs sliceOp(Call& call) {
@@ -39,7 +40,8 @@ Outputs sliceOp(Call& call) {
   };
   const Exprs starts = list("starts", 1);
   const Exprs ends = list("ends", 2);
-  const Ints axes = normalizedAxes(call.movedInts("axes", 3, 10).value_or(firstAxes(std::ssize(starts))), x.rank());
+  const Ints axes =
+      normalizedAxes(call.movedInts("axes", 3, 10).value_or(firstAxes(std::ssize(starts))), x.rank());
   const Exprs steps = call.has(4) ? list("steps", 4) : Exprs(starts.size(), 1);
   if (ends.size() != starts.size() || axes.size() != starts.size() || steps.size() != starts.size()) {
     fail("starts, ends, axes and steps must be equally long");
@@ -62,7 +64,8 @@ Exprs splitSizes(Call& call, Expr extent) {
   if (call.has("split") && call.opset < 13) return toShape(call.intsFrom("split", call.outputCount(), 0));
   if (call.has(1) && call.input(1)->type.size() != 0) return call.countsIn(call.input(1));
   const int64_t parts = call.positive("num_outputs", call.outputCount());
-  if (parts != call.outputCount()) fail("num_outputs is {}, but the node has {} outputs", parts, call.outputCount());
+  if (parts != call.outputCount())
+    fail("num_outputs is {}, but the node has {} outputs", parts, call.outputCount());
   if (call.opset < 18) return Exprs(parts, extent / parts);
   const Expr chunk = ceilDiv(extent, parts);
   Exprs sizes;
@@ -89,7 +92,8 @@ Val padByRepeating(Val x, int64_t axis, Expr before, Expr after, const std::stri
   GraphBuilder& g = x.builder();
   const Expr extent = x.dim(axis) + min(before, 0) + min(after, 0);
   const Expr padded = x.dim(axis) + before + after;
-  g.require(extent > 0 || (eq(extent, 0) && eq(padded, 0)), "there is nothing to repeat along axis {}", {axis});
+  g.require(extent > 0 || (eq(extent, 0) && eq(padded, 0)), "there is nothing to repeat along axis {}",
+            {axis});
   const Val position = positions(g, max(padded, 0)) - number(g, max(before, 0));
   const Val last = number(g, extent - 1);
   const auto source = [&] {
@@ -104,10 +108,12 @@ Outputs padOp(Call& call) {
   Val x = call.input(0);
   const std::string mode = call.choice("mode", {"constant", "reflect", "edge", "wrap"});
   const Exprs amounts = call.opset < 11 ? toShape(call.ints("pads")) : call.integersIn(call.input(1));
-  const Ints axes = call.has(3) ? normalizedAxes(call.constantInts(call.input(3), "the axes"), x.rank()) : firstAxes(x.rank());
+  const Ints axes = call.has(3) ? normalizedAxes(call.constantInts(call.input(3), "the axes"), x.rank())
+                                : firstAxes(x.rank());
   if (amounts.size() != 2 * axes.size()) fail("there are {} pads for {} axes", amounts.size(), axes.size());
   const bool hasFill = call.has(2) && call.input(2)->type.size() != 0;
-  const Val fill = hasFill ? call.scalar(2) : call.g.scalar(x.dtype(), call.opset < 11 ? call.real("value", 0) : 0);
+  const Val fill =
+      hasFill ? call.scalar(2) : call.g.scalar(x.dtype(), call.opset < 11 ? call.real("value", 0) : 0);
   Exprs before(x.rank(), 0);
   Exprs after(x.rank(), 0);
   for (size_t i = 0; i < axes.size(); ++i) {
@@ -147,7 +153,8 @@ Vals splitInto(Val x, int64_t axis, const Exprs& sizes) {
   Vals parts;
   Expr total = 0;
   for (const Expr size : sizes) total = total + size;
-  x.builder().require(eq(total, x.dim(axis)), "the parts add up to {}, but the axis has size {}", {total, x.dim(axis)});
+  x.builder().require(eq(total, x.dim(axis)), "the parts add up to {}, but the axis has size {}",
+                      {total, x.dim(axis)});
   Expr start = 0;
   for (const Expr size : sizes) {
     parts.push_back(sliceAxis(x, axis, start, size));
@@ -158,12 +165,8 @@ Vals splitInto(Val x, int64_t axis, const Exprs& sizes) {
 
 OnnxOps slicingOps() {
   return {
-      {"CenterCropPad", 18, centerCropPad},
-      {"Concat", 1, concatOp},
-      {"Pad", 2, padOp, "Constant axes."},
-      {"Slice", 1, sliceOp, "Constant axes."},
-      {"Split", 2, splitOp},
-      {"Trilu", 14, trilu},
+      {"CenterCropPad", 18, centerCropPad},    {"Concat", 1, concatOp}, {"Pad", 2, padOp, "Constant axes."},
+      {"Slice", 1, sliceOp, "Constant axes."}, {"Split", 2, splitOp},   {"Trilu", 14, trilu},
   };
 }
 
