@@ -66,27 +66,6 @@ double multiplyRate(const GemmTiling& t, const Target& target) {
   return 2048.0 / bytesOf(t.arithmetic.staged) * reuse / (reuse + 12);
 }
 
-double tileSeconds(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
-  constexpr double kClocksPerPiece = 20.0 / 64, kClocksPerSum = 8.0 / 64, kWarpsToHideLatency = 2;
-  const int64_t blocks =
-      problem.batch * t.splitK * divideUp(problem.m, t.tileM) * divideUp(problem.n, t.tileN);
-  const int64_t share = std::max<int64_t>(divideUp(blocks, target.gpu.multiprocessors), 1);
-  const int64_t room = std::min(target.gpu.sharedBytes / t.sharedBytes(),
-                                kRegisters / (registersPerThread(problem, t) * t.threads()));
-  const double resident = real(std::clamp<int64_t>(room, 1, share));
-  const double warps = resident * t.threads() / kWarpSize;
-
-  const double issue = real(t.tileM * t.tileN * t.tileK) / multiplyRate(t, target) +
-                       real(piecesPerThread(problem, t)) * t.threads() * kClocksPerPiece;
-  const double fetch =
-      real((t.tileM + t.tileN) * t.tileK * bytesOf(t.arithmetic.staged)) / kCacheBytesPerClock;
-  const double step = std::max(std::max(issue, fetch) * (1 + kWarpsToHideLatency / warps),
-                               kLoadLatencyClocks / real(t.stages - 1) / resident);
-  const double ends = 2 * kLoadLatencyClocks / resident + real(t.tileM * t.tileN) * kClocksPerSum;
-  return real(share) * (real(divideUp(divideUp(problem.k, t.tileK), t.splitK)) * step + ends) /
-         kClocksPerSecond;
-}
-
 double secondsOf(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
   const double partBytes =
       t.splitK == 1 ? 0 : real(t.splitK * problem.batch) * real(problem.m) * real(problem.n) * sizeof(float);
@@ -100,6 +79,7 @@ double secondsOf(const GemmProblem& problem, const GemmTiling& t, const Target& 
 std::vector<Config> usualConfigs(Arithmetic arithmetic, const Target& target) {
   std::vector<Config> configs = {
       {{"tile_k", 4 * arithmetic.chunk()}, {"stages", target.gpu.hasAsyncCopies() ? 3 : 2}, {"split_k", 1}}};
+  if (arithmetic.usesTensorCores()) configs.emplace_back(Config(configs[0]))["tile_k"] *= 2;
   for (const Knob& knob : knobsOf(arithmetic)) {
     if (configs[0].contains(knob.name)) continue;
     std::vector<Config> longer;
@@ -112,6 +92,28 @@ std::vector<Config> usualConfigs(Arithmetic arithmetic, const Target& target) {
 }
 
 }  // namespace
+
+double tileSeconds(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
+  constexpr double kClocksPerPiece = 20.0 / 64, kClocksPerSum = 8.0 / 64, kClocksPerStep = 24.0 / 64,
+                   kWarpsToHideLatency = 2;
+  const int64_t blocks =
+      problem.batch * t.splitK * divideUp(problem.m, t.tileM) * divideUp(problem.n, t.tileN);
+  const int64_t share = std::max<int64_t>(divideUp(blocks, target.gpu.multiprocessors), 1);
+  const int64_t room = std::min(target.gpu.sharedBytes / t.sharedBytes(),
+                                kRegisters / (registersPerThread(problem, t) * t.threads()));
+  const double resident = real(std::clamp<int64_t>(room, 1, share));
+  const double warps = resident * t.threads() / kWarpSize;
+
+  const double issue = real(t.tileM * t.tileN * t.tileK) / multiplyRate(t, target) +
+                       (real(piecesPerThread(problem, t)) * kClocksPerPiece + kClocksPerStep) * t.threads();
+  const double fetch =
+      real((t.tileM + t.tileN) * t.tileK * bytesOf(t.arithmetic.staged)) / kCacheBytesPerClock;
+  const double step = std::max(std::max(issue, fetch) * (1 + kWarpsToHideLatency / warps),
+                               kLoadLatencyClocks / real(std::max<int64_t>(t.stages - 1, 1)) / resident);
+  const double ends = 2 * kLoadLatencyClocks / resident + real(t.tileM * t.tileN) * kClocksPerSum;
+  return real(share) * (real(divideUp(divideUp(problem.k, t.tileK), t.splitK)) * step + ends) /
+         kClocksPerSecond;
+}
 
 std::vector<Config> gemmConfigs(const GemmProblem& problem, const Target& target) {
   constexpr size_t kOffered = 4;

@@ -21,6 +21,8 @@ std::vector<Config> gemmConfigs(const GemmProblem& problem, const Target& target
 std::vector<Config> gemmNeighbors(const GemmProblem& problem, const Config& config, const Target& target);
 double gemmSeconds(const GemmProblem& problem, const Config& config, const Target& target);
 
+/// For the multiprocessors alone, as if global memory kept up.
+double tileSeconds(const GemmProblem& problem, const GemmTiling& tiling, const Target& target);
 /// For a launch that is bound by memory.
 double streamSeconds(double bytes, const Target& target);
 /// Of a node's inputs and outputs, at typical sizes.

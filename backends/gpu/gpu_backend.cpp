@@ -12,6 +12,7 @@ GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
   offer(winogradConv, "conv.winograd", Engine::Fma);
   offer(depthwiseConv, "conv.depthwise");
   offer(tiledMatmul, "matmul.tiled", Engine::Fma);
+  offer(fusedAttention, "attention.fused");
   if (target.device != Device::Cuda) return;
   offer(implicitGemmConv, "conv.mma.direct", Engine::TensorCores);
   offer(winogradConv, "conv.mma.winograd", Engine::TensorCores);

@@ -1,16 +1,9 @@
 // Dense and batched matrix products. A constant right side is packed; any other is read where it lies.
 #include "backends/gpu/gemm_implementation.h"
-#include "backends/gpu/schedules.h"
+#include "backends/gpu/matrix_operand.h"
 
 namespace kiln::gpu {
 namespace {
-
-Shape leadingDims(const Shape& shape, size_t dropped) { return {shape.begin(), shape.end() - dropped}; }
-
-Exprs joined(Exprs front, const Exprs& back) {
-  front.insert(front.end(), back.begin(), back.end());
-  return front;
-}
 
 /// How the output's axes map to the GEMM's. Where one right side serves the whole batch, that joins the rows.
 struct MatmulShape {
@@ -41,20 +34,6 @@ bool hasWeights(const Node& node) {
   return node.inputs[1]->constant() != nullptr && product(leadingDims(node.inputs[1]->shape(), 2)) == 1;
 }
 
-/// Whether an operand's second to last axis lies innermost.
-bool isTransposed(const Value* operand) { return innermostAxis(operand->type) == operand->rank() - 2; }
-int64_t runOf(const Value* operand) {
-  return knownDivisor(operand->shape()[operand->rank() - (isTransposed(operand) ? 2 : 1)]);
-}
-
-/// Loads at `index` of the output's batch and the operand's own last two axes, with `lane` along its run.
-Expr loadOperand(Kernel& kernel, LoopBuilder& code, int input, Exprs index, Expr lane, Expr mask) {
-  const Value* operand = kernel.node.inputs[input];
-  Expr& along = index[index.size() - (isTransposed(operand) ? 2 : 1)];
-  along = along + lane;
-  return kernel.ports.load(code, input, broadcastIndex(index, operand->shape()), mask);
-}
-
 class TiledMatmul : public GemmImplementation {
  public:
   TiledMatmul(std::string name, Engine engine) : GemmImplementation(std::move(name), "matmul", engine) {}
@@ -72,21 +51,15 @@ class TiledMatmul : public GemmImplementation {
 
   void schedule(Kernel& kernel) const override {
     const MatmulShape shape(kernel.node);
-    const Value* left = kernel.node.inputs[0];
-    const auto loadLeft = [&](LoopBuilder& code, Expr matrix, Expr row, Expr k, Expr lane, Expr mask) {
-      return loadOperand(kernel, code, 0, joined(shape.rowIndex(matrix, row), {k}), lane, mask);
-    };
+    const GemmOperand left = matrixOperand(kernel, 0, Side::Left, [&](Expr matrix, Expr row, Expr k) {
+      return joined(shape.rowIndex(matrix, row), {k});
+    });
     const auto store = [&](LoopBuilder& code, Expr matrix, Expr row, Expr column, Expr value, Expr mask) {
       kernel.ports.store(code, joined(shape.rowIndex(matrix, row), {column}), value, mask);
     };
     scheduleGemm(kernel,
-                 {product(shape.batch),
-                  product(shape.rows),
-                  shape.columns,
-                  shape.depth,
-                  {!isTransposed(left), runOf(left), loadLeft},
-                  rightOperand(kernel, shape),
-                  store},
+                 {product(shape.batch), product(shape.rows), shape.columns, shape.depth, left,
+                  rightOperand(kernel, shape), store},
                  arithmeticOf(kernel.node, kernel.target));
   }
 
@@ -95,12 +68,9 @@ class TiledMatmul : public GemmImplementation {
     if (shape.isPacked)
       return panelsOfWeights(kernel,
                              [](Expr, Expr panel, Expr k, Expr column) { return Exprs{panel, k, column}; });
-    const Value* right = kernel.node.inputs[1];
-    const auto load = [&](LoopBuilder& code, Expr matrix, Expr column, Expr k, Expr lane, Expr mask) {
-      return loadOperand(kernel, code, 1, joined(leadingDims(shape.rowIndex(matrix, 0), 1), {k, column}),
-                         lane, mask);
-    };
-    return {isTransposed(right), runOf(right), load};
+    return matrixOperand(kernel, 1, Side::Right, [&](Expr matrix, Expr column, Expr k) {
+      return joined(leadingDims(shape.rowIndex(matrix, 0), 1), {k, column});
+    });
   }
 
   GemmProblem problemOf(const Node& node, const Target& target) const override {

@@ -17,47 +17,6 @@ std::vector<std::vector<Register>> declareSums(LoopBuilder& code, int64_t rows, 
   return sums;
 }
 
-// A thread's rows, and its groups of four columns, are interleaved with the other threads' (virtual threads).
-// So a warp reads B in one contiguous run, reads A by broadcast, and stores whole lines of C.
-class FmaMultiplier : public Multiplier {
- public:
-  FmaMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling)
-      : code_(code), depth_(tiling.tileK), sums_(declareSums(code, tiling.partM, tiling.partN / kLanes)) {
-    const int64_t down = tiling.tileM / tiling.partM, across = tiling.tileN / tiling.partN;
-    for (int64_t i = 0; i < tiling.partM; ++i) rows_.push_back(i * down + thread / across);
-    for (int64_t j = 0; j < tiling.partN / kLanes; ++j)
-      columns_.push_back((j * across + thread % across) * kLanes + laneIndex(kLanes));
-  }
-
-  void multiply(const Slice& a, const Slice& b) override {
-    const auto multiplyFour = [&](Expr quad) {
-      Exprs left;
-      for (const Expr row : rows_)
-        left.push_back(code_.load(a.buffer, a.at(row, quad * kLanes + laneIndex(kLanes))));
-      for (int k = 0; k < kLanes; ++k) {
-        for (size_t j = 0; j < columns_.size(); ++j) {
-          const Expr right = code_.load(b.buffer, b.at(quad * kLanes + k, columns_[j]));
-          for (size_t i = 0; i < rows_.size(); ++i)
-            code_.assign(sums_[i][j], fma(extract(left[i], k), right, code_.read(sums_[i][j])));
-        }
-      }
-    };
-    code_.loop("quad", depth_ / kLanes, multiplyFour, static_cast<int>(depth_ / kLanes));
-  }
-
-  void forEachResult(const std::function<void(Expr, Expr, Expr)>& visit) const override {
-    for (size_t i = 0; i < rows_.size(); ++i) {
-      for (size_t j = 0; j < columns_.size(); ++j) visit(rows_[i], columns_[j], code_.read(sums_[i][j]));
-    }
-  }
-
- private:
-  LoopBuilder& code_;
-  int64_t depth_;
-  std::vector<std::vector<Register>> sums_;
-  Exprs rows_, columns_;
-};
-
 // `mma.sync` multiplies 16 rows by 8 columns, over 32 bytes of k. Thread 4 * g + t of the warp holds the sums
 // of rows g and g + 8 in columns 2 * t and 2 * t + 1.
 class TensorCoreMultiplier : public Multiplier {
@@ -152,6 +111,43 @@ class TensorCoreMultiplier : public Multiplier {
 };
 
 }  // namespace
+
+FmaMultiplier::FmaMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling)
+    : code_(code), depth_(tiling.tileK), sums_(declareSums(code, tiling.partM, tiling.partN / kLanes)) {
+  const int64_t down = tiling.tileM / tiling.partM, across = tiling.tileN / tiling.partN;
+  for (int64_t i = 0; i < tiling.partM; ++i) rows_.push_back(i * down + thread / across);
+  for (int64_t j = 0; j < tiling.partN / kLanes; ++j)
+    columns_.push_back((j * across + thread % across) * kLanes + laneIndex(kLanes));
+}
+
+void FmaMultiplier::multiply(const Slice& a, const Slice& b) {
+  constexpr int kUnrolled = 4;
+  const auto multiplyFour = [&](Expr quad) {
+    Exprs left;
+    for (const Expr row : rows_)
+      left.push_back(code_.load(a.buffer, a.at(row, quad * kLanes + laneIndex(kLanes))));
+    for (int k = 0; k < kLanes; ++k) {
+      for (size_t j = 0; j < columns_.size(); ++j) {
+        const Expr right = code_.load(b.buffer, b.at(quad * kLanes + k, columns_[j]));
+        for (size_t i = 0; i < rows_.size(); ++i)
+          code_.assign(sums_[i][j], fma(extract(left[i], k), right, code_.read(sums_[i][j])));
+      }
+    }
+  };
+  code_.loop("quad", depth_ / kLanes, multiplyFour, kUnrolled);
+}
+
+void FmaMultiplier::scaleRows(const Exprs& factors) {
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    for (const Register sum : sums_[i]) code_.assign(sum, code_.read(sum) * factors[i]);
+  }
+}
+
+void FmaMultiplier::forEachResult(const std::function<void(Expr, Expr, Expr)>& visit) const {
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    for (size_t j = 0; j < columns_.size(); ++j) visit(rows_[i], columns_[j], code_.read(sums_[i][j]));
+  }
+}
 
 std::unique_ptr<Multiplier> makeMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling) {
   if (tiling.arithmetic.usesTensorCores())

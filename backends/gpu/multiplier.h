@@ -16,6 +16,26 @@ class Multiplier {
   virtual void forEachResult(const std::function<void(Expr row, Expr column, Expr value)>& visit) const = 0;
 };
 
+/// A thread's rows, and its groups of four columns, are interleaved with the other threads' (virtual
+/// threads). So a warp reads B in one contiguous run, reads A by broadcast, and stores whole lines of C.
+class FmaMultiplier : public Multiplier {
+ public:
+  FmaMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling);
+
+  void multiply(const Slice& a, const Slice& b) override;
+  void forEachResult(const std::function<void(Expr, Expr, Expr)>& visit) const override;
+
+  const Exprs& rows() const { return rows_; }
+  /// Takes a factor for each of `rows()`.
+  void scaleRows(const Exprs& factors);
+
+ private:
+  LoopBuilder& code_;
+  int64_t depth_;
+  std::vector<std::vector<Register>> sums_;
+  Exprs rows_, columns_;
+};
+
 /// Declares the sums, as zeros.
 std::unique_ptr<Multiplier> makeMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling);
 

@@ -149,7 +149,7 @@ class TeamRow : public Row {
   }
 
   void forEach(const std::function<void(const Element&)>& visit) {
-    constexpr int kLoadsInFlight = 4;
+    constexpr int kLoadsInFlight = 8;
     std::ranges::for_each(kept_, visit);
     if (kept_.empty()) code_.loop("trip", at_.trips(), [&](Expr trip) { visit(load(trip)); }, kLoadsInFlight);
   }

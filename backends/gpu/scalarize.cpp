@@ -86,6 +86,13 @@ class Scalarizer {
   void rewrite(const stmt::Assign& s) { rewriteLanes<stmt::Assign>(s.reg, s.value); }
 
   void rewrite(const stmt::Load& s) {
+    // Loads that differ only in their masks, such as a prologue's scale for each padded element, become one.
+    const Access& from = s.from;
+    if (from.lanes == 1 && from.mask != true && from.buffer->scope == Scope::Global &&
+        from.buffer->dtype == DType::F32 && (from.offset >= 0 && from.offset < from.buffer->size) == true) {
+      const Expr loaded = code_.load(from.buffer, lane(from.offset, 0));
+      return code_.emit(stmt::Let{s.var, select(lane(from.mask, 0), loaded, 0)});
+    }
     const int width = lanesPerInstruction(s.from);
     const DType dtype = s.var->dtype;
     const int perWord = elementsPerWord(dtype);

@@ -28,13 +28,17 @@ std::vector<Stager::Piece> Stager::dealPieces(Expr thread, int64_t lines, int64_
   const int64_t threads = tiling_.threads();
   std::vector<Piece> pieces;
   for (int64_t first = 0; first < lines * piecesPerLine; first += threads) {
-    Expr line = thread / piecesPerLine;
-    // Eight threads store together. Two rows of four pieces cover all banks if they lie four rows apart.
-    if (piecesPerLine == 4 && lines % 8 == 0) line = thread / 32 * 8 + thread / 4 % 2 * 4 + thread / 8 % 4;
-    line = line + first / piecesPerLine;
-    const Expr along = (thread % piecesPerLine + first % piecesPerLine) * lanes_;
-    pieces.push_back(source_.operand.runsAlongK ? Piece{line, along, line < lines}
-                                                : Piece{along, line, line < lines});
+    Expr line = (thread + first) / piecesPerLine, place = (thread + first) % piecesPerLine;
+    if (source_.operand.runsAlongK != source_.isA && piecesPerLine > 1 && lanes_ > 1) {
+      // Transposing. Two threads read one 32-byte sector, and neighbouring lines land in neighbouring banks.
+      line = (thread + first) / 2 % lines;
+      place = (thread + first) / 2 / lines * 2 + thread % 2;
+    } else if (piecesPerLine == 4) {
+      // Eight threads store together. Two rows of four pieces cover all banks if they lie four rows apart.
+      line = thread / 32 * 8 + thread / 4 % 2 * 4 + thread / 8 % 4 + first / 4;
+    }
+    const Expr along = place * lanes_, exists = thread + first < lines * piecesPerLine;
+    pieces.push_back(source_.operand.runsAlongK ? Piece{line, along, exists} : Piece{along, line, exists});
   }
   return pieces;
 }

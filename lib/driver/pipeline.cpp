@@ -22,6 +22,7 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       {"simplify", 1, simplify},
       {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},
       {"raise-norms", 1, raiseNorms},
+      {"raise-attention", 2, [&](Graph& graph) { raiseAttention(graph, backend); }},
       {"fold-scales", 1, foldScales},
       {"expand-transposed-convs", 2, expandTransposedConvs},
       {"split-long-rows", 1, splitLongRows},

@@ -18,7 +18,7 @@ const OpDef* findOp(std::string_view name) {
   static const auto table = [] {
     std::unordered_map<std::string_view, OpDef> byName;
     for (const OpDefs& family : {elementwiseOps(), movementOps(), indexingOps(), rowOps(), sequentialOps(),
-                                 contractionOps(), packedOps(), controlOps()}) {
+                                 contractionOps(), attentionOps(), packedOps(), controlOps()}) {
       for (const OpDef& op : family) byName.emplace(op.name, op);
     }
     return byName;
@@ -94,6 +94,10 @@ double flopsOf(const Node& node) {
   }
   if (node.is("conv_transpose")) return 2 * size(node.inputs[0]) * dim(1, 1) * Window::of(node).taps();
   if (node.is("matmul") || node.is("packed_matmul")) return 2 * outputs * dim(0, node.inputs[0]->rank() - 1);
+  if (node.is("attention")) {
+    const int last = node.output()->rank() - 1;
+    return 2 * outputs / std::max(dim(2, last), 1.0) * dim(1, last) * (dim(0, last) + dim(2, last));
+  }
   if (node.is("pool")) return outputs * Window::of(node).taps();
   if (node.op->row) return size(node.inputs[0]);
   if (node.regions.empty()) return node.op->pattern == Pattern::Elementwise ? outputs : 0;

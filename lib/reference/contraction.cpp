@@ -1,7 +1,8 @@
 // Convolutions, matrix products and pools. A product gathers a few columns of its right operand at a time.
 #include <algorithm>
 
-#include "lib/graph/window.h"
+#include "lib/graph/ops.h"
+#include "lib/reference/evaluator.h"
 #include "lib/reference/kernels.h"
 #include "lib/support/parallel.h"
 
@@ -178,6 +179,18 @@ Tensor pool(const Call& call) {
   return result;
 }
 
+Tensors attention(const Call& call) {
+  using namespace ops;
+  Graph graph;
+  GraphBuilder g(graph);
+  Vals x;
+  for (const Tensor& input : call.inputs) x.push_back(g.constant(widened(input)));
+  const Val scores = ops::matmul(x[0], x[1]) * call.node.get<double>("scale");
+  graph.results = {
+      ops::matmul(softmax(x.size() > 3 ? scores + x[3] : scores, {scores.rank() - 1}), x[2]).value()};
+  return evaluate(graph, {});
+}
+
 bool onFloats(const Call& call) { return isFloat(call.inputs[0].dtype()); }
 
 }  // namespace
@@ -192,7 +205,11 @@ Kernels contractionKernels() {
   const Kernel slide = [](const Call& call) {
     return Tensors{withWidest(call.inputs[0].dtype(), [&]<typename T>(T) { return pool<T>(call); })};
   };
-  return {{"conv", convolve}, {"conv_transpose", convolve}, {"matmul", multiply}, {"pool", slide}};
+  return {{"conv", convolve},
+          {"conv_transpose", convolve},
+          {"matmul", multiply},
+          {"pool", slide},
+          {"attention", attention}};
 }
 
 }  // namespace kiln::reference

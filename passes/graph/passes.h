@@ -18,6 +18,9 @@ void eliminateCommonSubexpressions(Graph& graph);
 /// Turns layer and RMS norms that an exporter spelled out back into `normalize`.
 void raiseNorms(Graph& graph);
 
+/// Joins two matmuls and the softmax between them into `attention`, where the backend has a schedule for it.
+void raiseAttention(Graph& graph, const Backend& backend);
+
 /// Moves constant per-channel scales, such as batch norm's, into the weights of the conv or matmul before.
 void foldScales(Graph& graph);
 

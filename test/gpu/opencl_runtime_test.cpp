@@ -100,6 +100,7 @@ TEST(Oclgrind, FindsNoRaceOrStrayAccessInAnySchedule) {
   const Val image = convolve(reshape(volume, {1, 15, 5, 5}), c.weight({12, 15, 3, 3}), {.strides = {2, 2}});
   const Val strips = convolve(image, c.weight({12, 1, 3, 3}), {.groups = 12});
   c.output(softmax(matmul(reshape(strips, {3, 36}), c.weight({36, 70})), {1}));
+  c.output(matmul(softmax(matmul(c.input({5, 8}), c.input({8, 70})), {1}), c.input({70, 4})));
   c.output(normalize(transpose(c.input({9, 40}), {1, 0}), {1}, 1e-5));
   c.output(transpose(c.input({9, 40}), {1, 0}));
   const CompiledCase file(

@@ -83,6 +83,22 @@ TEST_P(Schedules, Depthwise) {
   EXPECT_EQ(c.kernelsUsing("depthwise"), 3);
 }
 
+TEST_P(Schedules, Attention) {
+  Case c;
+  const auto heads = [&](Expr length, int64_t size) {
+    return transpose(c.input({2, length, 3, size}), {0, 2, 1, 3});
+  };
+  const Expr length = c.symbol("length", 75);
+  const Val scores = matmul(heads(19, 24), transpose(heads(length, 24), {0, 1, 3, 2})) / 1.5;
+  // The first tile of keys is masked whole.
+  const Val mask = select(c.g.iota({length}, 0) < 66, -INFINITY, c.input({19, length}));
+  c.output(matmul(softmax(scores + mask, {3}), heads(length, 40)));
+  c.output(matmul(softmax(matmul(c.input({2, 70, 7}), c.input({1, 7, 130})) * 4, {2}), c.input({130, 5})));
+  EXPECT_TRUE(c.matches(options()));
+  EXPECT_EQ(c.kernelsUsing("attention.fused"), 2);
+  if (GetParam() == "sm_75") EXPECT_TRUE(c.matches(options("generic")));
+}
+
 struct Winograd : OnGpu {
   static void check(const std::string& tile, const Shape& input, const Ints& weight,
                     const ConvForm& form = {}) {

@@ -15,6 +15,7 @@ OpDefs indexingOps();
 OpDefs rowOps();
 OpDefs sequentialOps();
 OpDefs contractionOps();
+OpDefs attentionOps();
 OpDefs packedOps();
 OpDefs controlOps();
 
