@@ -29,6 +29,25 @@ DeviceCode writeSources(const std::vector<Function>& kernels) {
   return sources;
 }
 
+bool spills(const std::string& log, const std::string& kernel) {
+  const size_t properties = log.find("Function properties for " + kernel + "\n");
+  return properties != std::string::npos &&
+         log.find(" 0 bytes spill stores", properties) > log.find("bytes spill stores", properties);
+}
+
+// ptxas may spill a few registers to fit in one more block. Such a kernel is compiled again without that aim.
+cuda::Compiled compileWithoutSpills(const DeviceImage& source, const std::vector<Function>& kernels,
+                                    int architecture) {
+  cuda::Compiled compiled = cuda::compile(source.bytes, architecture);
+  std::string text = source.bytes;
+  for (const int index : source.kernels) {
+    const Function& kernel = kernels[index];
+    if (spills(compiled.log, kernel.name))
+      text.insert(text.find(fmt::format("KERNEL({}) {}(", kernel.threadsPerBlock, kernel.name)), "ROOMY_");
+  }
+  return text == source.bytes ? compiled : cuda::compile(text, architecture);
+}
+
 class CudaBackend : public gpu::GpuBackend {
  public:
   using GpuBackend::GpuBackend;
@@ -41,7 +60,7 @@ class CudaBackend : public gpu::GpuBackend {
     const std::vector<int>& architectures = target.gpu.architectures;
     std::vector<cuda::Compiled> results(sources * architectures.size());
     parallelFor(std::ssize(results), [&](int64_t i) {
-      results[i] = cuda::compile(code[i % sources].bytes, architectures[i / sources]);
+      results[i] = compileWithoutSpills(code[i % sources], kernels, architectures[i / sources]);
     });
 
     for (size_t i = 0; i < results.size(); ++i) {

@@ -16,6 +16,7 @@ typedef float f32;
 typedef double f64;
 
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define ROOMY_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
 #define DEVICE static __device__ __forceinline__
 #define BLOCK blockIdx.x
 #define THREAD threadIdx.x
