@@ -9,3 +9,14 @@ if(TARGET cuda_sim)
 else()
   set_source_files_properties(cuda_runtime_test.cpp PROPERTIES HEADER_FILE_ONLY ON)
 endif()
+
+# A sample of the conformance cases on each GPU target. Without the stride, the same command runs them all.
+function(kiln_conformance_sample target stride)
+  add_test(NAME Conformance.${target} COMMAND conformance_test --gtest_filter=*Compiled*)
+  set_tests_properties(Conformance.${target} PROPERTIES TIMEOUT 900 ENVIRONMENT
+    "KILN_CONFORMANCE_TARGET=${target};KILN_CONFORMANCE_STRIDE=${stride};LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/cuda-sim")
+endfunction()
+kiln_conformance_sample(opencl 151)
+if(TARGET cuda_sim)
+  kiln_conformance_sample(cuda 61)
+endif()

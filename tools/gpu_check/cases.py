@@ -1,0 +1,124 @@
+"""What the bundle checks: each schedule on a small awkward case, conv3d layers, and the suite."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from export import BATCH_NORMS, calibrate_batch_norms, randomise_scales_and_biases
+from networks import SUITE, EncoderLayer
+from torch import Tensor, nn
+
+# A prime, so that no tile or vector width lines up with it.
+PERIOD = 13
+
+
+@dataclass(frozen=True)
+class Variant:
+    precision: str = "fp32"
+    impl: str | None = None
+    target: str = "cuda"
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    name: str
+    build: Callable[[], nn.Module]
+    input_shape: tuple[int, ...]
+    variants: tuple[Variant, ...]
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        model = self.build().eval()
+        with torch.no_grad():
+            randomise_scales_and_biases(model)
+            if self.group in ("layer", "suite"):
+                make_compressible(model, self.input_shape)
+        return model
+
+
+def repeat_channels(tensor: Tensor) -> None:
+    for axis, size in enumerate(tensor.shape[:2]):
+        tensor.copy_(tensor.index_select(axis, torch.arange(size) % PERIOD))
+
+
+def make_compressible(model: nn.Module, input_shape: tuple[int, ...]) -> None:
+    """Repeats each layer's first few channels, so that gigabytes of prepared weights fit in the bundle."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(("weight", "bias")):
+            repeat_channels(parameter)
+        if name.endswith("weight") and parameter.ndim >= 2:
+            # Repeated terms add up in step, so they must be smaller to give sums of the same size.
+            parameter /= max(parameter.shape[1] / PERIOD, 1) ** 0.5
+    for module in model.modules():
+        if isinstance(module, BATCH_NORMS):
+            # With half of all units cut off, a deep random network magnifies any rounding a hundredfold.
+            module.bias += 1
+    calibrate_batch_norms(model, input_shape)
+    # Kiln folds these into the weights, where a difference in the last bit would spoil the repetition.
+    for name, statistic in model.named_buffers():
+        if name.endswith("running_var"):
+            repeat_channels(statistic)
+
+
+def conv3d(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(nn.Conv3d(inputs, outputs, 3, stride, padding=1), nn.ReLU())
+
+
+def pools_and_norms() -> nn.Module:
+    return nn.Sequential(nn.Conv2d(3, 40, 1), nn.MaxPool2d(3, 2, 1), nn.InstanceNorm2d(40), nn.Softmax(1))
+
+
+def forced(*impls: str | None) -> tuple[Variant, ...]:
+    return tuple(Variant(impl=impl, target=target) for impl in impls for target in ("cuda", "opencl"))
+
+
+def on_tensor_cores(*impls: str) -> tuple[Variant, ...]:
+    return tuple(Variant(precision, impl) for impl in impls for precision in ("tf32", "fp16", "bf16"))
+
+
+def layer(channels: int, *volume: int) -> Case:
+    name = f"conv3d_{channels}_{'x'.join(map(str, volume))}"
+    return Case("layer", name, partial(conv3d, channels, channels), (1, channels, *volume), TIMED)
+
+
+TIMED = (Variant("fp32"), Variant("fp16"))
+CONV_IMPLS = (
+    "conv.direct",
+    "conv.direct:split_k=4",
+    "winograd.f2x2x2",
+    "winograd.f4x4x4:chunk=16",
+    "winograd.f1x4x4",
+)
+
+CASES = [
+    Case(
+        "schedule",
+        "conv3d",
+        partial(conv3d, 24, 37),
+        (2, 24, 7, 9, 11),
+        forced(*CONV_IMPLS) + on_tensor_cores("mma.direct", "mma.winograd"),
+    ),
+    Case("schedule", "stem", partial(conv3d, 3, 20, 2), (1, 3, 5, 17, 18), forced("conv.direct")),
+    Case(
+        "schedule", "depthwise", partial(nn.Conv2d, 12, 12, 3, groups=12), (2, 12, 9, 11), forced("depthwise")
+    ),
+    Case("schedule", "rows", pools_and_norms, (2, 3, 61, 67), forced(None)),
+    Case(
+        "schedule",
+        "attention",
+        partial(EncoderLayer, 64, 2),
+        (2, 37, 64),
+        forced(None) + on_tensor_cores("mma"),
+    ),
+    # One instruction's worth of k, so that the output is what the tensor core returned.
+    Case("mma", "m16n8k8", partial(nn.Linear, 8, 16, bias=False), (16, 8), (Variant("tf32", "mma"),)),
+    Case("mma", "m16n8k16", partial(nn.Linear, 16, 16, bias=False), (16, 16), on_tensor_cores("mma")[1:]),
+    layer(32, 64, 64, 64),
+    layer(64, 16, 56, 56),
+    layer(128, 8, 28, 28),
+    layer(256, 4, 14, 14),
+    layer(512, 2, 7, 7),
+    *(Case("suite", name, network.build, network.input_shape, TIMED) for name, network in SUITE.items()),
+]
