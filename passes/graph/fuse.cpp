@@ -92,8 +92,11 @@ class Partition {
     if (site.root == nullptr) return {};
     const Site moved{site.root, &node, input};
     switch (patternOf(node)) {
-      case Pattern::Elementwise:
-        return node.inputs[input]->type.size() == node.output()->type.size() ? site : Site{};
+      case Pattern::Elementwise: {
+        const Expr size = node.inputs[input]->type.size();
+        return size == node.output()->type.size() || size == 1 ? site
+                                                               : Site{};  // A scalar is hoisted out of loops.
+      }
       case Pattern::View: return node.is("broadcast") ? Site{} : moved;
       case Pattern::Movement: return node.is("gather") && input == 0 ? Site{} : moved;
       case Pattern::Anchor: return takesPrologue(node, input) ? moved : Site{};

@@ -211,7 +211,10 @@ Expr expand(Expr e, LoopBuilder& code, NativeMath native, Substitution& done) {
   if (const auto found = done.find(e); found != done.end()) return found->second;
   Exprs args;
   for (const Expr arg : e->args) args.push_back(expand(arg, code, native, done));
-  const Expr expanded = expandOne(withArgs(e, args), code, native);
+  const Expr rebuilt = withArgs(e, args);
+  Expr expanded = expandOne(rebuilt, code, native);
+  if (e->op == Op::Cast && expanded != rebuilt)
+    expanded = expand(expanded, code, native, done);  // It may round.
   return done[e] = expanded;
 }
 

@@ -21,10 +21,11 @@ struct Chunks {
   /// At most `most` long, and as even as a multiple of `unit` can make them.
   static Chunks evenly(Expr total, int64_t most, int64_t unit = 1);
 
-  Expr count() const { return size == total ? 1 : ceilDiv(total, size); }
+  /// At least one, so that an empty sum still gives its zero.
+  Expr count() const { return size == total ? 1 : max(ceilDiv(total, size), 1); }
   Expr begin(Expr chunk) const { return chunk * size; }
   Expr length(Expr chunk) const {
-    return size == total || total % size == 0 ? size : min(size, total - begin(chunk));
+    return size == total || (total.isConst() && total % size == 0) ? size : min(size, total - begin(chunk));
   }
 };
 

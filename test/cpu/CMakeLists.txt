@@ -1,0 +1,1 @@
+kiln_test(cpu_test kiln_harness)

@@ -1,0 +1,149 @@
+// Each CPU conv schedule, forced, on awkward shapes.
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "lib/driver/backends.h"
+#include "lib/support/error.h"
+#include "test/harness/harness.h"
+
+namespace kiln::test {
+namespace {
+
+using namespace ops;
+
+struct Layer {
+  std::string name, impl;
+  Ints input, weight;
+  ConvForm form;
+};
+
+// With a bias, a residual and an activation, so that the epilogue is checked too.
+void build(Case& c, const Layer& layer, bool symbolic) {
+  Shape shape = toShape(layer.input);
+  for (size_t axis = 0; symbolic && axis < shape.size(); ++axis) {
+    if (axis != 1) shape[axis] = c.symbol(fmt::format("d{}", axis), layer.input[axis]);
+  }
+  const Val x = c.input(shape);
+  Ints biasShape(shape.size() - 1, 1);
+  biasShape[0] = layer.weight[0];
+  const Val y = convolve(tanh(x), c.weight(layer.weight), layer.form) + c.weight(biasShape);
+  c.output(max(y.shape() == x.shape() ? y + x : y, -1));
+}
+
+const Layer kLayers[] = {
+    {"Winograd222", "winograd.f2x2x2", {1, 5, 3, 7, 5}, {7, 5, 3, 3, 3}},
+    {"Winograd444", "winograd.f4x4x4", {2, 20, 5, 9, 11}, {20, 20, 3, 3, 3}},
+    {"WinogradMixedStaged",
+     "winograd.f2x4x6:staged=1",
+     {1, 33, 4, 9, 13},
+     {50, 33, 3, 3, 3},
+     {.padsBefore = {0, 2, 1}, .padsAfter = {3, 0, 1}}},
+    {"WinogradPerDepth", "winograd.f1x4x4", {1, 9, 11, 6, 7}, {17, 9, 5, 3, 3}, {.strides = {2, 1, 1}}},
+    {"WinogradDepthOnly", "winograd.f4x1x1", {1, 3, 7, 13, 12}, {18, 3, 3, 7, 7}, {.strides = {1, 2, 2}}},
+    {"WinogradFiveTaps", "winograd.f4x2", {1, 16, 14, 9}, {16, 16, 5, 5}},
+    {"WinogradSevenTaps", "winograd.f2x2", {3, 8, 9, 10}, {4, 8, 7, 7}},
+    {"WinogradLine", "winograd.f6", {1, 256, 100}, {24, 256, 3}, {.padsBefore = {5}}},
+    {"WinogradOnePixel", "winograd.f4x4", {1, 1, 1, 1}, {1, 1, 3, 3}},
+    {"DirectStrided", "direct", {2, 20, 9, 8, 7}, {90, 20, 3, 3, 3}, {.strides = {2, 2, 2}}},
+    {"DirectDilatedGrouped", "direct", {1, 27, 13, 11}, {15, 9, 3, 2}, {.dilations = {2, 3}, .groups = 3}},
+    {"DirectFewChannels", "direct", {1, 3, 23, 21}, {35, 3, 7, 7}, {.strides = {2, 2}}},
+    {"DirectUnpadded", "direct", {1, 12, 9, 9}, {8, 12, 3, 3}, {.padsBefore = {0, 0}}},
+    {"DirectDeep", "direct", {1, 1100, 5, 3}, {70, 1100, 1, 1}},
+    {"DirectPaddedPointwise", "direct", {1, 10, 6}, {10, 10, 1}, {.padsBefore = {2}}},
+    {"Depthwise", "depthwise", {2, 21, 17, 19}, {21, 1, 3, 3}, {.groups = 21}},
+    {"DepthwiseLarge", "depthwise", {1, 16, 9, 40}, {16, 1, 7, 13}, {.strides = {2, 2}, .groups = 16}},
+    {"DepthwiseVolume",
+     "depthwise",
+     {1, 9, 4, 5, 30},
+     {9, 1, 3, 3, 3},
+     {.dilations = {1, 2, 2}, .groups = 9}},
+    {"GroupsOfFour", "depthwise", {1, 28, 8, 11}, {28, 4, 3, 3}, {.groups = 7}},
+    {"GroupsOfSixteen", "depthwise", {1, 48, 7, 7}, {48, 16, 3, 3}, {.strides = {2, 1}, .groups = 3}},
+};
+
+class CpuConv : public testing::TestWithParam<Layer> {};
+
+TEST_P(CpuConv, IsRightWithFixedAndSymbolicSizes) {
+  for (const bool symbolic : {false, true}) {
+    Case c;
+    build(c, GetParam(), symbolic);
+    EXPECT_TRUE(c.matches(forcing(GetParam().impl))) << (symbolic ? "symbolic" : "fixed");
+    EXPECT_EQ(c.kernelsUsing(GetParam().impl.substr(0, GetParam().impl.find(':'))), 1);
+    EXPECT_EQ(c.kernelsUsing("weight_transform"), 0);
+  }
+}
+
+TEST_P(CpuConv, IsRightUnderRandomLegalConfigs) {
+  Case c;
+  build(c, GetParam(), false);
+  const CompileOptions options = forcing(GetParam().impl);
+  const auto backend = makeBackend(options);
+  selectImplementations(c.model.graph, *backend, options.selection);
+  Node& conv = **std::ranges::find_if(c.model.graph.nodes, [](const auto& node) { return node->is("conv"); });
+  std::mt19937 random(7);
+  for (int trial = 0; trial < 2; ++trial) {
+    for (int step = 0; step < 8; ++step) {
+      const std::vector<Config> neighbors =
+          backend->implementationOf(conv)->neighbors(conv, conv.choice.config, backend->target);
+      conv.choice.config = neighbors[random() % neighbors.size()];
+    }
+    EXPECT_TRUE(c.matches({.disabledPasses = {"fold-scales"}}));
+    EXPECT_EQ(c.kernelsUsing(backend->describe(conv)), 1);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, CpuConv, testing::ValuesIn(kLayers),
+                         [](const auto& info) { return info.param.name; });
+
+TEST(CpuConvWeights, AreTransformedAtRunTimeWhenTheyAreAnInput) {
+  Case c;
+  c.output(convolve(c.input({1, 6, 5, 6, 7}), c.input({19, 6, 3, 3, 3})));
+  EXPECT_TRUE(c.matches(forcing("winograd.f1x2x4")));
+  EXPECT_EQ(c.kernelsUsing("winograd_weight_transform"), 1);
+  EXPECT_TRUE(c.matches(forcing("direct")));
+}
+
+TEST(CpuConvSelection, PrefersWinogradForAVolumeUnlessWeightsMayNotGrow) {
+  Case c;
+  c.output(convolve(c.input({1, 32, 8, 16, 16}), c.weight({32, 32, 3, 3, 3})));
+  EXPECT_TRUE(c.matches());
+  EXPECT_EQ(c.kernelsUsing("winograd"), 1);
+  EXPECT_TRUE(c.matches({.selection = {.maxWeightGrowth = 1}}));
+  EXPECT_EQ(c.kernelsUsing("direct"), 1);
+}
+
+TEST(CpuConvSelection, SaysWhyAForcedImplementationCannotBeUsed) {
+  Case c;
+  c.output(convolve(c.input({1, 8, 9, 9}), c.weight({8, 8, 3, 3}), {.strides = {2, 2}}));
+  EXPECT_THAT([&] { c.run(forcing("winograd")); },
+              testing::ThrowsMessage<UserError>(testing::HasSubstr("no axis has stride 1")));
+}
+
+// The largest tiles that selection allows, on deep sums, come closest to the bound.
+TEST(CpuConvAccuracy, HoldsForTheLargestTiles) {
+  for (const auto& [channels, impl] :
+       {std::pair(32, "winograd.f4x5x5"), {128, "winograd.f4x4x6"}, {256, "winograd.f4x4x4"}}) {
+    Case c;
+    c.output(convolve(max(c.input({1, channels, 4, 8, 12}), 0), c.weight({16, channels, 3, 3, 3})));
+    EXPECT_TRUE(c.matches(forcing(impl))) << impl;
+  }
+}
+
+TEST(CpuConvTranspose, RunsAsAPlainConvOverPhases) {
+  const Window windows[] = {{{2, 2}, {2, 2}, {1, 1}, {0, 0}, {10, 12}},
+                            {{3, 4}, {2, 3}, {1, 1}, {1, 2}, {10, 17}},
+                            {{3, 1}, {1, 2}, {2, 1}, {1, -1}, {7, 13}}};
+  for (const Window& window : windows) {
+    Case c;
+    c.output(convTranspose(c.input({2, 10, 5, 6}), c.weight({10, 9, window.kernel[0], window.kernel[1]}),
+                           window, 2) +
+             1);
+    EXPECT_TRUE(c.matches());
+    EXPECT_EQ(c.kernelsUsing("conv_transpose"), 0);
+    EXPECT_TRUE(c.matches({.level = 0}));
+  }
+}
+
+}  // namespace
+}  // namespace kiln::test

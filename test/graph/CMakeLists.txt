@@ -1,0 +1,1 @@
+kiln_test(graph_test kiln_graph)

@@ -1,0 +1,1 @@
+kiln_test(ir_test kiln_ir)

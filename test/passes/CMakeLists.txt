@@ -1,0 +1,1 @@
+kiln_test(passes_test kiln_harness)

@@ -1,0 +1,158 @@
+// Each pass, by the kernels that it leaves and by the numbers that they give.
+#include <gmock/gmock.h>
+
+#include "lib/driver/compiler.h"
+#include "lib/support/error.h"
+#include "lib/support/file.h"
+#include "test/harness/harness.h"
+
+namespace kiln::test {
+namespace {
+
+using namespace ops;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+std::vector<std::string_view> opsOf(const Graph& graph) {
+  std::vector<std::string_view> names;
+  for (const auto& node : graph.nodes) {
+    if (!node->is("constant")) names.push_back(node->op->name);
+  }
+  return names;
+}
+
+TEST(FoldConstants, FoldsArithmeticButNotAHugeBroadcast) {
+  Case c;
+  c.output(c.input({3}) + sqrt(abs(c.weight({3}))));
+  c.output(broadcast(c.weight({1}), {4096, 4096}));
+  foldConstants(c.model.graph);
+  EXPECT_THAT(opsOf(c.model.graph), ElementsAre("add", "broadcast"));
+}
+
+TEST(Simplify, CancelsMovementAndAbsorbsPadding) {
+  Case c;
+  const Val x = c.input({1, 8, 5, 6});
+  const Val same =
+      reshape(reshape(transpose(transpose(x, {0, 2, 3, 1}), {0, 3, 1, 2}), {240}), x.shape()) * 1;
+  c.output(
+      convolve(pad(same, c.g.scalar(DType::F32, 0), {0, 0, 1, 2}, {0, 0, 2, 0}), c.weight({4, 8, 3, 3})));
+  EXPECT_TRUE(c.matches());
+  simplify(c.model.graph);
+  EXPECT_THAT(opsOf(c.model.graph), ElementsAre("conv"));
+}
+
+TEST(EliminateCommonSubexpressions, MergesOnlyEqualNodes) {
+  Case c;
+  const Val x = c.input({4});
+  c.output(exp(x + 1) * exp(x + 1) - exp(x + 2));
+  eliminateCommonSubexpressions(c.model.graph);
+  EXPECT_THAT(opsOf(c.model.graph), ElementsAre("add", "exp", "mul", "add", "exp", "sub"));
+}
+
+TEST(RaiseNorms, FindsLayerAndRmsNorm) {
+  Case c;
+  const Val x = c.input({5, 24});
+  const Val centered = x - mean(x, {1});
+  c.output(centered / sqrt(mean(pow(centered, 2), {1}) + 1e-5));
+  c.output(x * (1 / sqrt(mean(pow(x, 2), {1}) + 1e-6)));
+  EXPECT_TRUE(c.matches());
+  EXPECT_THAT(c.impls, ElementsAre(HasSubstr("normalize"), HasSubstr("normalize")));
+}
+
+TEST(FoldScales, FoldsAChannelsScaleButNotAColumns) {
+  for (const bool perChannel : {true, false}) {
+    Case c;
+    const Val biased = convolve(c.input({1, 8, 8, 8}), c.weight({8, 8, 3, 3})) + c.weight({8, 1, 1});
+    c.output(biased * c.weight(perChannel ? Ints{8, 1, 1} : Ints{8}) + c.weight({8, 1, 1}));
+    EXPECT_TRUE(c.matches());
+    foldScales(c.model.graph);
+    foldConstants(c.model.graph);
+    EXPECT_EQ(opsOf(c.model.graph).size(), perChannel ? 2 : 4);
+  }
+}
+
+TEST(SplitLongRows, LeavesANormsTailToTheNextConv) {
+  Case c;
+  const Val x = convolve(c.input({2, 4, 8, 12, 12}), c.weight({16, 4, 1, 1, 1})) + 30;
+  c.output(convolve(max(normalize(x, {2, 3, 4}, 1e-5), 0), c.weight({16, 16, 3, 3, 3})));
+  EXPECT_TRUE(c.matches(forcing("winograd")));
+  EXPECT_EQ(c.kernelsUsing("moments"), 2);
+  EXPECT_EQ(c.kernelsUsing("map"), 0);
+}
+
+TEST(Fuse, PutsAChainADiamondAndAResidualIntoTheMatmul) {
+  Case c;
+  const Val x = c.input({7, 20});
+  const Val y = matmul(x, c.weight({20, 20})) + c.weight({20});
+  c.output(y / (1 + exp(-y)) + x);
+  EXPECT_TRUE(c.matches());
+  EXPECT_THAT(c.impls, ElementsAre("cpu.matmul.packed"));
+  EXPECT_TRUE(c.matches({.disabledPasses = {"fuse"}}));
+  EXPECT_EQ(c.impls.size(), 7);
+}
+
+TEST(Fuse, StoresAValueThatIsReadAtTwoPlaces) {
+  Case c;
+  Val x = c.input({40, 40});
+  for (int i = 0; i < 30; ++i) x = tanh(x + transpose(x, {1, 0}) * 0.5);
+  c.output(x);
+  EXPECT_TRUE(c.matches({}, kModelBound));
+  EXPECT_EQ(c.impls.size(), 30);
+}
+
+TEST(PropagateLayouts, AddsNoCopyBetweenConvsOrForChannelsLastData) {
+  Case c;
+  Val x = convolve(transpose(c.input({1, 9, 9, 16}), {0, 3, 1, 2}), c.weight({16, 16, 3, 3}));
+  x = pool(x, {{1, 1, 2, 2}, {1, 1, 2, 2}, {1, 1, 1, 1}, {0, 0, 0, 0}, {1, 16, 4, 4}}, Reducer::Max);
+  c.output(transpose(convolve(x, c.weight({8, 16, 1, 1})), {0, 2, 3, 1}));
+  EXPECT_TRUE(c.matches());
+  EXPECT_THAT(c.impls, ElementsAre(HasSubstr("conv"), HasSubstr("pool"), HasSubstr("conv")));
+}
+
+TEST(PlaceConcats, GrowsADenseBlockWithoutCopying) {
+  Case c;
+  Vals features = {convolve(c.input({2, 3, c.symbol("h", 9), 10}), c.weight({8, 3, 1, 1}))};
+  for (int64_t i = 1; i <= 3; ++i)
+    features.push_back(convolve(concat(features, 1), c.weight({8, 8 * i, 3, 3})));
+  c.output(mean(concat(features, 1), {2}));
+  EXPECT_TRUE(c.matches());
+  EXPECT_EQ(c.kernelsUsing("map"), 0);
+}
+
+TEST(PlanMemory, ReusesTheArenaAndSharesKernels) {
+  Case c;
+  Val x = c.input({64, 64});
+  for (int i = 0; i < 10; ++i) x = matmul(x, c.weight({64, 64}));
+  c.output(x);
+  const TemporaryFolder folder;
+  const Plan plan = compile(std::move(c.model), {}, folder.file("m.so"));
+  EXPECT_EQ(plan.arenaBytes, 2 * 64 * 64 * 4);
+  EXPECT_EQ(plan.operations.size(), 10);
+  EXPECT_LE(plan.kernels.size(), 3);
+}
+
+TEST(ControlFlow, ALoopCarriesAGrowingValueAndStacksAnother) {
+  Case c;
+  Graph body;
+  GraphBuilder g(body);
+  const Expr iteration = makeSymbol("i", {0, INT32_MAX}, 1);
+  g.param({DType::Bool, {}});
+  const Val list = g.param({DType::F32, {makeSymbol("length", {0, INT32_MAX}, 4)}});
+  const Val step = g.param({DType::F32, {2}});
+  const Val total = reduce(list, {0}, Reducer::Sum);
+  body.results = {(g.dim(iteration) < 6).value(), concat({list, step * total}, 0).value(), total.value()};
+  const Vals carried = {c.g.scalar(DType::Bool, 1), c.input({3})};
+  for (const Val y : loop(c.g, iteration, 100, true, carried, {c.input({2})}, std::move(body))) c.output(y);
+  EXPECT_TRUE(c.matches());
+  EXPECT_THAT(c.run()[2].shape(), ElementsAre(7, 1));
+}
+
+TEST(Pipeline, SuggestsThePassThatWasMeant) {
+  Case c;
+  c.output(c.input({1}));
+  EXPECT_THAT([&] { c.run({.disabledPasses = {"fold-scale"}}); },
+              testing::ThrowsMessage<UserError>(HasSubstr("did you mean 'fold-scales'")));
+}
+
+}  // namespace
+}  // namespace kiln::test

@@ -1,0 +1,1 @@
+kiln_test(random_test kiln_harness)

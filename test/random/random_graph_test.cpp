@@ -1,0 +1,206 @@
+// Seeded random graphs, compiled with everything on and compared with the reference evaluator.
+// KILN_RANDOM_GRAPHS sets how many there are, and KILN_RANDOM_TARGET the target.
+#include <fmt/core.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+
+#include "test/harness/harness.h"
+
+namespace kiln::test {
+namespace {
+
+using namespace ops;
+
+/// Every op keeps its result of order 1 and well conditioned, so that an error means a fault.
+class RandomGraph {
+ public:
+  explicit RandomGraph(int seed) : test(seed), random_(seed) {
+    Shape shape;
+    const bool symbolic = chance(2);
+    for (int64_t axis = 0, rank = between(2, 5); axis < rank; ++axis) {
+      const int64_t size = axis == 0 ? between(1, 3) : between(1, axis == 1 || rank < 4 ? 40 : 9);
+      shape.push_back(symbolic && axis != 1 && chance(2) ? test.symbol(fmt::format("d{}", axis), size)
+                                                         : size);
+    }
+    values_ = {test.input(shape)};
+    for (int64_t count = between(3, 12); count > 0; --count) {
+      const Val next = grow(values_[values_.size() - 1 - (chance(3) ? below(std::ssize(values_)) : 0)]);
+      if (next.rank() >= 1 && next.rank() <= 6 &&
+          typicalValue(next->type.size()) < (symbolic ? 1 << 24 : 1 << 17))
+        values_.push_back(next);
+    }
+    test.output(values_.back() + 0.5);
+    test.output(pick(values_));
+  }
+
+  Case test;
+
+ private:
+  int64_t below(int64_t n) { return static_cast<int64_t>(random_() % n); }
+  int64_t between(int64_t low, int64_t high) { return low + below(high - low + 1); }
+  bool chance(int64_t oneIn) { return below(oneIn) == 0; }
+  Val pick(const Vals& values) { return values[below(std::ssize(values))]; }
+  Val operand(const Ints& shape) { return chance(3) ? test.input(toShape(shape)) : test.weight(shape); }
+  Val scaled(const Ints& shape, int64_t terms) {
+    return operand(shape) * (1 / std::sqrt(static_cast<double>(terms)));
+  }
+
+  Ints someAxes(Val x) {
+    Ints axes = firstAxes(x.rank());
+    std::erase_if(axes, [&](int64_t) { return chance(2); });
+    return axes.empty() ? Ints{x.rank() - 1} : axes;
+  }
+
+  // An earlier value of the same shape, or a new one that broadcasts to it.
+  Val partner(Val x) {
+    Vals alike = values_;
+    std::erase_if(alike, [&](Val other) { return other.shape() != x.shape(); });
+    if (chance(2)) return pick(alike);
+    Ints shape;
+    for (int64_t axis = below(x.rank()); axis < x.rank(); ++axis)
+      shape.push_back(chance(2) ? x.dim(axis).asInt().value_or(1) : 1);
+    return operand(shape);
+  }
+
+  Val grow(Val x) {
+    const int64_t axis = below(x.rank());
+    switch (below(20)) {
+      case 0: return max(x, -0.2);
+      case 1: return tanh(x);
+      case 2: return x / (1 + exp(-x));
+      case 3:
+      case 4: return x + partner(x);
+      case 5: return x * (partner(x) + 1.5);
+      case 6:
+      case 7:
+      case 8: return randomConv(x);
+      case 9: return randomMatmul(x);
+      case 10: return randomPool(x);
+      case 11: return randomTranspose(x);
+      case 12: return randomReshape(x, axis);
+      case 13: return concat(chance(2) ? Vals{x, tanh(x)} : Vals{erf(x), x, x}, axis);
+      case 14: return randomSlice(x, axis);
+      case 15: return randomPad(x, axis);
+      case 16: return chance(2) ? softmax(x, someAxes(x)) : normalize(x, someAxes(x), 0.1, chance(2));
+      case 17: return x + (chance(2) ? mean(x, someAxes(x)) : reduce(x, someAxes(x), Reducer::Max));
+      case 18: return take(x, test.g.constant(Tensor::ofInts(DType::I64, {3}, {0, -1, 0})), axis);
+      default: return tanh(cumulate(x * 0.2, axis, Reducer::Sum, false, chance(2)));
+    }
+  }
+
+  Val randomConv(Val x) {
+    if (x.rank() < 3 || x.rank() > 5 || !x.dim(1).isConst() || x.dim(1).value() > 128) return x;
+    const int64_t channels = x.dim(1).value();
+    const int64_t groups = chance(4) ? channels : channels % 2 == 0 && chance(4) ? 2 : 1;
+    Ints shape = {chance(2) ? channels : groups * between(1, groups > 2 ? 2 : 24), channels / groups};
+    ConvForm form{.groups = groups};
+    for (int axis = 2; axis < x.rank(); ++axis) {
+      shape.push_back(chance(2) ? 3 : between(1, 5));
+      form.strides.push_back(chance(4) ? 2 : 1);
+      form.dilations.push_back(chance(6) ? 2 : 1);
+      const int64_t reach = (shape.back() - 1) * form.dilations.back();
+      form.padsBefore.push_back(between(0, reach));
+      form.padsAfter.push_back(reach - form.padsBefore.back());
+    }
+    if (chance(6)) {
+      Window window{Ints(shape.begin() + 2, shape.end()), form.strides, form.dilations,
+                    toShape(form.padsBefore)};
+      for (int axis = 0; axis < window.rank(); ++axis)
+        window.size.push_back(x.dim(axis + 2) * form.strides[axis] + form.padsAfter[axis]);
+      shape[1] = shape[0] / groups;
+      shape[0] = channels;
+      return convTranspose(x, scaled(shape, channels), window, groups);
+    }
+    return convolve(x, scaled(shape, elementCount(shape) / shape[0]), form);
+  }
+
+  Val randomMatmul(Val x) {
+    if (x.rank() < 2) return x;
+    if (x.dim(-1).isConst() && !chance(3))
+      return matmul(x, scaled({x.dim(-1).value(), between(1, 40)}, x.dim(-1).value()));
+    Ints order = firstAxes(x.rank());
+    std::swap(order.end()[-1], order.end()[-2]);
+    return matmul(x, transpose(tanh(x), order)) / cast(test.g.dim(x.dim(-1)), DType::F32);
+  }
+
+  Val randomPool(Val x) {
+    Window window{.dilations = Ints(x.rank(), 1)};
+    for (const Expr dim : x.shape()) {
+      window.kernel.push_back(chance(2) ? 1 : 3);
+      window.strides.push_back(chance(4) ? 2 : 1);
+      window.pads.emplace_back(window.kernel.back() / 2);
+      window.size.push_back(ceilDiv(dim, window.strides.back()));
+    }
+    return chance(2) ? pool(x, window, Reducer::Max)
+                     : pool(x, window, Reducer::Sum) / static_cast<double>(window.taps());
+  }
+
+  Val randomTranspose(Val x) {
+    Ints order = firstAxes(x.rank());
+    for (int64_t i = 1; i < x.rank(); ++i) std::swap(order[i], order[below(i + 1)]);
+    return transpose(x, order);
+  }
+
+  Val randomReshape(Val x, int64_t axis) {
+    Shape shape = x.shape();
+    if (axis > 0 && chance(2)) {
+      shape[axis - 1] = shape[axis - 1] * shape[axis];
+      shape.erase(shape.begin() + axis);
+    } else if (axis > 0 && chance(2)) {
+      std::swap(shape[axis - 1], shape[axis]);
+    } else {
+      const int64_t factor = std::gcd(knownDivisor(shape[axis]), between(1, 6));
+      shape[axis] = shape[axis] / factor;
+      shape.insert(shape.begin() + axis + below(2), factor);
+    }
+    return reshape(x, shape);
+  }
+
+  Val randomSlice(Val x, int64_t axis) {
+    Exprs starts(x.rank(), 0);
+    Exprs steps(x.rank(), 1);
+    Shape shape = x.shape();
+    const int64_t step = between(1, 2);
+    const bool backwards = chance(2);
+    starts[axis] = backwards ? shape[axis] - 1 : 0;
+    steps[axis] = backwards ? -step : step;
+    shape[axis] = ceilDiv(shape[axis], step);
+    return slice(x, starts, steps, shape);
+  }
+
+  Val randomPad(Val x, int64_t axis) {
+    Exprs before(x.rank(), 0);
+    Exprs after(x.rank(), 0);
+    before[axis] = below(3);
+    after[axis] = below(3);
+    return pad(x, test.g.scalar(DType::F32, chance(2) ? 0 : 0.25), before, after);
+  }
+
+  std::mt19937 random_;
+  Vals values_;
+};
+
+constexpr int kShards = 4;
+
+class RandomGraphs : public testing::TestWithParam<int> {};
+
+TEST_P(RandomGraphs, MatchTheReference) {
+  const char* count = std::getenv("KILN_RANDOM_GRAPHS");
+  const char* target = std::getenv("KILN_RANDOM_TARGET");
+  for (int seed = GetParam(); seed < (count != nullptr ? std::atoi(count) : 200); seed += kShards) {
+    try {
+      EXPECT_TRUE(RandomGraph(seed).test.matches({.target = target != nullptr ? target : "cpu"}, kModelBound))
+          << "seed " << seed;
+    } catch (const std::exception& error) {
+      ADD_FAILURE() << "seed " << seed << ": " << error.what();
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, RandomGraphs, testing::Range(0, kShards));
+
+}  // namespace
+}  // namespace kiln::test

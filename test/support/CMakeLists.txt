@@ -1,0 +1,1 @@
+kiln_test(support_test kiln_support)
