@@ -8,8 +8,12 @@ GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
   const auto offer = [&](auto make, const char* name, auto... engine) {
     strategies_.push_back(owned_.emplace_back(make(target.name + "." + name, engine...)).get());
   };
-  offer(implicitGemmConv, "conv.direct", Engine::Fma);
-  offer(winogradConv, "conv.winograd", Engine::Fma);
+  if (target.gpu.prefersTextures()) {
+    offer(stripConv, "conv.strips");
+  } else {
+    offer(implicitGemmConv, "conv.direct", Engine::Fma);
+    offer(winogradConv, "conv.winograd", Engine::Fma);
+  }
   offer(depthwiseConv, "conv.depthwise");
   offer(tiledMatmul, "matmul.tiled", Engine::Fma);
   offer(fusedAttention, "attention.fused");

@@ -49,7 +49,9 @@ struct RowGeometry {
     constexpr int64_t kThreadsToFill = 1024, kSectorElements = 8;
     const int64_t steps = typicalValue(length) / lanes, count = std::max<int64_t>(typicalValue(rows), 1);
     const int64_t toFill = gpu.multiprocessors * kThreadsToFill / count;
-    if (isRowContiguous) {
+    if (gpu.prefersTextures()) {
+      team = 1;  // Which needs no barrier.
+    } else if (isRowContiguous) {
       const int64_t wanted =
           std::max({int64_t{kWarpSize}, steps * lanes / kMostKeptElements, std::min(toFill, steps / 2)});
       team = std::min(powerOfTwoAtLeast(std::min(wanted, steps)), kThreads);

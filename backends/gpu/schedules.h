@@ -11,6 +11,7 @@ namespace kiln::gpu {
 std::unique_ptr<Implementation> implicitGemmConv(std::string name, Engine engine);
 std::unique_ptr<Implementation> winogradConv(std::string name, Engine engine);
 std::unique_ptr<Implementation> depthwiseConv(std::string name);
+std::unique_ptr<Implementation> stripConv(std::string name);
 std::unique_ptr<Implementation> fusedAttention(std::string name);
 std::unique_ptr<Implementation> tiledMatmul(std::string name, Engine engine);
 

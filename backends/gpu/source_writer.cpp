@@ -90,8 +90,17 @@ class SourceWriter {
     return buffers_[buffer.get()] = expressions_.freshName(buffer->name);
   }
 
+  int64_t imageWidth(const Buffer& buffer) const {
+    const size_t index = std::ranges::find(function_.buffers, buffer) - function_.buffers.begin();
+    return index < function_.imageWidths.size() ? function_.imageWidths[index] : 0;
+  }
+
   std::string declareParameter(const Buffer& buffer) {
     const std::string& name = nameBuffer(buffer);
+    if (imageWidth(buffer) > 0) {
+      return fmt::format("{0} image2d_t {1}, i64 {1}_offset",
+                         writesTo(function_, buffer) ? "__write_only" : "__read_only", name);
+    }
     const std::string type = (writesTo(function_, buffer) ? "" : "const ") + elementType(buffer);
     if (isCuda_) return fmt::format("{}* __restrict__ {}", type, name);
     line(fmt::format("__global {0}* restrict {1} = (__global {0}*)({1}_base + {1}_offset);", type, name));
@@ -143,6 +152,14 @@ class SourceWriter {
     return fmt::format("{} + {}", buffers_.at(access.buffer.get()), expressions_.operand(access.offset));
   }
 
+  /// The image and the coordinates of an access.
+  std::string texel(const Access& access) {
+    const Expr number = access.offset / access.lanes;
+    const std::string x = expressions_.write(number % imageWidth(access.buffer));
+    return fmt::format("{}, {}, {}", buffers_.at(access.buffer.get()), x,
+                       expressions_.write(number / imageWidth(access.buffer)));
+  }
+
   /// What to read or assign; `value` has the type that is moved.
   std::string place(const Access& access, Expr value) {
     if (access.lanes == 1)
@@ -152,7 +169,8 @@ class SourceWriter {
   }
 
   void write(const stmt::Load& s) {
-    const std::string from = place(s.from, s.var);
+    const std::string from =
+        imageWidth(s.from.buffer) > 0 ? "READ_TEXEL(" + texel(s.from) + ")" : place(s.from, s.var);
     if (s.from.mask == true) return define(s.var, from);
     const std::string zero =
         s.var->lanes == 1 ? "0"
@@ -162,8 +180,9 @@ class SourceWriter {
 
   void write(const stmt::Store& s) {
     const std::string guard = s.to.mask == true ? "" : fmt::format("if ({}) ", expressions_.write(s.to.mask));
-    const std::string to = place(s.to, s.value);
-    line(fmt::format("{}{} = {};", guard, to, expressions_.write(s.value)));
+    const std::string value = expressions_.write(s.value);
+    line(imageWidth(s.to.buffer) > 0 ? fmt::format("{}WRITE_TEXEL({}, {});", guard, texel(s.to), value)
+                                     : fmt::format("{}{} = {};", guard, place(s.to, s.value), value));
   }
 
   void write(const stmt::Allocate& s) {

@@ -70,6 +70,12 @@ constexpr std::string_view kDoublePrelude = R"(
 TYPES(f64, double)
 )";
 
+constexpr std::string_view kImagePrelude = R"(
+__constant sampler_t exact = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
+#define READ_TEXEL(image, x, y) read_imagef(image, exact, (int2)((int)(x), (int)(y)))
+#define WRITE_TEXEL(image, x, y, value) write_imagef(image, (int2)((int)(x), (int)(y)), value)
+)";
+
 bool usesDoubles(const Function& kernel) {
   bool found = false;
   std::unordered_set<Expr> seen;
@@ -89,6 +95,7 @@ class OpenClBackend : public gpu::GpuBackend {
     if (kernels.empty()) return {};
     DeviceImage image{.format = DeviceImage::Format::OpenClSource, .bytes = std::string(kPrelude)};
     if (std::ranges::any_of(kernels, usesDoubles)) image.bytes += kDoublePrelude;
+    if (target.gpu.prefersTextures()) image.bytes += kImagePrelude;
     image.bytes += gpu::kCommonPrelude;
     for (int i = 0; i < std::ssize(kernels); ++i) {
       image.kernels.push_back(i);

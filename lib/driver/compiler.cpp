@@ -39,6 +39,7 @@ Plan compile(Model model, const CompileOptions& options, const std::string& modu
   }
 
   Plan plan = lowerToPlan(model, *backend);
+  assignImages(plan, backend->target);
   planMemory(plan);
   verify(plan);
   DumpFile dumpKernel;

@@ -128,6 +128,8 @@ struct Function {
   Expr thread;                  ///< The thread's number in its block.
   int threadsPerBlock = 1;
   Block body;
+  /// Empty, or for each buffer that is an image the texels in a row of it, and 0 for the others.
+  std::vector<int64_t> imageWidths;
 };
 
 /// Calls `visit` on every statement, a statement before those nested in it.

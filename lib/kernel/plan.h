@@ -12,6 +12,11 @@
 
 namespace kiln {
 
+/// In RGBA texels.
+struct ImageSize {
+  int64_t width = 0, height = 0;
+};
+
 /// A piece of memory on the target's device.
 struct Storage {
   enum class Kind : uint8_t {
@@ -30,6 +35,11 @@ struct Storage {
   /// an allocation that grows on demand and is shared by temporaries that are never live together.
   std::optional<int64_t> arenaOffset;
   std::optional<int> slot;
+
+  /// A temporary may instead be the top left corner of one of Plan::images.
+  std::optional<ImageSize> image;
+  int imageSlot = 0;
+  int64_t rowElements = 0;  ///< Of the tensor's two innermost axes, where known.
 };
 
 /// Inputs and outputs are aligned to their element on a CPU. All other storage is aligned to this.
@@ -130,6 +140,7 @@ struct Plan {
   Steps steps;
   int64_t arenaBytes = 0;
   int slotCount = 0;
+  std::vector<ImageSize> images;
 };
 
 /// The symbol for the number of CPU threads that a context runs on.

@@ -12,6 +12,8 @@ std::string toString(const Address& address) {
 
 std::string placeOf(const Storage& storage) {
   if (storage.arenaOffset) return fmt::format("arena + {}", *storage.arenaOffset);
+  if (storage.image)
+    return fmt::format("{}x{} of image {}", storage.image->width, storage.image->height, storage.imageSlot);
   if (storage.slot) return fmt::format("slot {}", *storage.slot);
   constexpr std::array kKinds = {"input", "output", "constant", "temporary", "faults"};
   return kKinds[static_cast<size_t>(storage.kind)];

@@ -70,7 +70,8 @@ std::string describeModule(const Plan& plan, const Target& target, const ModuleO
                          {"memory",
                           {{"weight_bytes", weightBytes},
                            {"arena_bytes", plan.arenaBytes},
-                           {"growing_buffers", plan.slotCount}}},
+                           {"growing_buffers", plan.slotCount},
+                           {"images", plan.images.size()}}},
                          {"kernels", describeOperations(plan)},
                          {"options", buildOptions}};
   // A name need not be UTF-8. The C interface has its exact bytes.

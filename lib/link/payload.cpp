@@ -73,6 +73,7 @@ struct PayloadEncoder {
       case Storage::Kind::Constant:
         return {Place::Weights, weights.offsets.at(storage.constant.bytes()), storage.constant.byteSize()};
       default:
+        if (storage.image) return {Place::Texture, storage.imageSlot, 0};
         if (storage.slot) return {Place::Slot, *storage.slot, 0};
         // A temporary that no step uses has no place.
         return {Place::Arena, storage.arenaOffset.value_or(0),
@@ -83,6 +84,13 @@ struct PayloadEncoder {
   format::Table<format::Storage> addStorages() {
     std::vector<format::Storage> encoded;
     for (int i = 0; i < std::ssize(plan.storages); ++i) encoded.push_back(encodeStorage(i));
+    return tables.add(encoded);
+  }
+
+  format::Table<format::Texture> addTextures(const Target& target) {
+    std::vector<format::Texture> encoded;
+    for (const ImageSize& image : plan.images)
+      encoded.push_back({image.width, image.height, target.precision == Precision::Fp16 ? 2 : 4});
     return tables.add(encoded);
   }
 
@@ -130,6 +138,7 @@ std::string encodeTables(const Plan& plan, const DeviceCode& code, const Target&
                         .inputs = encoder.addPorts(plan.inputs, Storage::Kind::Input),
                         .outputs = encoder.addPorts(plan.outputs, Storage::Kind::Output),
                         .storages = encoder.addStorages(),
+                        .textures = encoder.addTextures(target),
                         .kernels = encoder.addKernels(target, functions),
                         .images = encoder.addImages(code),
                         .faults = encoder.addTexts(plan.faults),

@@ -112,6 +112,8 @@ KilnStatus readStorage(KilnContext* context, int32_t storage, void* to, int64_t 
       return context->error.refuse("there is no storage {}", storage);
     const Region region = context->regions[storage];
     const format::Storage& declared = view(payload().storages)[storage];
+    if (declared.place == format::Place::Texture)
+      return context->error.refuse("storage {} is an image", storage);
     if (declared.place == format::Place::Slot &&
         region.memory.handle != context->slots[declared.where].memory.handle) {
       return context->error.refuse("storage {} is not in use", storage);

@@ -36,6 +36,8 @@ class Device {
   virtual int threads() const { return 1; }
   virtual int64_t scratchBytes() const { return 0; }
   virtual Memory weights() const = 0;
+  /// One of the payload's textures, which only kernels can read or write.
+  virtual Memory texture(int64_t /*index*/) const { return {}; }
 
   virtual bool allocate(int64_t bytes, Memory& memory) = 0;
   /// Work that was given earlier may still use the memory.

@@ -69,12 +69,17 @@ struct Launch {
   int32_t kernel, operation, blocksCell, sharedBytesCell;
 };
 
-enum class Place : int64_t { Input, Output, Weights, Arena, Slot };
+enum class Place : int64_t { Input, Output, Weights, Arena, Slot, Texture };
 
 struct Storage {
   Place place;
-  int64_t where;  ///< The number of the port or the slot, or an offset into the weights or the arena.
+  int64_t where;  ///< The number of the port, slot or texture, or an offset into the weights or the arena.
   int64_t bytes;  ///< In the weights or the arena.
+};
+
+/// An OpenCL image of RGBA texels.
+struct Texture {
+  int64_t width, height, bytesPerChannel;
 };
 
 struct Dim {
@@ -117,6 +122,7 @@ struct Header {
   Table<Text> cpuFeatures;
   Table<Port> inputs, outputs;
   Table<Storage> storages;
+  Table<Texture> textures;
   Table<Kernel> kernels;
   Table<Image> images;
   Table<char> weights;

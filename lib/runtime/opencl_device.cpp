@@ -19,6 +19,9 @@ class OpenClDevice final : public Device {
     for (const Handle kernel : kernels_) {
       if (kernel != nullptr) cl_.clReleaseKernel(kernel);
     }
+    for (const Handle texture : textures_) {
+      if (texture != nullptr) cl_.clReleaseMemObject(texture);
+    }
     if (queue_ != nullptr) cl_.clReleaseCommandQueue(queue_);
   }
 
@@ -29,13 +32,21 @@ class OpenClDevice final : public Device {
     return loadDriver(cl_, error_) &&
            (ownsQueue_ ? findDevice(options, key) : adoptQueue(options.stream, key)) &&
            gpu_.acquire(key, error_, &cl_, options.cache_folder) && (!ownsQueue_ || createQueue()) &&
-           createKernels();
+           createKernels() && createTextures();
   }
   void close() override { destroy(this); }
   bool enter() override { return true; }
 
   DLDevice identity() const override { return {kDLOpenCL, ordinal_}; }
   Memory weights() const override { return {reinterpret_cast<uintptr_t>(gpu_->weights())}; }
+
+  Memory texture(int64_t index) const override { return {reinterpret_cast<uintptr_t>(textures_[index])}; }
+  int64_t scratchBytes() const override {
+    int64_t bytes = 0;
+    for (const auto [width, height, bytesPerChannel] : view(payload().textures))
+      bytes += width * height * 4 * bytesPerChannel;
+    return bytes;
+  }
 
   bool allocate(int64_t bytes, Memory& memory) override {
     memory = {reinterpret_cast<uintptr_t>(gpu_->createBuffer(bytes, nullptr, error_))};
@@ -130,6 +141,20 @@ class OpenClDevice final : public Device {
     return ok(result, "create a queue");
   }
 
+  bool createTextures() {
+    if (!textures_.allocate(payload().textures.count)) return error_.outOfMemory();
+    for (int64_t i = 0; i < textures_.count; ++i) {
+      const format::Texture& texture = view(payload().textures)[i];
+      const ImageFormat texel{kRgba, static_cast<unsigned>(texture.bytesPerChannel == 2 ? kHalf : kFloat)};
+      const ImageDescription size{kImage2d, static_cast<size_t>(texture.width),
+                                  static_cast<size_t>(texture.height)};
+      int result = 0;
+      textures_[i] = cl_.clCreateImage(gpu_->context(), kReadWrite, &texel, &size, nullptr, &result);
+      if (!ok(result, "create an image")) return false;
+    }
+    return true;
+  }
+
   /// Each context has kernel objects of its own, since they hold their arguments.
   bool createKernels() {
     if (!kernels_.allocate(payload().kernels.count)) return error_.outOfMemory();
@@ -194,7 +219,7 @@ class OpenClDevice final : public Device {
   int ordinal_ = 0;
   Handle queue_ = nullptr;
   bool ownsQueue_ = false;
-  Array<Handle> kernels_;
+  Array<Handle> kernels_, textures_;
 };
 
 }  // namespace

@@ -8,6 +8,15 @@ namespace kiln::runtime::opencl {
 
 using Handle = void*;
 
+struct ImageFormat {
+  unsigned order, type;
+};
+struct ImageDescription {
+  unsigned type;
+  size_t width, height;
+  size_t unused[6];
+};
+
 // X(result, name, parameters...)
 #define KILN_OPENCL_FUNCTIONS(X)                                                                            \
   X(int, clGetPlatformIDs, unsigned, Handle*, unsigned*)                                                    \
@@ -21,6 +30,7 @@ using Handle = void*;
   X(int, clRetainCommandQueue, Handle)                                                                      \
   X(int, clReleaseCommandQueue, Handle)                                                                     \
   X(Handle, clCreateBuffer, Handle, uint64_t, size_t, void*, int*)                                          \
+  X(Handle, clCreateImage, Handle, uint64_t, const ImageFormat*, const ImageDescription*, void*, int*)      \
   X(int, clReleaseMemObject, Handle)                                                                        \
   X(int, clEnqueueWriteBuffer, Handle, Handle, unsigned, size_t, size_t, const void*, unsigned,             \
     const Handle*, Handle*)                                                                                 \
@@ -60,6 +70,7 @@ struct Driver {
   X(kOutOfHostMemory, CL_OUT_OF_HOST_MEMORY, -6)                 \
   X(kAnyDevice, CL_DEVICE_TYPE_ALL, 0xffffffff)                  \
   X(kLargestBuffer, CL_DEVICE_MAX_MEM_ALLOC_SIZE, 0x1010)        \
+  X(kHasImages, CL_DEVICE_IMAGE_SUPPORT, 0x1016)                 \
   X(kParameterBytes, CL_DEVICE_MAX_PARAMETER_SIZE, 0x1017)       \
   X(kSingleConfig, CL_DEVICE_SINGLE_FP_CONFIG, 0x101b)           \
   X(kLocalBytes, CL_DEVICE_LOCAL_MEM_SIZE, 0x1023)               \
@@ -74,6 +85,10 @@ struct Driver {
   X(kReadWrite, CL_MEM_READ_WRITE, 1)                            \
   X(kReadOnly, CL_MEM_READ_ONLY, 4)                              \
   X(kCopyFromHost, CL_MEM_COPY_HOST_PTR, 32)                     \
+  X(kRgba, CL_RGBA, 0x10b5)                                      \
+  X(kHalf, CL_HALF_FLOAT, 0x10dd)                                \
+  X(kFloat, CL_FLOAT, 0x10de)                                    \
+  X(kImage2d, CL_MEM_OBJECT_IMAGE2D, 0x10f1)                     \
   X(kBinarySizes, CL_PROGRAM_BINARY_SIZES, 0x1165)               \
   X(kBinaries, CL_PROGRAM_BINARIES, 0x1166)                      \
   X(kBuildLog, CL_PROGRAM_BUILD_LOG, 0x1183)                     \

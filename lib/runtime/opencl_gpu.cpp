@@ -53,6 +53,9 @@ Gpu::~Gpu() {
 bool Gpu::open(Key key, Error& error, const Driver* driver, const char* cacheFolder) {
   static_cast<Driver&>(*this) = *driver;
   device_ = key.device;
+  if (payload().textures.count > 0 && property(kHasImages) == 0) {
+    return error.fail(KILN_UNAVAILABLE, "this OpenCL device has no images; compile for --target opencl");
+  }
   int result = key.context != nullptr ? clRetainContext(key.context) : 0;
   context_ =
       key.context != nullptr ? key.context : clCreateContext(nullptr, 1, &device_, nullptr, nullptr, &result);

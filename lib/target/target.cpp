@@ -82,11 +82,13 @@ Target makeTarget(const std::string& name, const std::string& arch, const std::s
     target.device = Device::Cuda;
     target.cpu = std::erase(names, "aarch64") > 0 ? namedCpu("aarch64") : baselineCpu();
     target.gpu = cudaSpec(names, target.precision);
-  } else if (name == "opencl") {
+  } else if (name == "opencl" || name == "adreno") {
+    constexpr int64_t kImageSideOfEveryDevice = 8192;
+    if (name == "adreno") target.gpu = {.multiprocessors = 4, .longestImageSide = kImageSideOfEveryDevice};
     target.device = Device::OpenCl;
     target.cpu = arch.empty() ? baselineCpu() : namedCpu(arch);
   } else {
-    const std::vector<std::string> known = {"cpu", "cuda", "opencl"};
+    const std::vector<std::string> known = {"cpu", "cuda", "opencl", "adreno"};
     fail("unknown target '{}' (the targets are {}){}", name, join(known, ", "), suggestion(name, known));
   }
   return target;

@@ -32,7 +32,10 @@ struct GpuSpec {
   int multiprocessors = 16;
   int maxThreadsPerBlock = 256;
   int64_t sharedBytes = 32 << 10;
+  /// In texels; 0 if tensors stay out of images. A GPU that wants images is also slow at barriers.
+  int64_t longestImageSide = 0;
 
+  bool prefersTextures() const { return longestImageSide > 0; }
   /// Whether `cp.async` pays. An older architecture in the same module copies at once instead.
   bool hasAsyncCopies() const { return !architectures.empty() && architectures.back() >= 80; }
 };

@@ -32,6 +32,11 @@ Expr spanOf(const TensorType& type) {
   return span;
 }
 
+int64_t rowElementsOf(const TensorType& type) {
+  const Shape inMemory = permuted(type.shape, type.axisOrder());
+  return type.rank() < 2 ? 0 : (inMemory.end()[-2] * inMemory.back()).asInt().value_or(0);
+}
+
 step::Guard guardAt(const Node& node, Expr condition, const std::string& message, Exprs values) {
   std::string where = node.origins.empty() ? "" : fmt::format("node '{}': ", node.origins[0]);
   std::ranges::replace(where, '{', '(');  // In a node's name, "{}" must not stand for a value.
@@ -84,8 +89,11 @@ int PlanBuilder::addStorage(Kind kind, std::string name, Expr bytes) {
 
 Address PlanBuilder::addressOf(const Value* value) {
   if (const auto found = addresses_.find(value); found != addresses_.end()) return found->second;
-  if (value->constant() == nullptr)
-    return addresses_[value] = {addStorage(Kind::Temporary, value->name, value->type.byteSize())};
+  if (value->constant() == nullptr) {
+    const int storage = addStorage(Kind::Temporary, value->name, value->type.byteSize());
+    plan.storages[storage].rowElements = rowElementsOf(value->type);
+    return addresses_[value] = {storage};
+  }
   const Tensor data = inMemoryOrder(value);
   const auto [entry, isNew] =
       constantsByData_.try_emplace(data.bytes(), static_cast<int>(plan.storages.size()));

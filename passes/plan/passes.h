@@ -10,7 +10,10 @@ namespace kiln {
 /// Groups that come out as the same code share one kernel.
 Plan lowerToPlan(const Model& model, const Backend& backend);
 
-/// Lets temporaries that are never live together share memory, in the arena or in slots.
+/// On a target with textures, moves into images the temporaries whose kernels allow it.
+void assignImages(Plan& plan, const Target& target);
+
+/// Lets temporaries that are never live together share memory, in the arena, in slots or in images.
 void planMemory(Plan& plan);
 
 }  // namespace kiln

@@ -1,6 +1,7 @@
 // Walks the steps in order, giving each temporary the tightest free place when it is born.
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "passes/plan/passes.h"
 
@@ -109,6 +110,34 @@ class Slots {
   std::multimap<int64_t, int> free_;
 };
 
+class Images {
+ public:
+  /// The free image that has to grow least, or a new one if that is smaller than the growth.
+  int allocate(ImageSize size) {
+    const auto grown = [&](int slot) {
+      return ImageSize{std::max(sizes[slot].width, size.width), std::max(sizes[slot].height, size.height)};
+    };
+    const auto growth = [&](int slot) { return areaOf(grown(slot)) - areaOf(sizes[slot]); };
+    const auto best = std::ranges::min_element(free_, {}, growth);
+    if (best == free_.end() || growth(*best) > areaOf(size)) {
+      sizes.push_back(size);
+      return static_cast<int>(sizes.size()) - 1;
+    }
+    const int slot = free_.extract(best).value();
+    sizes[slot] = grown(slot);
+    return slot;
+  }
+
+  void release(int slot) { free_.insert(slot); }
+
+  std::vector<ImageSize> sizes;
+
+ private:
+  static int64_t areaOf(ImageSize size) { return size.width * size.height; }
+
+  std::set<int> free_;
+};
+
 }  // namespace
 
 void planMemory(Plan& plan) {
@@ -125,17 +154,24 @@ void planMemory(Plan& plan) {
 
   Arena arena;
   Slots slots;
+  Images images;
   for (int now = 0; now <= liveness.now; ++now) {
     for (Storage* storage : born[now]) {
-      if (storage->bytes.isConst()) {
+      if (storage->image) {
+        storage->imageSlot = images.allocate(*storage->image);
+      } else if (storage->bytes.isConst()) {
         storage->arenaOffset = arena.allocate(storage->bytes.value());
       } else {
         storage->slot = slots.allocate(typicalValue(storage->bytes));
       }
     }
-    for (const Storage* storage : dying[now])
-      storage->slot ? slots.release(*storage->slot) : arena.release(*storage->arenaOffset);
+    for (const Storage* storage : dying[now]) {
+      if (storage->image) images.release(storage->imageSlot);
+      if (storage->slot) slots.release(*storage->slot);
+      if (storage->arenaOffset) arena.release(*storage->arenaOffset);
+    }
   }
+  plan.images = images.sizes;
   plan.arenaBytes = arena.size;
   plan.slotCount = static_cast<int>(slots.sizes.size());
 }

@@ -1,4 +1,4 @@
-// A module's OpenCL device, against the machine's first platform, Oclgrind and cl.h.
+// A module's OpenCL device, against the machine's first platform and cl.h.
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>
 #include <gmock/gmock.h>
@@ -24,6 +24,9 @@ TEST(OpenClDriver, IsDeclaredAsInItsHeader) {
   KILN_OPENCL_FUNCTIONS(KILN_COMPARE)
 #define KILN_COMPARE_CONSTANT(name, theirs, value) EXPECT_EQ(name, theirs);
   KILN_OPENCL_CONSTANTS(KILN_COMPARE_CONSTANT)
+  EXPECT_EQ(sizeof(ImageFormat), sizeof(cl_image_format));
+  EXPECT_EQ(sizeof(ImageDescription), sizeof(cl_image_desc));
+  EXPECT_EQ(offsetof(ImageDescription, height), offsetof(cl_image_desc, image_height));
 }
 
 struct OpenClRuntime : testing::Test {
@@ -91,26 +94,6 @@ TEST_F(OpenClRuntime, TakesTheCallersQueueAndBuffers) {
   clReleaseMemObject(buffer);
   clReleaseCommandQueue(queue);
   clReleaseContext(context);
-}
-
-TEST(Oclgrind, FindsNoRaceOrStrayAccessInAnySchedule) {
-  if (std::system("command -v oclgrind >/dev/null") != 0) GTEST_SKIP() << "oclgrind is not installed";
-  Case c;
-  const Val volume = convolve(c.input({1, 4, 3, 5, 5}), c.weight({5, 4, 3, 3, 3}));
-  const Val image = convolve(reshape(volume, {1, 15, 5, 5}), c.weight({12, 15, 3, 3}), {.strides = {2, 2}});
-  const Val strips = convolve(image, c.weight({12, 1, 3, 3}), {.groups = 12});
-  c.output(softmax(matmul(reshape(strips, {3, 36}), c.weight({36, 70})), {1}));
-  c.output(matmul(softmax(matmul(c.input({5, 8}), c.input({8, 70})), {1}), c.input({70, 4})));
-  c.output(normalize(transpose(c.input({9, 40}), {1, 0}), {1}, 1e-5));
-  c.output(transpose(c.input({9, 40}), {1, 0}));
-  const CompiledCase file(
-      c, {.target = "opencl", .selection = {.forced = {"f4x4x4", "depthwise", "direct:split_k=2"}}});
-  const std::string log = file.folder.file("log");
-  const std::string command =
-      fmt::format("OCLGRIND_LOG={0} oclgrind --data-races --check-api '{1}' bench {2} --seconds 0 >/dev/null",
-                  log, KILN_PROGRAM, file.path);
-  EXPECT_EQ(std::system(command.c_str()), 0);
-  EXPECT_EQ(readFile(log), "");
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ void declareCompileFlags(CLI::App& command, CompileFlags& flags) {
                               const char* help) {
     command.add_option(name, values, help)->type_name(form)->allow_extra_args(false);
   };
-  command.add_option("--target", flags.target, "cpu (the default), cuda or opencl");
+  command.add_option("--target", flags.target, "cpu (the default), cuda, opencl or adreno");
   command.add_option(
       "--arch", flags.arch,
       "An LLVM CPU name, aarch64, or a list of sm_NN (default: this machine's CPU; sm_75 and later)");

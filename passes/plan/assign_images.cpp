@@ -1,0 +1,105 @@
+// An image is a tensor's memory order cut into texels of four elements, and then into rows. So whether a
+// tensor can live in one shows in its kernels alone: each must move whole texels, and none may both read and
+// write it. Any other tensor stays in a buffer, which every kernel can mix with images, so nothing is copied.
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "lib/support/error.h"
+#include "passes/plan/passes.h"
+
+namespace kiln {
+namespace {
+
+constexpr int kTexel = 4;
+
+bool movesOneTexel(const Access& access) {
+  return access.buffer->dtype == DType::F32 && access.lanes == kTexel && access.isContiguous() &&
+         access.mask->lanes == 1 && knownDivisor(access.offset) % kTexel == 0;
+}
+
+bool suitsAnImage(const Function& kernel, const Buffer& buffer) {
+  const bool isWritten = writesTo(kernel, buffer);
+  bool suits = true;
+  walk(kernel.body, [&](const Stmt& statement) {
+    for (const Access& access : accessesOf(statement)) {
+      if (access.buffer == buffer)
+        suits &= movesOneTexel(access) && isWritten == std::holds_alternative<stmt::Store>(statement);
+    }
+  });
+  return suits;
+}
+
+// With a row of the tensor in each row of the image, the texture cache holds a window's neighbours.
+std::optional<ImageSize> fold(const Storage& storage, int64_t longestSide) {
+  if (storage.kind != Storage::Kind::Temporary || !storage.bytes.isConst() || storage.bytes == 0)
+    return std::nullopt;
+  const int64_t texels = ceilDiv(storage.bytes, kTexel * sizeof(float)).value();
+  for (const int64_t width : {storage.rowElements / kTexel, std::min(texels, longestSide)}) {
+    if (width < 1 || width > longestSide) continue;
+    if (const int64_t height = ceilDiv(texels, width).value(); height <= longestSide)
+      return ImageSize{width, height};
+  }
+  return std::nullopt;
+}
+
+void keepUnsuitedInBuffers(Plan& plan) {
+  walk(plan.steps, [&](const Step& step) {
+    const auto keep = [&](const Address& address) { plan.storages[address.storage].image.reset(); };
+    if (const auto* read = std::get_if<step::Read>(&step)) keep(read->from);
+    if (const auto* copy = std::get_if<step::Copy>(&step)) keep(copy->from), keep(copy->to);
+    const auto* launch = std::get_if<step::Launch>(&step);
+    for (size_t i = 0; launch != nullptr && i < launch->buffers.size(); ++i) {
+      const Address& address = launch->buffers[i];
+      const Function& kernel = plan.kernels[launch->kernel];
+      const bool isAlone = std::ranges::count(launch->buffers, address.storage, &Address::storage) == 1;
+      if (address.offset != 0 || !isAlone || !suitsAnImage(kernel, kernel.buffers[i])) keep(address);
+    }
+  });
+}
+
+/// Launches that shared a kernel may now disagree on which of its parameters are images.
+class Specializer {
+ public:
+  explicit Specializer(Plan& plan) : plan_(plan), originals_(std::exchange(plan.kernels, {})) {}
+
+  void visit(Steps& steps) {
+    for (Step& step : steps) {
+      if (auto* launch = std::get_if<step::Launch>(&step)) visit(*launch);
+      if (auto* loop = std::get_if<step::While>(&step)) visit(loop->body);
+      if (auto* branch = std::get_if<step::If>(&step)) visit(branch->then), visit(branch->otherwise);
+    }
+  }
+
+ private:
+  void visit(step::Launch& launch) {
+    Ints widths;
+    for (const Address& address : launch.buffers)
+      widths.push_back(plan_.storages[address.storage].image.value_or(ImageSize{}).width);
+    std::map<Ints, int>& variants = variantsOf_[launch.kernel];
+    const auto [variant, isNew] = variants.try_emplace(widths, static_cast<int>(plan_.kernels.size()));
+    if (isNew) {
+      Function& kernel = plan_.kernels.emplace_back(originals_[launch.kernel]);
+      kernel.imageWidths = widths;
+      if (variants.size() > 1) kernel.name += fmt::format("_v{}", variants.size());
+    }
+    launch.kernel = variant->second;
+    std::string& impl = plan_.operations[launch.operation].impl;
+    if (widths != Ints(widths.size(), 0) && !impl.ends_with(".texture")) impl += ".texture";
+  }
+
+  Plan& plan_;
+  std::vector<Function> originals_;
+  std::map<int, std::map<Ints, int>> variantsOf_;
+};
+
+}  // namespace
+
+void assignImages(Plan& plan, const Target& target) {
+  if (!target.gpu.prefersTextures()) return;
+  for (Storage& storage : plan.storages) storage.image = fold(storage, target.gpu.longestImageSide);
+  keepUnsuitedInBuffers(plan);
+  Specializer(plan).visit(plan.steps);
+}
+
+}  // namespace kiln
