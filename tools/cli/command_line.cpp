@@ -50,6 +50,10 @@ void declare(CLI::App& command, CompileArguments& arguments) {
                   "The module (default: the model's name with .so); its C header goes beside it")
       ->type_name("FILE");
   declareCompileFlags(command, arguments.flags);
+  auto* records = command.add_option("--tuning-records", arguments.records, "Follow what `kiln tune` found")
+                      ->type_name("FILE");
+  command.add_flag("--require-records", arguments.requireRecords, "Fail if a workload has no tuning record")
+      ->needs(records);
   command.footer("Example: kiln compile unet.onnx --target cuda --arch sm_80,sm_90 --dim batch=1");
 }
 
@@ -71,6 +75,32 @@ void declareModule(CLI::App& command, ModuleArguments& module) {
       ->check(CLI::Range(1, kMostThreads));
   command.add_option("--device", module.device, "The number of the GPU (default: 0)");
   command.add_option("--platform", module.platform, "The number of the OpenCL platform (default: 0)");
+}
+
+void declare(CLI::App& command, TuneArguments& arguments) {
+  command.add_option("MODEL", arguments.model, "An ONNX file")->required();
+  command.add_option("-o,--output", arguments.records, "The records, which a rerun resumes and adds to")
+      ->type_name("RECORDS.jsonl")
+      ->required();
+  declareCompileFlags(command, arguments.flags);
+  command.add_option("--time", arguments.seconds, "How long to search (default: 300)")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.0, 1e7));
+  command.add_option("--threads", arguments.threads, "CPU threads (default: one for each usable core)")
+      ->check(CLI::Range(1, kMostThreads));
+  command.add_option("--shard", arguments.shard, "Tune only the Ith of N parts of the workloads")
+      ->type_name("I/N");
+  auto* exporting = command
+                        .add_option("--export", arguments.exportFolder,
+                                    "Write trials for kiln-measure to run on another machine")
+                        ->type_name("DIR");
+  command.add_option("--trials", arguments.trials, "How many to export (default: 8)")
+      ->check(CLI::Range(1, 10000))
+      ->needs(exporting);
+  command.add_option("--import", arguments.importFolder, "Record the results of exported trials")
+      ->type_name("DIR")
+      ->excludes(exporting);
+  command.footer("Example: kiln tune unet.onnx --time 300 -o unet.jsonl");
 }
 
 void declare(CLI::App& command, RunArguments& arguments) {
@@ -146,6 +176,7 @@ int dispatch(std::vector<std::string> words) {
   CommandLine commandLine;
   commandLine.add("compile", "Compile an ONNX model into a module", compile);
   commandLine.add("verify", "Compile a model and check its answers", verify);
+  commandLine.add("tune", "Search for faster schedules on this machine", tune);
   commandLine.add("run", "Run a module once", run);
   commandLine.add("bench", "Time a module", bench);
   commandLine.add("inspect", "Describe a module, without running it", inspect);

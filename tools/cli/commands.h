@@ -23,6 +23,19 @@ struct CompileArguments {
   std::string model;
   std::string output;
   CompileFlags flags;
+  std::string records;
+  bool requireRecords = false;
+};
+
+struct TuneArguments {
+  std::string model;
+  std::string records;
+  CompileFlags flags;
+  double seconds = 300;
+  int threads = 0;
+  std::string shard = "1/1";
+  std::string exportFolder, importFolder;
+  int trials = 8;
 };
 
 struct VerifyArguments {
@@ -59,6 +72,7 @@ struct InspectArguments {
 
 int compile(const CompileArguments& arguments);
 int verify(const VerifyArguments& arguments);
+int tune(const TuneArguments& arguments);
 int run(const RunArguments& arguments);
 int bench(const BenchArguments& arguments);
 int inspect(const InspectArguments& arguments);

@@ -1,0 +1,99 @@
+#include "lib/tune/records.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <map>
+
+#include "lib/support/error.h"
+#include "lib/support/file.h"
+#include "lib/support/text.h"
+
+namespace kiln::tune {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::array<std::string_view, 3> kKinds = {"trial", "failed", "kept"};
+
+Json toJson(const Record& record) {
+  Json json = {{"format", kRecordFormat},
+               {"schedules", kScheduleVersion},
+               {"target", record.target},
+               {"workload", record.workload},
+               {"kind", kKinds[static_cast<size_t>(record.kind)]},
+               {"impl", record.variant.impl},
+               {"config", record.variant.config},
+               {"start", record.start},
+               {"ratio", record.ratio},
+               {"noise", record.noise}};
+  if (!record.failure.empty()) json["failure"] = record.failure;
+  return json;
+}
+
+Record parseRecord(const std::string& line, const std::string& target) {
+  try {
+    const Json json = Json::parse(line);  // Which skips a byte order mark and a carriage return.
+    if (json.at("format") != kRecordFormat)
+      fail("in another format than {}; a later Kiln may read them", kRecordFormat);
+    if (json.at("schedules") != kScheduleVersion) fail("for other versions of the schedules; tune again");
+    if (json.at("target") != target)
+      fail("for target {}, not {}", quote(json.at("target").get<std::string>()), target);
+    const auto* kind = std::ranges::find(kKinds, json.at("kind").get<std::string>());
+    if (kind == kKinds.end() || !(json.at("ratio").get<double>() > 0)) fail("damaged");
+    Record record{static_cast<Record::Kind>(kind - kKinds.begin()),
+                  target,
+                  json.at("workload"),
+                  {json.at("impl")},
+                  json.at("ratio"),
+                  json.at("noise"),
+                  json.value("failure", ""),
+                  json.value("start", "")};
+    for (const auto& [knob, value] : json.at("config").items())
+      record.variant.config[knob] = value.get<int64_t>();
+    return record;
+  } catch (const Json::exception&) {
+    fail("damaged");
+  }
+}
+
+bool endsInMidLine(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  return file.seekg(-1, std::ios::end) && file.get() != '\n';
+}
+
+}  // namespace
+
+std::vector<Record> readRecords(const std::string& path, const std::string& target, const Warn& warn) {
+  std::vector<Record> records;
+  std::map<std::string, int> skipped;
+  for (const std::string& line : split(readFile(path), '\n')) {
+    if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
+    try {
+      // Concatenation joins a cut last line to the next file's first.
+      const size_t start = line.rfind(R"({"format")");
+      const bool joined = start != std::string::npos && line.find('{') < start;
+      if (joined) ++skipped["damaged"];
+      records.push_back(parseRecord(joined ? line.substr(start) : line, target));
+    } catch (const UserError& reason) {
+      ++skipped[reason.what()];
+    }
+  }
+  for (const auto& [reason, count] : skipped)
+    warn(fmt::format("{}: skipped {} record(s): {}", path, count, reason));
+  return records;
+}
+
+void appendRecords(const std::string& path, const std::vector<Record>& records) {
+  std::string text = endsInMidLine(path) ? "\n" : "";
+  for (const Record& record : records)
+    text += toJson(record).dump(-1, ' ', true, Json::error_handler_t::replace) + "\n";
+  std::ofstream file(path, std::ios::binary | std::ios::app);
+  if (!(file << text << std::flush)) fail("cannot write '{}': {}", path, std::strerror(errno));
+}
+
+}  // namespace kiln::tune

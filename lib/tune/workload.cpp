@@ -1,0 +1,87 @@
+#include "lib/tune/workload.h"
+
+#include <algorithm>
+
+#include "lib/driver/backends.h"
+#include "lib/support/error.h"
+#include "lib/support/text.h"
+
+namespace kiln::tune {
+namespace {
+
+std::string sizeText(Expr size) { return fmt::format("{}{}", size.isConst() ? "" : "~", typicalValue(size)); }
+
+struct AttrText {
+  std::string operator()(const Exprs& sizes) const { return join(sizes, "x", sizeText); }
+  std::string operator()(const Ints& values) const { return join(values, "x"); }
+  std::string operator()(Expr size) const { return sizeText(size); }
+  std::string operator()(DType dtype) const { return std::string(nameOf(dtype)); }
+  std::string operator()(const Tensor& tensor) const { return (*this)(tensor.shape()); }
+  std::string operator()(const auto& value) const { return fmt::format("{}", value); }
+};
+
+}  // namespace
+
+std::string workloadKey(const Node& node) {
+  const std::string operands = join(node.inputs, ", ", [](const Value* input) {
+    return fmt::format("{}{}[{}]", input->constant() != nullptr ? "const " : "", nameOf(input->dtype()),
+                       AttrText()(input->shape()));
+  });
+  std::string key = fmt::format("{}({})", node.op->name, operands);
+  for (const auto& [name, value] : node.attrs)
+    key += fmt::format(" {}={}", name, std::visit(AttrText(), value));
+  return key;
+}
+
+std::string targetKey(const Target& target) {
+  return fmt::format("{} {}", target.key(), nameOf(target.precision));
+}
+
+bool isLegal(const Variant& variant, const Node& node, const Backend& backend,
+             const SelectionOptions& selection) {
+  // Selection only reads the node's inputs, so a graph of this one node will do.
+  Graph alone;
+  Node& copy = *alone.nodes.emplace_back(clone(node, node.inputs));
+  copy.choice = {};
+  SelectionOptions forcing = selection;
+  forcing.forced = {toString(variant)};
+  try {
+    selectImplementations(alone, backend, forcing);
+  } catch (const UserError&) {
+    return false;
+  }
+  return copy.choice.impl == variant.impl && copy.choice.config == variant.config;
+}
+
+RecordedChoices::RecordedChoices(const std::string& path, bool required, CompileOptions& options, Warn warn)
+    : path_(path),
+      required_(required),
+      warn_(std::move(warn)),
+      backend_(makeBackend(options)),
+      selection_(options.selection) {
+  if (options.level < 3) selection_.maxWeightGrowth = 1;
+  for (const Record& record : readRecords(path, targetKey(backend_->target), warn_)) {
+    if (record.kind == Record::Kind::Kept) kept_[record.workload] = record.variant;
+  }
+  options.selection.recorded = [this](const Node& node) { return find(node); };
+}
+
+int64_t RecordedChoices::covered() const {
+  return std::ranges::count(covers_, true, &std::pair<const std::string, bool>::second);
+}
+
+std::optional<Choice> RecordedChoices::find(const Node& node) {
+  const std::string key = workloadKey(node);
+  const auto kept = kept_.find(key);
+  const bool usable = kept != kept_.end() && isLegal(kept->second, node, *backend_, selection_);
+  if (covers_.try_emplace(key, usable).second && kept != kept_.end() && !usable) {
+    warn_(fmt::format("{}: the record for {} is not legal with these flags; using the default", path_, key));
+  }
+  if (usable) return Choice{kept->second.impl, kept->second.config};
+  if (required_)
+    fail("{} has no usable record for {}; run `kiln tune` with the same flags, or drop --require-records",
+         path_, key);
+  return std::nullopt;
+}
+
+}  // namespace kiln::tune

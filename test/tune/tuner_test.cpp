@@ -1,0 +1,163 @@
+// The search runs against made-up measurements, so no test depends on this machine's speed.
+#include "lib/tune/tuner.h"
+
+#include <gmock/gmock.h>
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "lib/module/module_info.h"
+#include "lib/support/error.h"
+#include "lib/support/file.h"
+#include "test/harness/harness.h"
+
+namespace kiln::tune {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+std::string sourceFile(const std::string& name) {
+  return std::string(std::getenv("KILN_SOURCE_DIR")) + "/" + name;
+}
+
+class Tuning : public testing::Test {
+ protected:
+  Tuning() {
+    const Val x = c.input({1, 16, 12, 12});
+    c.output(test::convolve(test::convolve(x, c.weight({16, 16, 3, 3})), c.weight({8, 16, 1, 1})));
+  }
+
+  using Seconds = std::function<double(const KernelInfo&)>;
+
+  // A kernel that `seconds` gives a negative time crashes.
+  Tuner makeTuner(const Seconds& seconds, int shard = 0, int shards = 1) {
+    const auto measure = [this, seconds](const std::string& trial) {
+      Measurement measurement{.start = {{}}, .trial = {{}}};
+      for (const KernelInfo& kernel : readModuleInfo(folder.file("start.so")).kernels)
+        measurement.start[0].push_back(seconds(kernel));
+      for (const KernelInfo& kernel : readModuleInfo(trial).kernels) {
+        if (measurement.trial[0].emplace_back(seconds(kernel)) < 0) measurement.failure = "it crashed";
+      }
+      return measurement;
+    };
+    return {{clone(c.model.graph), c.model.outputNames},
+            {test::forcing("direct"), records, folder.path(), shard, shards, measure, warn}};
+  }
+
+  static void runTrials(Tuner& tuner, int count) {
+    tuner.writeBaselines();
+    while (count-- > 0) ASSERT_TRUE(tuner.step());
+  }
+
+  static double winogradIsFaster(const KernelInfo& kernel) {
+    return kernel.impl.find("winograd") != std::string::npos ? 0.5 : 1;
+  }
+
+  test::Case c;
+  TemporaryFolder folder;
+  std::string records = folder.file("records.jsonl");
+  std::vector<std::string> warnings;
+  Warn warn = [this](const std::string& message) { warnings.push_back(message); };
+};
+
+TEST_F(Tuning, AWinnerIsKeptResumedAndFoundByCompile) {
+  Tuner first = makeTuner(winogradIsFaster);
+  runTrials(first, 2);
+  EXPECT_EQ(first.gain(), 0) << "two trials are too few to win";
+  Tuner resumed = makeTuner(winogradIsFaster);
+  runTrials(resumed, 1);
+  EXPECT_LT(resumed.finish(), 0.9);
+
+  CompileOptions options;
+  const RecordedChoices choices(records, true, options, warn);
+  EXPECT_TRUE(c.matches(options));
+  EXPECT_EQ(choices.covered(), 2);
+  EXPECT_THAT(c.impls, testing::Contains(HasSubstr("winograd")));
+  EXPECT_THAT(warnings, ElementsAre());
+}
+
+TEST_F(Tuning, ALeadWithinTheNoiseIsNotKept) {
+  Workload workload{.start = {"start"}};
+  workload.tried[{"lucky"}].ratios = {0.7, 1.1, 0.95};
+  EXPECT_EQ(workload.winner().impl, "start");
+  workload.tried[{"steady"}].ratios = {0.93, 0.94, 0.92};
+  EXPECT_EQ(workload.winner().impl, "steady");
+}
+
+TEST_F(Tuning, ACrashIsTracedToItsVariant) {
+  Tuner tuner = makeTuner([](const KernelInfo& kernel) { return winogradIsFaster(kernel) < 1 ? -1 : 1; });
+  runTrials(tuner, 6);
+  ASSERT_FALSE(warnings.empty());
+  EXPECT_THAT(warnings, testing::Each(HasSubstr("discarded cpu.conv.winograd")));
+  EXPECT_EQ(tuner.gain(), 0);
+}
+
+TEST_F(Tuning, AShardLeavesTheOtherWorkloadsAlone) {
+  Tuner tuner = makeTuner(winogradIsFaster, 1, 2);
+  runTrials(tuner, 1);
+  CompileOptions options;
+  const RecordedChoices choices(records, true, options, warn);
+  EXPECT_THAT([&] { c.run(options); },
+              testing::ThrowsMessage<UserError>(
+                  HasSubstr("no usable record for conv(f32[1x16x12x12], const f32[16x16x3x3])")));
+}
+
+TEST_F(Tuning, RecordsOfFormatOneLoadAmidDamagedAndForeignLines) {
+  std::string line = readFile(sourceFile("test/tune/records_v1.jsonl"));
+  line.pop_back();
+  const auto changed = [&](const std::string& from, const std::string& to) {
+    return std::string(line).replace(line.find(from), from.size(), to);
+  };
+  writeFile(records, "\xEF\xBB\xBF" + line + "\r\n" + changed("x86-64", "znver3") + "\n" +
+                         changed("\"schedules\":1", "\"schedules\":0") + "\n" + line.substr(0, 70));
+  CompileOptions options{.arch = "x86-64"};
+  const RecordedChoices choices(records, false, options, warn);
+  EXPECT_TRUE(c.matches(options));
+  EXPECT_EQ(c.kernelsUsing("winograd.f3x2"), 1);
+  EXPECT_EQ(choices.covered(), 1);
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("damaged"), HasSubstr("tune again"), HasSubstr("for target")));
+
+  writeFile(records, changed("\"rows\":5", "\"rows\":500"));
+  const RecordedChoices illegal(records, false, options, warn);
+  EXPECT_TRUE(c.matches(options));
+  EXPECT_THAT(warnings.back(), HasSubstr("not legal"));
+}
+
+int runInShell(const std::string& words) {
+  return std::system(fmt::format("PATH='{0}/bin':$PATH; MODEL='{1}'; {2}", KILN_BUILD,
+                                 sourceFile("models/demo3d/model.onnx"), words)
+                         .c_str());
+}
+
+TEST_F(Tuning, TrialsGoOutToARunnerAndComeBack) {
+  const std::string tune = fmt::format("kiln tune \"$MODEL\" -o {} ", records);
+  ASSERT_EQ(
+      runInShell(fmt::format("{0} --export {1} --trials 2 && kiln-measure {1}/trial*.so && {0} --import {1}",
+                             tune, folder.path())),
+      0);
+  EXPECT_THAT(readFile(records), HasSubstr(R"("kind":"trial")"));
+  EXPECT_EQ(runInShell(fmt::format("kiln compile \"$MODEL\" --tuning-records {} --require-records -o {}",
+                                   records, folder.file("m.so"))),
+            0);
+}
+
+TEST_F(Tuning, WorksOnOpenCl) {
+  ASSERT_EQ(runInShell(fmt::format("kiln tune \"$MODEL\" --target opencl --time 0 -o {}", records)), 0);
+  EXPECT_THAT(readFile(records), HasSubstr(R"("kind":"trial")"));
+}
+
+TEST_F(Tuning, ASimulatorsTimesAreNotAGpus) {
+  if (!std::filesystem::exists(KILN_BUILD "/cuda-sim/libcuda.so.1"))
+    GTEST_SKIP() << "the CUDA test driver is not built";
+  ASSERT_EQ(runInShell(
+                fmt::format("LD_LIBRARY_PATH='{}/cuda-sim' kiln tune \"$MODEL\" --target cuda --time 0 -o {}",
+                            KILN_BUILD, records)),
+            0);
+  const std::string gpu = targetKey(makeTarget("cuda"));
+  EXPECT_THAT(readRecords(records, gpu, warn), ElementsAre());
+  EXPECT_FALSE(readRecords(records, gpu + " simulated", warn).empty());
+}
+
+}  // namespace
+}  // namespace kiln::tune
