@@ -75,15 +75,13 @@ class QueryTile {
       code_.barrier();
       const Slice keys = stage("keys", 1, tiling_.scores, firstKey, 0),
                   values = stage("values", 2, tiling_.output, 0, firstKey);
-      if (kernel_.target.gpu.hasAsyncCopies()) {
-        commitCopies(code_);
-        awaitCopies(code_, 0);
-      }
+      awaitStaged();
       code_.barrier();
       weigh(score(queries, keys, firstKey));
       code_.barrier();
       sums_.multiply(weights_, values);
     });
+    awaitStaged();  // The queries, if there are no keys.
     store();
   }
 
@@ -99,10 +97,15 @@ class QueryTile {
     Stager stager(
         code_, thread_, tiling, kernel_.target,
         {name, operand, 0, firstOuter, extent(input, isLeft ? 2 : 1), extent(input, isLeft ? 1 : 2), isLeft});
-    // With no keys, nothing would wait for the copy.
-    stager.fetch(0, firstK, keyCount() > 0);
+    stager.fetch(0, firstK, true);
     stager.land();
     return stager.slice(0);
+  }
+
+  void awaitStaged() {
+    if (!kernel_.target.gpu.hasAsyncCopies()) return;
+    commitCopies(code_);
+    awaitCopies(code_, 0);
   }
 
   /// Four scores for each of the thread's queries; minus infinity past the last key.

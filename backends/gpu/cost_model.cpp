@@ -58,6 +58,14 @@ bool isLegal(const GemmProblem& problem, const GemmTiling& t, const Target& targ
          t.sharedBytes() <= target.gpu.sharedBytes && piecesPerThread(problem, t) <= kMostPieces;
 }
 
+bool isSafeDefault(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
+  constexpr int64_t kRegistersWithoutSpills = 216, kPortableThreads = 64, kPortableSums = 32;
+  // An OpenCL device is unknown, and many have few registers for each thread and for each group.
+  const bool isPortable = t.threads() <= kPortableThreads && sumsPerThread(t) <= kPortableSums;
+  return registersPerThread(problem, t) <= kRegistersWithoutSpills &&
+         (target.device == Device::Cuda || isPortable);
+}
+
 /// Multiply-adds in a clock of one multiprocessor, allowing for its loads from shared memory.
 double multiplyRate(const GemmTiling& t, const Target& target) {
   const double reuse = real(t.partM * t.partN) / real(t.partM + t.partN);
@@ -117,13 +125,11 @@ double tileSeconds(const GemmProblem& problem, const GemmTiling& t, const Target
 
 std::vector<Config> gemmConfigs(const GemmProblem& problem, const Target& target) {
   constexpr size_t kOffered = 4;
-  constexpr int64_t kRegistersWithoutSpills = 216;
   const Ints splits = knobsOf(problem.arithmetic).back().values;
   std::vector<std::pair<double, Config>> ranked;
   for (Config& config : usualConfigs(problem.arithmetic, target)) {
     GemmTiling tiling(config, problem.arithmetic);
-    if (!isLegal(problem, tiling, target) || registersPerThread(problem, tiling) > kRegistersWithoutSpills)
-      continue;
+    if (!isLegal(problem, tiling, target) || !isSafeDefault(problem, tiling, target)) continue;
     std::pair<double, int64_t> best = {INFINITY, 1};
     for (const int64_t split : splits) {
       tiling.splitK = split;

@@ -33,6 +33,8 @@ int elementsPerWord(DType dtype) { return bytesOf(wordType(dtype)) / bytesOf(dty
 
 class Scalarizer {
  public:
+  explicit Scalarizer(bool keepsVectorFma) : keepsVectorFma_(keepsVectorFma) {}
+
   Block rewrite(const Block& block) {
     return code_.collect([&] {
       for (const Stmt& statement : block) statement.match([&](const auto& kind) { rewrite(kind); });
@@ -83,7 +85,17 @@ class Scalarizer {
   void rewrite(const stmt::Let& s) { rewriteLanes<stmt::Let>(s.var, s.value); }
   void rewrite(const stmt::Declare& s) { rewriteLanes<stmt::Declare>(s.reg, s.value); }
   void rewrite(const stmt::Read& s) { rewriteLanes<stmt::Read>(s.var, s.reg); }
-  void rewrite(const stmt::Assign& s) { rewriteLanes<stmt::Assign>(s.reg, s.value); }
+
+  void rewrite(const stmt::Assign& s) {
+    if (!keepsVectorFma_ || s.value->op != Op::Fma || s.value->dtype != DType::F32 || s.value->lanes != 4) {
+      return rewriteLanes<stmt::Assign>(s.reg, s.value);
+    }
+    Exprs vectors;
+    for (const Expr arg : s.value->args)
+      vectors.push_back(pack({lane(arg, 0), lane(arg, 1), lane(arg, 2), lane(arg, 3)}));
+    const Expr sums = code_.let("sums", apply(Op::Fma, vectors));
+    for (int i = 0; i < sums->lanes; ++i) code_.emit(stmt::Assign{lane(s.reg, i), extract(sums, i)});
+  }
 
   void rewrite(const stmt::Load& s) {
     // Loads that differ only in their masks, such as a prologue's scale for each padded element, become one.
@@ -143,6 +155,7 @@ class Scalarizer {
   void rewrite(const stmt::Barrier& s) { code_.emit(s); }
   void rewrite(const stmt::Comment& s) { code_.emit(s); }
 
+  bool keepsVectorFma_;
   LoopBuilder code_;
   std::unordered_map<Expr, Exprs> lanes_;
 };
@@ -163,9 +176,9 @@ DType wordType(DType dtype) {
   return bytesOf(dtype) < kWordBytes ? DType::U32 : dtype;
 }
 
-Function scalarize(const Function& function) {
+Function scalarize(const Function& function, bool keepsVectorFma) {
   Function result = function;
-  result.body = Scalarizer().rewrite(function.body);
+  result.body = Scalarizer(keepsVectorFma).rewrite(function.body);
   return result;
 }
 

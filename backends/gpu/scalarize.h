@@ -14,6 +14,7 @@ DType wordType(DType dtype);
 
 /// Leaves only scalar expressions, but for wide accesses: their variable has one lane for each word and is
 /// used through Extract, and their value is a Pack. An intrinsic gets its lanes as separate operands.
-Function scalarize(const Function& function);
+/// With `keepsVectorFma`, four sums are updated at once, which OpenCL devices with vector units need.
+Function scalarize(const Function& function, bool keepsVectorFma);
 
 }  // namespace kiln::gpu

@@ -65,7 +65,7 @@ bool changesDuring(Expr reg, std::span<const Stmt> statements) {
 class SourceWriter {
  public:
   SourceWriter(const Function& function, Device language)
-      : function_(scalarize(function)),
+      : function_(scalarize(function, language == Device::OpenCl)),
         isCuda_(language == Device::Cuda),
         expressions_(function_.body, [this](const std::string& text) { line(text); }) {}
 
@@ -200,7 +200,19 @@ class SourceWriter {
     line(fmt::format("{} = {};", expressions_.write(s.reg), expressions_.write(s.value)));
   }
 
+  // OpenCL 1.2 has no unroll pragma, and a driver for CPUs keeps a loop's registers in memory.
+  void writeUnrolled(const stmt::For& s) {
+    for (int64_t i = s.begin.value(); i < s.end.value(); ++i) {
+      line("{");
+      expressions_.bind(s.var, std::to_string(i));
+      writeNested(s.body);
+      line("}");
+    }
+  }
+
   void write(const stmt::For& s) {
+    if (!isCuda_ && s.begin.isConst() && s.end.isConst() && s.end.value() - s.begin.value() <= s.unroll)
+      return writeUnrolled(s);
     const std::string begin = expressions_.write(s.begin), end = expressions_.operand(s.end);
     if (s.unroll > 1) line(fmt::format("#pragma unroll {}", s.unroll));
     line(fmt::format("for ({0} {1} = {2}; {1} < {3}; ++{1}) {{", typeNameOf(s.var), expressions_.bind(s.var),

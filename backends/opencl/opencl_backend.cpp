@@ -24,11 +24,6 @@ typedef ushort u16, f16, bf16;
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define GLOBAL(type, address) (*(__global type*)(address))
 #define SHARED(type, address) (*(__local type*)(address))
-#ifdef FP_FAST_FMAF
-#define FMA fma
-#else
-#define FMA mad
-#endif
 
 #define BITCAST(type, value) as_##type(value)
 #define as_i8 as_char
@@ -70,7 +65,9 @@ constexpr std::string_view kDoublePrelude = R"(
 TYPES(f64, double)
 )";
 
-constexpr std::string_view kImagePrelude = R"(
+// Adreno emulates a fused multiply-add, slowly.
+constexpr std::string_view kAdrenoPrelude = R"(
+#define FMA mad
 __constant sampler_t exact = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
 #define READ_TEXEL(image, x, y) read_imagef(image, exact, (int2)((int)(x), (int)(y)))
 #define WRITE_TEXEL(image, x, y, value) write_imagef(image, (int2)((int)(x), (int)(y)), value)
@@ -95,7 +92,7 @@ class OpenClBackend : public gpu::GpuBackend {
     if (kernels.empty()) return {};
     DeviceImage image{.format = DeviceImage::Format::OpenClSource, .bytes = std::string(kPrelude)};
     if (std::ranges::any_of(kernels, usesDoubles)) image.bytes += kDoublePrelude;
-    if (target.gpu.prefersTextures()) image.bytes += kImagePrelude;
+    image.bytes += target.gpu.prefersTextures() ? kAdrenoPrelude : "\n#define FMA fma\n";
     image.bytes += gpu::kCommonPrelude;
     for (int i = 0; i < std::ssize(kernels); ++i) {
       image.kernels.push_back(i);

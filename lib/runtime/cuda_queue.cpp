@@ -51,16 +51,13 @@ bool Queue::addLaunch(const KernelCall& call) {
   return pending_.commands < kLongestBatch || submit();
 }
 
-bool Queue::addCopy(Address to, Address from, int64_t bytes) {
-  const Address operands[] = {to, from, static_cast<Address>(bytes)};
-  int64_t* place = append(kCopy, 3);
-  return place != nullptr ? memcpy(place, operands, sizeof(operands)) != nullptr : error_.outOfMemory();
-}
-
-bool Queue::addClear(Address to, int64_t bytes) {
-  const Address operands[] = {to, static_cast<Address>(bytes)};
-  int64_t* place = append(kClear, 2);
-  return place != nullptr ? memcpy(place, operands, sizeof(operands)) != nullptr : error_.outOfMemory();
+bool Queue::addWrite(Kind kind, Address to, Address from, int64_t bytes) {
+  int64_t* operands = append(kind, 3);
+  if (operands == nullptr) return error_.outOfMemory();
+  operands[0] = static_cast<int64_t>(to);
+  operands[1] = static_cast<int64_t>(from);
+  operands[2] = bytes;
+  return true;
 }
 
 bool Queue::issueLaunch(int64_t kernel, Span<int64_t> operands, Handle stream) {
@@ -82,7 +79,7 @@ bool Queue::issue(const Batch& batch, Handle stream) {
       continue;
     }
     const int result = kind == kCopy ? gpu_.cuMemcpyDtoDAsync(operands[0], operands[1], operands[2], stream)
-                                     : gpu_.cuMemsetD8Async(operands[0], 0, operands[1], stream);
+                                     : gpu_.cuMemsetD8Async(operands[0], 0, operands[2], stream);
     if (!gpu_.check(result, "write GPU memory", error_)) return false;
   }
   return true;

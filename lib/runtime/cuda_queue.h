@@ -20,8 +20,8 @@ class Queue {
   bool ownsStream() const { return ownsStream_; }
 
   bool addLaunch(const KernelCall& call);
-  bool addCopy(Address to, Address from, int64_t bytes);
-  bool addClear(Address to, int64_t bytes);
+  bool addCopy(Address to, Address from, int64_t bytes) { return addWrite(kCopy, to, from, bytes); }
+  bool addClear(Address to, int64_t bytes) { return addWrite(kClear, to, 0, bytes); }
   bool submit();
   /// Submits, and waits for the stream.
   bool wait();
@@ -38,6 +38,7 @@ class Queue {
 
   /// Returns where the operands go, or null.
   int64_t* append(int64_t kind, int64_t operands);
+  bool addWrite(Kind kind, Address to, Address from, int64_t bytes);
   bool issue(const Batch& batch, Handle stream);
   bool issueLaunch(int64_t kernel, Span<int64_t> operands, Handle stream);
   bool capture(Batch& batch);

@@ -1,4 +1,5 @@
 // The map and row emitters. A case has several outputs, since each module costs a second to compile.
+#include "lib/support/error.h"
 #include "test/gpu/gpu_test.h"
 
 namespace kiln::test {
@@ -49,6 +50,12 @@ TEST_P(Generic, Movement) {
   c.output(slice(x, {1, n - 1, 3}, {1, -1, 2}, {1, n, 20}));
   c.output(take(x, c.input(Tensor::ofInts(DType::I64, {3}, {-1, 0, 7})), 2));
   EXPECT_TRUE(c.matches(options(), 0));
+}
+
+TEST_P(Generic, AnIndexOutOfRangeFailsTheRun) {
+  Case c;
+  c.output(take(c.input({4, 3}), c.input(Tensor::ofInts(DType::I64, {2}, {1, 4})), 0));
+  EXPECT_THROW(c.run(options()), UserError);
 }
 
 TEST_P(Generic, PoolsAndProcedures) {

@@ -94,8 +94,10 @@ TEST_P(Schedules, Attention) {
   const Val mask = select(c.g.iota({length}, 0) < 66, -INFINITY, c.input({19, length}));
   c.output(matmul(softmax(scores + mask, {3}), heads(length, 40)));
   c.output(matmul(softmax(matmul(c.input({2, 70, 7}), c.input({1, 7, 130})) * 4, {2}), c.input({130, 5})));
+  const Expr none = c.symbol("none", 0);
+  c.output(matmul(softmax(matmul(c.input({3, 8}), c.input({8, none})), {1}), c.input({none, 4})));
   EXPECT_TRUE(c.matches(options()));
-  EXPECT_EQ(c.kernelsUsing("attention.fused"), 2);
+  EXPECT_EQ(c.kernelsUsing("attention.fused"), 3);
   if (GetParam() == "sm_75") EXPECT_TRUE(c.matches(options("generic")));
 }
 
