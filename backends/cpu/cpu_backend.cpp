@@ -12,10 +12,8 @@ class CpuBackend : public Backend {
 
   const std::vector<const Implementation*>& implementations() const override {
     static const std::vector<const Implementation*> strategies = {
-        cpu::directConv(),
-        cpu::winogradConv(),
-        cpu::depthwiseConv(),
-        cpu::packedMatmul(),
+        cpu::directConv(), cpu::winogradConv(), cpu::depthwiseConv(),
+        cpu::sparseConv(), cpu::packedMatmul(), cpu::sparseMatmul(),
     };
     return strategies;
   }

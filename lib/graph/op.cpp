@@ -98,6 +98,7 @@ double flopsOf(const Node& node) {
     const int last = node.output()->rank() - 1;
     return 2 * outputs / std::max(dim(2, last), 1.0) * dim(1, last) * (dim(0, last) + dim(2, last));
   }
+  if (node.is("sparse_product")) return 2 * outputs * dim(0, node.integer("channel_axis"));
   if (node.is("pool")) return outputs * Window::of(node).taps();
   if (node.op->row) return size(node.inputs[0]);
   if (node.regions.empty()) return node.op->pattern == Pattern::Elementwise ? outputs : 0;

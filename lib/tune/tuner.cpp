@@ -240,12 +240,21 @@ void Tuner::learnAndSave(std::vector<std::pair<size_t, Record>> findings) {
 double Tuner::finish() {
   if (gain() == 0) return 1;
   build({}, "trial.so");
-  const Measurement measurement = options_.measure(options_.folder + "/trial.so");
-  std::string failure = failureOf(measurement);
-  if (failure.empty()) {
-    const Ratio ratio = pairedRatio(totalsOf(measurement.trial), totalsOf(measurement.start));
-    if (ratio.value <= 1 + ratio.noise) return ratio.value;
-    failure = fmt::format("the model takes {:.2f} times as long", ratio.value);
+  // A few runs decide little on a busy machine, so it measures on while the answer is in doubt.
+  constexpr int kMostMeasurements = 5;
+  std::vector<double> tuned;
+  std::vector<double> untuned;
+  std::string failure;
+  for (int round = 1; failure.empty(); ++round) {
+    const Measurement measurement = options_.measure(options_.folder + "/trial.so");
+    failure = failureOf(measurement);
+    if (!failure.empty()) break;
+    std::ranges::copy(totalsOf(measurement.trial), std::back_inserter(tuned));
+    std::ranges::copy(totalsOf(measurement.start), std::back_inserter(untuned));
+    const Ratio ratio = pairedRatio(tuned, untuned);
+    const bool isLast = round == kMostMeasurements;
+    if (ratio.value + (isLast ? 0 : 2 * ratio.noise) < 1) return ratio.value;
+    if (isLast) failure = fmt::format("the model takes {:.2f} times as long", ratio.value);
   }
   if (interrupted()) return 1 - gain();
   options_.warn(fmt::format("the winners do not hold up together, so the defaults stay: {}", failure));

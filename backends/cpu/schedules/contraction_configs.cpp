@@ -77,15 +77,12 @@ double ContractionImplementation::seconds(const Node& node, const Config& config
 
 std::vector<Config> ContractionImplementation::neighbors(const Node&, const Config& config,
                                                          const Target& target) const {
-  std::vector<Config> configs =
-      varied(config, {{"rows", {1, 2, 3, 4, 5, 6, 7, 8}},
-                      {"vectors", {1, 2, 3, 4, 6, 8}},
-                      {"block_tiles", {1, 2, 4, 8, 12, 16, 24, 36, 64}},
-                      {"block_panels", {1, 2, 4, 8, 16, 32, 64, 256}},
-                      {"depth", {16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096}},
-                      {"rows_outer", {0, 1}}});
-  std::erase_if(configs, [&](const Config& each) { return !TileShape::of(each, target).fits(target); });
-  return configs;
+  return variedWithinRegisters(config,
+                               {{"block_tiles", {1, 2, 4, 8, 12, 16, 24, 36, 64}},
+                                {"block_panels", {1, 2, 4, 8, 16, 32, 64, 256}},
+                                {"depth", {16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096}},
+                                {"rows_outer", {0, 1}}},
+                               target);
 }
 
 }  // namespace kiln::cpu

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backends/cpu/intrinsics.h"
+#include "backends/cpu/schedules/costs.h"
 
 namespace kiln::cpu {
 namespace {
@@ -46,6 +47,15 @@ double TileShape::cyclesPerStep(int64_t total) const {
   return tiles *
          (std::max({height * vectors / kFmasPerCycle, (height + vectors) / kLoadsPerCycle, kFmaLatency}) +
           0.15 * vectors);
+}
+
+std::vector<Config> variedWithinRegisters(const Config& config, std::map<std::string, Ints> knobs,
+                                          const Target& target) {
+  knobs["rows"] = {1, 2, 3, 4, 5, 6, 7, 8};
+  knobs["vectors"] = {1, 2, 3, 4, 6, 8};
+  std::vector<Config> configs = varied(config, knobs);
+  std::erase_if(configs, [&](const Config& each) { return !TileShape::of(each, target).fits(target); });
+  return configs;
 }
 
 RowTiles::RowTiles(Expr total, int height)

@@ -23,6 +23,10 @@ struct TileShape {
   double cyclesPerStep(int64_t total) const;
 };
 
+/// `config` with one of `knobs`, or one side of its register tile, changed.
+std::vector<Config> variedWithinRegisters(const Config& config, std::map<std::string, Ints> knobs,
+                                          const Target& target);
+
 /// Cuts rows into register tiles. A known number is cut evenly, 49 as 4 x 6 + 5 x 5, since a tile of one or
 /// two rows would wait on the latency of its few sums.
 class RowTiles {

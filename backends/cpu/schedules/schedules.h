@@ -9,6 +9,8 @@ const Implementation* directConv();
 const Implementation* winogradConv();
 const Implementation* depthwiseConv();
 const Implementation* packedMatmul();
+const Implementation* sparseConv();
+const Implementation* sparseMatmul();
 
 void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const Backend::MapBody& body);
 void emitRows(Kernel& kernel);

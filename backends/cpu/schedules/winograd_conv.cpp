@@ -133,11 +133,8 @@ class WinogradConv : public Implementation {
   }
 
   std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override {
-    std::vector<Config> configs = varied(config, {{"rows", {1, 2, 3, 4, 5, 6, 7, 8}},
-                                                  {"vectors", {1, 2, 3, 4}},
-                                                  {"block_tiles", {1, 2, 3, 4, 5, 6, 9, 12, 16, 32}},
-                                                  {"staged", {0, 1}}});
-    std::erase_if(configs, [&](const Config& each) { return !TileShape::of(each, target).fits(target); });
+    std::vector<Config> configs = variedWithinRegisters(
+        config, {{"block_tiles", {1, 2, 3, 4, 5, 6, 9, 12, 16, 32}}, {"staged", {0, 1}}}, target);
     const Ints current = tileOf(config);
     for (const Ints& tile : accurateTiles(node)) {
       int changes = 0;

@@ -119,6 +119,9 @@ OpDefs packedOps() {
       {"winograd_conv", Pattern::Anchor, inferFromShapeAttr},
       {"packed_conv", Pattern::Anchor, inferFromShapeAttr},
       {"packed_matmul", Pattern::Anchor, inferFromShapeAttr},
+      // Inputs: x; the blocks [count, panel]; each block's input channel; each panel's first block, and the
+      // count.
+      {"sparse_product", Pattern::Anchor, inferFromShapeAttr},
   };
 }
 
