@@ -89,7 +89,7 @@ std::vector<Variant> Search::untriedNeighborhood(const Workload& workload) const
 std::optional<Variant> Search::propose(Workload& workload) {
   for (const Variant& variant : fastestFirst(workload)) {
     const Evidence& evidence = workload.tried.at(variant);
-    if (evidence.ratio() + evidence.noise() < workload.winningRatio() - kLeastGain &&
+    if (evidence.ratio() + evidence.noise() / 3 < workload.winningRatio() - kLeastGain &&
         evidence.ratios.size() < 2 * kTrialsToWin && variant != workload.winner()) {
       return variant;
     }

@@ -26,7 +26,7 @@ namespace fs = std::filesystem;
 using Json = nlohmann::json;
 using Clock = std::chrono::steady_clock;
 
-constexpr int kFewestRuns = 4;
+constexpr int kFewestRuns = 6;
 constexpr int kMostRuns = 200;
 constexpr double kEnoughSeconds = 0.5;
 

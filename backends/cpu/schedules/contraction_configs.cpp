@@ -25,12 +25,16 @@ Config defaultConfig(const Contraction& problem, TileShape tile, const CpuSpec& 
   // Weights that fit in L2 stay there, and rows stream past in the order in which they lie in memory.
   const bool rowsOuter = problem.rightIsPacked && sizes.depth * sizes.columns * kFloat <= cpu.l2Bytes / 2 &&
                          sizes.rows > sizes.columns;
-  const int64_t depth = sizes.rows <= tile.rows ? 4096 : 512;
-  const int64_t blockDepth = std::min(depth, sizes.depth);
   // Otherwise a block of the left operand stays in L2, beside the sums if k is cut, and the panels stream
-  // past.
+  // past. A block that holds all the rows is worth a shorter k, since each weight is then read once, by one
+  // thread.
+  const int64_t leftFloats = cpu.l2Bytes * 3 / 8 / kFloat;
+  const int64_t depthForAllRows = leftFloats / sizes.rows / kFloatsPerLine * kFloatsPerLine;
+  const int64_t depth = sizes.rows <= tile.rows                ? 4096
+                        : !rowsOuter && depthForAllRows >= 320 ? std::min<int64_t>(depthForAllRows, 512)
+                                                               : 512;
   const int64_t blockRows =
-      std::min(cpu.l2Bytes * 3 / 8 / (blockDepth * kFloat), rowsOuter ? int64_t{96} : int64_t{256});
+      std::min(leftFloats / std::min(depth, sizes.depth), rowsOuter ? int64_t{96} : int64_t{256});
   const int64_t sumColumns = cpu.l2Bytes * 3 / 8 / (std::min(blockRows, sizes.rows) * kFloat);
   const int64_t blockPanels =
       sizes.depth > depth || !problem.channels.isConst() ? divideUp(sumColumns, tile.columns()) : panels;
