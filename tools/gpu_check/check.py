@@ -119,7 +119,8 @@ def check_case(case: Record, scratch: Path) -> Iterator[Record]:
 
 
 def show(result: Record) -> None:
-    line = f"{result['verdict']:8}{result['case']:22}{result['target']:7}{result['precision']:5}{result['impl'] or '':27}"
+    line = f"{result['verdict']:8}{result['case']:22}{result['target']:7}{result['precision']:5}"
+    line += f"{result['impl'] or '':27}"
     if "error" in result:
         line += f"error {result['error']:.1e}"
     if "kiln_ms" in result:
