@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "lib/driver/compiler.h"
+#include "lib/module/module.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "test/harness/harness.h"
@@ -136,6 +137,21 @@ TEST(CpuArchitectures, NarrowerVectorsAreRight) {
   Case c;
   buildSmallNetwork(c);
   EXPECT_TRUE(c.matches({.arch = "x86-64"}));
+}
+
+TEST(CpuThreads, AnyNumberGivesTheSameBits) {
+  Case c;
+  buildSmallNetwork(c);
+  const Val x = c.input({c.symbol("n", 3), 24, c.symbol("h", 29), 31});
+  c.output(convolve(convolve(x, c.weight({50, 24, 3, 3})), c.weight({200, 50, 3, 3}), {.strides = {2, 2}}));
+  c.output(matmul(c.input({5, 300}), c.weight({300, 700})));
+  ASSERT_TRUE(c.matches());
+  const TemporaryFolder folder;
+  compile(std::move(c.model), {}, folder.file("m.so"));
+  const std::vector<Tensor> alone = Module(folder.file("m.so"), {.threads = 1}).run(c.inputs);
+  for (const int threads : {2, 3, 7, 64}) {
+    EXPECT_TRUE(Module(folder.file("m.so"), {.threads = threads}).run(c.inputs) == alone) << threads;
+  }
 }
 
 TEST(CpuArchitectures, TheSameModelGivesTheSameBytes) {

@@ -8,6 +8,7 @@ namespace {
 
 // Below this many multiplications a second thread costs more than it gives.
 constexpr int64_t kLeastWorkPerTask = 1 << 16;
+constexpr int64_t kTasksPerThread = 8;
 
 class ContractionSchedule {
  public:
@@ -90,6 +91,12 @@ class ContractionSchedule {
         typicalValue(problem_.rows) * (copiesLeft_ ? 4 : 1) >= typicalValue(problem_.columns);
     Shares& lead = rowsLead ? rowShares_ : panelShares_;
     Shares& other = rowsLead ? panelShares_ : rowShares_;
+    // Cores differ in speed from moment to moment, so where smaller tasks repeat no work, each thread gets
+    // several.
+    if (rowsLead ? rowsOuter() : !copiesLeft_) {
+      const Expr wanted = select(threads > 1, min(kTasksPerThread * threads, work / kLeastWorkPerTask), 1);
+      lead.count = min(lead.total, max(lead.count, wanted / max(batches * other.count, 1)));
+    }
     const Expr tasks = batches * lead.count * other.count;
     lead.count = select(eq(tasks % threads, 0) || tasks >= 16 * threads, lead.count,
                         min(lead.total, roundUp(lead.count, threads)));

@@ -172,8 +172,11 @@ class DepthwiseConv : public Implementation {
   }
 
   std::vector<Config> configs(const Node& node, const Target& target) const override {
-    return {{{"width",
-              std::clamp<int64_t>(target.cpu.vectorRegisters - 2 - Window::of(node).kernel.back(), 4, 8)}}};
+    // With a stride, neighbours share few inputs, and a long run only spreads its loads over more lines.
+    const Window window = Window::of(node);
+    const int64_t longest = window.strides.back() > 1 ? 4 : 8;
+    return {
+        {{"width", std::clamp<int64_t>(target.cpu.vectorRegisters - 2 - window.kernel.back(), 4, longest)}}};
   }
 
   double seconds(const Node& node, const Config&, const Target& target) const override {
