@@ -1,0 +1,1 @@
+kiln_test(formats_test kiln_module)
