@@ -1,13 +1,22 @@
 // The plan as text.
-#include "lib/graph/tensor_type.h"
 #include "lib/kernel/plan.h"
 #include "lib/support/text.h"
 
 namespace kiln {
 namespace {
 
+std::string spell(Expr e) {
+  return kiln::toString(e, [](Expr symbol) {
+    return toIdentifier(symbol->name) == symbol->name ? symbol->name : quote(symbol->name);
+  });
+}
+
+std::string spell(const Exprs& list) {
+  return "[" + join(list, ", ", [](Expr e) { return spell(e); }) + "]";
+}
+
 std::string toString(const Address& address) {
-  return fmt::format("@{}{}", address.storage, address.offset == 0 ? "" : " + " + toString(address.offset));
+  return fmt::format("@{}{}", address.storage, address.offset == 0 ? "" : " + " + spell(address.offset));
 }
 
 std::string placeOf(const Storage& storage) {
@@ -31,7 +40,7 @@ struct StepPrinter {
   }
 
   std::string operator()(const step::Guard& s) const {
-    return fmt::format("guard {} else {}", toString(s.condition), quote(s.message));
+    return fmt::format("guard {} else {}", spell(s.condition), quote(s.message));
   }
   std::string operator()(const step::Reserve& s) const {
     return fmt::format("reserve @{}{}", s.storage, s.keep ? " keep" : "");
@@ -39,23 +48,20 @@ struct StepPrinter {
   std::string operator()(const step::Launch& s) const {
     return fmt::format("launch {}({}; {}) blocks={} shared={}", plan.kernels[s.kernel].name,
                        join(s.buffers, ", ", [](const Address& address) { return toString(address); }),
-                       toString(s.scalars), toString(s.blocks), toString(s.sharedBytes));
+                       spell(s.scalars), spell(s.blocks), spell(s.sharedBytes));
   }
   std::string operator()(const step::Copy& s) const {
-    return fmt::format("copy {} bytes from {} to {}", toString(s.bytes), toString(s.from), toString(s.to));
+    return fmt::format("copy {} bytes from {} to {}", spell(s.bytes), toString(s.from), toString(s.to));
   }
   std::string operator()(const step::Read& s) const {
-    return fmt::format("{} = read {}", toString(s.symbol), toString(s.from));
+    return fmt::format("{} = read {}", spell(s.symbol), toString(s.from));
   }
-  std::string operator()(const step::Assign& s) const {
-    return toString(s.symbols) + " = " + toString(s.values);
-  }
+  std::string operator()(const step::Assign& s) const { return spell(s.symbols) + " = " + spell(s.values); }
   std::string operator()(const step::If& s) const {
-    return fmt::format("if {}:{}\n{}else:{}", toString(s.condition), lines(s.then), indent,
-                       lines(s.otherwise));
+    return fmt::format("if {}:{}\n{}else:{}", spell(s.condition), lines(s.then), indent, lines(s.otherwise));
   }
   std::string operator()(const step::While& s) const {
-    return fmt::format("while {}:{}", toString(s.condition), lines(s.body));
+    return fmt::format("while {}:{}", spell(s.condition), lines(s.body));
   }
 };
 
@@ -66,7 +72,7 @@ std::string toString(const Plan& plan) {
       fmt::format("storage (an arena of {} bytes, and {} slots):\n", plan.arenaBytes, plan.slotCount);
   for (size_t i = 0; i < plan.storages.size(); ++i) {
     const Storage& storage = plan.storages[i];
-    text += fmt::format("  @{} {}: {} bytes, {}\n", i, quote(storage.name), toString(storage.bytes),
+    text += fmt::format("  @{} {}: {} bytes, {}\n", i, quote(storage.name), spell(storage.bytes),
                         placeOf(storage));
   }
   return text + "steps:" + StepPrinter{plan, ""}.lines(plan.steps) + "\n";

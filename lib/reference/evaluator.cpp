@@ -85,7 +85,7 @@ class Evaluator {
     };
     for (size_t i = 0; i < inputs.size(); ++i) live[graph.params[i].get()] = inputs[i];
     for (const auto& node : graph.nodes) {
-      const Tensors outputs = runNode(*node, read(node->inputs));
+      Tensors outputs = runNode(*node, read(node->inputs));
       for (int i = 0; i < std::ssize(outputs); ++i) {
         if (options_.observer) options_.observer(*node->output(i), outputs[i]);
         if (readsLeft.contains(node->output(i))) live[node->output(i)] = outputs[i];

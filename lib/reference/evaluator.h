@@ -11,8 +11,8 @@ namespace kiln {
 struct EvaluateOptions {
   /// Keeps every float in F64, results included. Only a cast to a narrower type rounds.
   bool wide = true;
-  /// Sees each value that a node computes, those in regions too.
-  std::function<void(const Value&, const Tensor&)> observer;
+  /// Sees each value that a node computes, those in regions too, and may put another in its place.
+  std::function<void(const Value&, Tensor&)> observer;
 };
 
 /// The graph's symbols take their values from the shapes of `inputs`. An input that does not fit, a failed

@@ -186,6 +186,8 @@ void PlanBuilder::lowerGroup(const Node& group) {
   Kernel kernel(ports, backend.target);
   backend.schedule(kernel);
   plan.operations.push_back(describe(group, backend, plan.operations.size()));
+  sites.push_back({&group});
+  for (const auto& output : group.outputs) sites.back().outputs.push_back(addressOf(output.get()));
   if (!ports.faultMessage().empty()) addresses[ports.faultBuffer().get()] = faultWord(ports.faultMessage());
   for (const Buffer& workspace : kernel.workspaces) {
     const int storage =
@@ -224,7 +226,7 @@ void PlanBuilder::launch(Kernel::Stage& stage, const Substitution& parameters,
   emit(std::move(launch));
 }
 
-Plan lowerToPlan(const Model& model, const Backend& backend) {
+Plan lowerToPlan(const Model& model, const Backend& backend, std::vector<OperationSite>* sites) {
   PlanBuilder builder(backend);
   const auto port = [&](Kind kind, const std::string& name, const Value* value) {
     const int storage = builder.addStorage(kind, name, value->type.byteSize());
@@ -237,6 +239,7 @@ Plan lowerToPlan(const Model& model, const Backend& backend) {
     builder.plan.outputs.push_back(port(Kind::Output, model.outputNames[i], model.graph.results[i]));
   }
   builder.lower(model.graph);
+  if (sites != nullptr) *sites = std::move(builder.sites);
   return std::move(builder.plan);
 }
 

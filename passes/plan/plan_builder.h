@@ -26,6 +26,7 @@ class PlanBuilder {
   Steps collect(const std::function<void()>& body);
 
   Plan plan;
+  std::vector<OperationSite> sites;
   const Backend& backend;
 
  private:

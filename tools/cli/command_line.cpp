@@ -39,12 +39,31 @@ void declareCompileFlags(CLI::App& command, CompileFlags& flags) {
       ->check(CLI::Range(1.0, 1e6));
   command
       .add_option("--dump-dir", flags.dumpDir,
-                  "Write the graph after each pass, the plan and the generated code")
+                  "Write the graph after each pass, the plan, the generated code and report.html")
       ->type_name("DIR");
 }
 
+void declarePassFlags(CLI::App& command, CompileArguments& arguments) {
+  const auto naming = [&](const char* flag, auto& passes, const char* help) {
+    command.add_option(flag, passes, help)->type_name("PASS")->allow_extra_args(false);
+  };
+  command.add_flag("--list-passes", arguments.listPasses, "List the passes that these flags run, and stop");
+  naming("--print-before", arguments.printBefore, "Print the graph before a pass, or before 'all'");
+  naming("--print-after", arguments.printAfter, "Print the graph after a pass, or after 'all'");
+  naming("--stop-after", arguments.stopAfter, "Print the graph after a pass, and write no module");
+  command.add_flag("--time-passes", arguments.timePasses, "Say how long each step of the compile takes");
+  command
+      .add_option("--profile", arguments.profile,
+                  "Colour the report's kernels by the output of `kiln bench --profile --json`")
+      ->type_name("FILE")
+      ->needs("--dump-dir");
+}
+
 void declare(CLI::App& command, CompileArguments& arguments) {
-  command.add_option("MODEL", arguments.model, "An ONNX file")->required();
+  CLI::Option* model = command.add_option("MODEL", arguments.model, "An ONNX file, or a dumped graph (.txt)");
+  command.parse_complete_callback([model, &arguments] {
+    if (model->empty() && !arguments.listPasses) throw CLI::RequiredError("MODEL");
+  });
   command
       .add_option("-o,--output", arguments.output,
                   "The module (default: the model's name with .so); its C header goes beside it")
@@ -54,6 +73,7 @@ void declare(CLI::App& command, CompileArguments& arguments) {
                       ->type_name("FILE");
   command.add_flag("--require-records", arguments.requireRecords, "Fail if a workload has no tuning record")
       ->needs(records);
+  declarePassFlags(command, arguments);
   command.footer("Example: kiln compile unet.onnx --target cuda --arch sm_80,sm_90 --dim batch=1");
 }
 
@@ -62,6 +82,20 @@ void declare(CLI::App& command, VerifyArguments& arguments) {
       .add_option("MODEL", arguments.models, "ONNX files, or ONNX test folders with their expected outputs")
       ->required();
   declareCompileFlags(command, arguments.flags);
+  command.add_option("--input", arguments.inputs, "An input, as for `kiln run`; the others are seeded")
+      ->type_name("NAME=FILE")
+      ->allow_extra_args(false);
+  command.add_option("--seed", arguments.seed, "For the inputs that are not given (default: 0)");
+  command
+      .add_option("--tolerance", arguments.tolerance,
+                  "The largest relative error (default: 1e-4; 1e-2 with tf32 or fp16; 5e-2 with bf16)")
+      ->check(CLI::Range(0.0, 1e6));
+  command.add_flag("--kernels", arguments.kernels, "List every kernel's own error, even if the outputs pass");
+  command
+      .add_option("--save-case", arguments.caseFolder, "Save the first wrong kernel as an ONNX test folder")
+      ->type_name("DIR");
+  command.add_flag("--json", arguments.json, "Print one JSON object");
+  command.footer("Example: kiln verify unet.onnx --target cuda --precision fp16 --input x=scan.npy");
 }
 
 void declareModule(CLI::App& command, ModuleArguments& module) {
@@ -124,7 +158,7 @@ void declare(CLI::App& command, BenchArguments& arguments) {
 }
 
 void declare(CLI::App& command, InspectArguments& arguments) {
-  command.add_option("FILE", arguments.path, "A module")->required();
+  command.add_option("FILE", arguments.path, "An ONNX file or a module")->required();
   command.add_flag("--json", arguments.json, "Print one JSON object");
 }
 
@@ -140,7 +174,7 @@ class CommandLine {
     CLI::App& command = *app_.add_subcommand(name, summary);
     const auto arguments = std::make_shared<Arguments>();
     declare(command, *arguments);
-    command.callback([this, action, arguments] { status_ = action(*arguments); });
+    command.final_callback([this, action, arguments] { status_ = action(*arguments); });
     names_.emplace_back(name);
   }
 
@@ -179,7 +213,7 @@ int dispatch(std::vector<std::string> words) {
   commandLine.add("tune", "Search for faster schedules on this machine", tune);
   commandLine.add("run", "Run a module once", run);
   commandLine.add("bench", "Time a module", bench);
-  commandLine.add("inspect", "Describe a module, without running it", inspect);
+  commandLine.add("inspect", "Describe a model or a module, without running it", inspect);
   return commandLine.run(std::move(words));
 }
 

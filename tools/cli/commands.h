@@ -25,6 +25,9 @@ struct CompileArguments {
   CompileFlags flags;
   std::string records;
   bool requireRecords = false;
+  bool listPasses = false, timePasses = false;
+  std::vector<std::string> printBefore, printAfter;
+  std::string stopAfter, profile;
 };
 
 struct TuneArguments {
@@ -41,6 +44,11 @@ struct TuneArguments {
 struct VerifyArguments {
   std::vector<std::string> models;
   CompileFlags flags;
+  std::vector<std::string> inputs;
+  unsigned seed = 0;
+  double tolerance = -1;  ///< Negative: by the precision.
+  bool kernels = false, json = false;
+  std::string caseFolder;
 };
 
 /// What `run` and `bench` share.

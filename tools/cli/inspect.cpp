@@ -1,6 +1,9 @@
 // kiln inspect
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 
+#include "lib/debug/model_facts.h"
 #include "lib/module/module_info.h"
 #include "lib/support/text.h"
 #include "tools/cli/commands.h"
@@ -57,9 +60,63 @@ void printKernels(const ModuleInfo& info) {
   printTable(rows, "llrl");
 }
 
+void printModel(const ModelFacts& facts) {
+  const ModelSummary& summary = facts.summary;
+  std::vector<Row> rows = {{"producer", displayName(summary.producer)}};
+  for (const auto& [domain, version] : summary.opsets)
+    rows.push_back({"opset", fmt::format("{} {}", displayName(domain), version)});
+  for (const auto& [name, type] : summary.inputs)
+    rows.push_back({"input", displayName(name) + " " + displayName(type)});
+  for (const auto& [name, type] : summary.outputs)
+    rows.push_back({"output", displayName(name) + " " + displayName(type)});
+  for (const std::string& symbol : summary.symbols) rows.push_back({"symbol", displayName(symbol)});
+  for (const std::string& file : summary.externalFiles) rows.push_back({"external data", displayName(file)});
+  for (const auto& [op, nodes] : summary.unsupported)
+    rows.push_back({"unsupported", displayName(op) + ": " + join(nodes, ", ", displayName)});
+  if (facts.obstacle.empty()) {
+    const std::string sizes = join(facts.typicalSizes, "", [](const auto& size) {
+      return fmt::format(", with {}={}", displayName(size.first), size.second);
+    });
+    rows.push_back({"weights", displayBytes(facts.weightBytes)});
+    rows.push_back({"MFLOP", fmt::format("{:.1f}{}", facts.flops / 1e6, sizes)});
+  } else if (summary.unsupported.empty()) {
+    rows.push_back({"cannot import", displayName(facts.obstacle)});
+  }
+  printTable(rows, "ll");
+
+  rows = {{"op", "count"}};
+  for (const auto& [op, count] : summary.opCounts) rows.push_back({displayName(op), std::to_string(count)});
+  fmt::print("\n");
+  printTable(rows, "lr");
+}
+
+void printModelJson(const ModelFacts& facts) {
+  using Json = nlohmann::ordered_json;
+  const auto listOf = [](const std::vector<ModelSummary::Port>& ports) {
+    Json list = Json::array();
+    for (const auto& [name, type] : ports) list.push_back({{"name", name}, {"type", type}});
+    return list;
+  };
+  const ModelSummary& summary = facts.summary;
+  Json report = {{"producer", summary.producer},       {"opsets", summary.opsets},
+                 {"inputs", listOf(summary.inputs)},   {"outputs", listOf(summary.outputs)},
+                 {"symbols", summary.symbols},         {"op_counts", summary.opCounts},
+                 {"unsupported", summary.unsupported}, {"external_files", summary.externalFiles}};
+  report.update(facts.obstacle.empty() ? Json{{"weight_bytes", facts.weightBytes},
+                                              {"flops", facts.flops},
+                                              {"typical_sizes", facts.typicalSizes}}
+                                       : Json{{"import_error", facts.obstacle}});
+  fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
 }  // namespace
 
 int inspect(const InspectArguments& arguments) {
+  if (!looksLikeModule(arguments.path)) {
+    const ModelFacts facts = gatherFacts(arguments.path);
+    arguments.json ? printModelJson(facts) : printModel(facts);
+    return kSuccess;
+  }
   const ModuleInfo info = readModuleInfo(arguments.path);
   if (arguments.json) {
     fmt::print("{}\n", info.json);

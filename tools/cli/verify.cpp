@@ -1,61 +1,214 @@
 // kiln verify
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
 #include <cmath>
 #include <filesystem>
 
-#include "lib/driver/compiler.h"
-#include "lib/module/inputs.h"
-#include "lib/module/module.h"
-#include "lib/module/tensor_files.h"
-#include "lib/reference/evaluator.h"
+#include "lib/debug/verifier.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/text.h"
 #include "tools/cli/compile_flags.h"
 #include "tools/cli/display.h"
 
 namespace kiln::cli {
 namespace {
 
-std::vector<Tensor> readNumbered(const std::string& stem, size_t count) {
-  std::vector<Tensor> tensors;
-  while (tensors.size() < count)
-    tensors.push_back(readTensorFile(fmt::format("{}_{}.pb", stem, tensors.size())));
-  return tensors;
+using Json = nlohmann::ordered_json;
+using Operations = std::vector<Operation>;
+
+std::string describe(const WrongElement& element) {
+  return fmt::format("{:.7g} at [{}], where {:.7g} is right", element.actual, join(element.index, ", "),
+                     element.expected);
 }
 
-bool verifyOne(const std::string& path, const CompileOptions& options) {
-  const bool isCase = std::filesystem::is_directory(path);
-  const TemporaryFolder folder;
-  compileFile(isCase ? path + "/model.onnx" : path, options, folder.file("model.so"));
-  Module module(folder.file("model.so"));
-  const ModuleInfo& info = module.info();
-  const std::vector<Tensor> inputs = isCase
-                                         ? readNumbered(path + "/test_data_set_0/input", info.inputs.size())
-                                         : completeInputs(info.inputs, GivenInputs(info.inputs.size()));
-  const std::vector<Tensor> expected =
-      isCase ? readNumbered(path + "/test_data_set_0/output", info.outputs.size())
-             : evaluate(importModel(path, options.import).graph, inputs);
-  const std::vector<Tensor> actual = module.run(inputs);
-
-  const double bound = options.precision == "fp32" ? 1e-4 : options.precision == "bf16" ? 5e-2 : 1e-2;
-  bool passes = true;
-  for (size_t i = 0; i < actual.size(); ++i) {
-    const double error =
-        actual[i].shape() == expected[i].shape() ? relativeError(actual[i], expected[i]) : INFINITY;
-    const bool right = error <= (isFloat(actual[i].dtype()) ? bound : 0);
-    fmt::print("{} {}: output {} has error {:.2g}\n", right ? "ok  " : "FAIL", path,
-               displayName(info.outputs[i].name), error);
-    passes = passes && right;
+void printOutputs(const std::string& title, const Verdict& verdict) {
+  for (const OutputError& output : verdict.outputs) {
+    std::string finding = fmt::format("error {:.2g}", output.error);
+    if (output.shape != output.expectedShape)
+      finding =
+          fmt::format("shape [{}], not [{}]", join(output.shape, ", "), join(output.expectedShape, ", "));
+    if (output.nonFinite > 0) finding += fmt::format(", and {} NaNs or infinities", output.nonFinite);
+    fmt::print("{} {}: output {} has {}\n", output.passes ? "ok  " : "FAIL", title, displayName(output.name),
+               finding);
   }
-  return passes;
 }
+
+void printFirstWrong(const KernelError& wrong, const Operations& operations, double tolerance) {
+  const Operation& operation = operations[wrong.kernel];
+  std::vector<Row> rows = {{"  impl", operation.impl + " " + operation.config},
+                           {"  ONNX nodes", join(operation.nodes, ", ", displayName)},
+                           {"  result", fmt::format("{} {}[{}]", displayName(wrong.tensor),
+                                                    nameOf(wrong.dtype), join(wrong.actual.shape(), ", "))},
+                           {"  own error", fmt::format("{:.2g}, of {:.2g} allowed", wrong.error,
+                                                       isFloat(wrong.dtype) ? tolerance : 0)},
+                           wrong.firstNonFinite ? Row{"  first NaN or inf", describe(*wrong.firstNonFinite)}
+                                                : Row{"  worst element", describe(wrong.worst)}};
+  for (const int kernel : wrong.unseen)
+    rows.push_back({"  or else", operations[kernel].name + ", which feeds it and cannot be measured alone"});
+  fmt::print("\nThe first kernel that diverges is {}\n", operation.name);
+  printTable(rows, "ll");
+}
+
+void printKernels(const std::vector<KernelError>& kernels, const Operations& operations) {
+  std::vector<Row> rows = {{"own error", "kernel", "impl", "ONNX nodes"}};
+  for (const KernelError& kernel : kernels) {
+    const Operation& operation = operations[kernel.kernel];
+    rows.push_back({fmt::format("{:.2g}", kernel.error), operation.name, operation.impl,
+                    join(operation.nodes, ", ", displayName)});
+  }
+  printTable(rows, "rlll");
+}
+
+std::vector<KernelError> leastAccurate(std::vector<KernelError> kernels) {
+  constexpr size_t kShown = 5;
+  std::ranges::sort(kernels, std::greater(), &KernelError::error);
+  kernels.resize(std::min(kernels.size(), kShown));
+  return kernels;
+}
+
+void printDiagnosis(const Verdict& verdict, const Operations& operations, const VerifyArguments& arguments) {
+  const KernelError* wrong = verdict.firstWrong();
+  const bool isLowered = arguments.flags.precision != "fp32";
+  if (wrong != nullptr) {
+    printFirstWrong(*wrong, operations, verdict.tolerance);
+  } else if (!verdict.passes()) {
+    fmt::print(
+        "\nNo kernel alone is further than {:.2g} from the reference evaluator. Either small errors\n"
+        "add up, or the expected outputs are not this model's.\n",
+        verdict.tolerance);
+  }
+  if (arguments.kernels) {
+    fmt::print("\n");
+    printKernels(verdict.kernels, operations);
+  } else if (!verdict.passes() && (wrong == nullptr || isLowered)) {
+    fmt::print("\nThe kernels that lose the most accuracy:\n");
+    printKernels(leastAccurate(verdict.kernels), operations);
+  }
+  if (!verdict.passes() && isLowered)
+    fmt::print("\nTo exempt a conv or matmul from --precision, add --keep-fp32 NODE.\n");
+}
+
+// JSON has no NaN or infinity.
+Json figure(double value) { return std::isfinite(value) ? Json(value) : Json(fmt::format("{}", value)); }
+
+Json toJson(const WrongElement& element) {
+  return {
+      {"index", element.index}, {"actual", figure(element.actual)}, {"expected", figure(element.expected)}};
+}
+
+Json toJson(const KernelError& kernel, const Operations& operations) {
+  const Operation& operation = operations[kernel.kernel];
+  Json unseen = Json::array();
+  for (const int other : kernel.unseen) unseen.push_back(operations[other].name);
+  return {{"name", operation.name},
+          {"impl", operation.impl},
+          {"nodes", operation.nodes},
+          {"tensor", kernel.tensor},
+          {"error", figure(kernel.error)},
+          {"worst", toJson(kernel.worst)},
+          {"first_non_finite", kernel.firstNonFinite ? toJson(*kernel.firstNonFinite) : Json()},
+          {"also_covers", unseen}};
+}
+
+Json toJson(const Verdict& verdict, const Operations& operations) {
+  Json result = {{"passed", verdict.passes()}, {"tolerance", verdict.tolerance}};
+  for (const OutputError& output : verdict.outputs) {
+    result["outputs"].push_back({{"name", output.name},
+                                 {"passed", output.passes},
+                                 {"error", figure(output.error)},
+                                 {"non_finite", output.nonFinite}});
+  }
+  if (const KernelError* wrong = verdict.firstWrong())
+    result["first_wrong_kernel"] = toJson(*wrong, operations);
+  for (const KernelError& kernel : verdict.kernels) result["kernels"].push_back(toJson(kernel, operations));
+  return result;
+}
+
+class VerifyCommand {
+ public:
+  explicit VerifyCommand(const VerifyArguments& arguments)
+      : arguments_(arguments), options_(toOptions(arguments.flags)) {}
+
+  int run() {
+    for (const std::string& path : arguments_.models) {
+      try {
+        verifyModel(path);
+      } catch (const UserError& error) {  // The other models still get their turn.
+        fmt::print(stderr, "error: {}\n", error.what());
+        results_.push_back({{"model", path}, {"passed", false}, {"message", error.what()}});
+      }
+    }
+    const bool passed =
+        std::ranges::all_of(results_, [](const Json& result) { return result["passed"] == true; });
+    const Json report = {{"passed", passed}, {"results", results_}};
+    if (arguments_.json) fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
+    return passed ? kSuccess : kBadInput;
+  }
+
+ private:
+  void verifyModel(const std::string& path) {
+    std::error_code ignored;
+    const bool isCase = std::filesystem::is_directory(path, ignored);
+    const std::string modelPath = isCase ? path + "/model.onnx" : path;
+    const TemporaryFolder folder;
+    Compilation compiled(options_);
+    compiled.load(modelPath);
+    const Graph imported = clone(compiled.model.graph);
+    requireEvaluable(imported, path);
+    compiled.runPasses();
+    compiled.lower();
+    compiled.write(folder.file("model.so"));
+    Module module(folder.file("model.so"));
+
+    const ModuleInfo& info = module.info();
+    std::vector<DataSet> sets;
+    if (isCase && arguments_.inputs.empty()) sets = readDataSets(path, info);
+    if (sets.empty())
+      sets = {
+          seededDataSet(imported, info.inputs, readInputs(info.inputs, arguments_.inputs), arguments_.seed)};
+    const double tolerance =
+        arguments_.tolerance >= 0 ? arguments_.tolerance : defaultTolerance(imported, options_.precision);
+    for (const DataSet& data : sets) verifyOn(data, {imported, compiled, module, tolerance}, path, modelPath);
+  }
+
+  static void requireEvaluable(const Graph& graph, const std::string& path) {
+    for (const auto& node : graph.nodes) {
+      for (const Graph& region : node->regions) requireEvaluable(region, path);
+      if (!node->choice.impl.empty())
+        fail("{}: the reference evaluator needs a graph from before select-implementations", path);
+    }
+  }
+
+  void verifyOn(const DataSet& data, const Verifier& verifier, const std::string& path,
+                const std::string& modelPath) {
+    const std::string title = fmt::format("{} ({})", path, data.name);
+    const Verdict verdict = withContext(title, [&] { return verifier.check(data, arguments_.kernels); });
+    const Operations& operations = verifier.compiled.plan.operations;
+    results_.push_back(
+        {{"model", path}, {"data", data.name}, {"against", data.expected.empty() ? "reference" : "files"}});
+    results_.back().update(toJson(verdict, operations));
+    if (!arguments_.json) {
+      printOutputs(title, verdict);
+      printDiagnosis(verdict, operations, arguments_);
+    }
+    if (arguments_.caseFolder.empty() || hasSavedCase_ || verdict.firstWrong() == nullptr) return;
+    withContext("--save-case", [&] {
+      verifier.saveFirstWrong(verdict, data, modelPath, options_.import.constants, arguments_.caseFolder);
+    });
+    hasSavedCase_ = true;
+    fmt::print(stderr, "saved the kernel's nodes and inputs in {}\n", arguments_.caseFolder);
+  }
+
+  const VerifyArguments& arguments_;
+  const CompileOptions options_;
+  std::vector<Json> results_;
+  bool hasSavedCase_ = false;
+};
 
 }  // namespace
 
-int verify(const VerifyArguments& arguments) {
-  bool passes = true;
-  for (const std::string& path : arguments.models)
-    passes = verifyOne(path, toOptions(arguments.flags)) && passes;
-  return passes ? kSuccess : kBadInput;
-}
+int verify(const VerifyArguments& arguments) { return VerifyCommand(arguments).run(); }
 
 }  // namespace kiln::cli

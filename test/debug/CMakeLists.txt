@@ -1,0 +1,6 @@
+find_package(Protobuf REQUIRED)
+find_package(ONNX REQUIRED)
+kiln_test(debug_test kiln_debug kiln_dump kiln_reference onnx onnx_proto)
+target_sources(debug_test PRIVATE ../onnx/text_model.cpp)
+add_dependencies(debug_test kiln)
+target_compile_definitions(debug_test PRIVATE KILN_PROGRAM="$<TARGET_FILE:kiln>")
