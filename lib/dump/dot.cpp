@@ -110,7 +110,7 @@ class DotWriter {
 
   void addNode(const Node& node) {
     const std::string id = fmt::format("n{}", text_.numberOf(node));
-    nodes_ += fmt::format("{0} [id={0} {1}{2}]\n", id, node.is("fused") ? "style=filled peripheries=2 " : "",
+    nodes_ += fmt::format("{0} [id={0} {1}{2}]\n", id, node.is("fused") ? "style=filled " : "",
                           label(linesOf(node)));
     for (const Value* input : node.inputs) addEdge(input, id);
     for (const auto& output : node.outputs) sources_[output.get()] = id;

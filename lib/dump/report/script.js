@@ -253,7 +253,7 @@ function colour(stage) {
     shape.classList.add("timed");
     shape.style.setProperty("--heat", `hsl(18 100% ${100 - (38 * timeOf(kernel)) / timeOf(timed[0])}%)`);
   }
-  $("legend").textContent = `${byTime ? "Darker orange: more time" : "Green: changed by this pass"}. Double box: one fused kernel.`;
+  $("legend").textContent = `${byTime ? "Darker orange: more time" : "Green: changed by this pass"}. Square corners: one fused kernel.`;
 }
 
 function showStage(number) {
