@@ -10,6 +10,17 @@ namespace {
 constexpr int64_t kLeastWorkPerTask = 1 << 16;
 constexpr int64_t kTasksPerThread = 8;
 
+// A sum this short is emitted with no loop, and one this long or less feels the cost of leaving the
+// registers.
+constexpr int64_t kUnrolledDepth = 32;
+constexpr int64_t kShallowDepth = 192;
+
+bool isPlainArithmetic(Expr e, int& budget) {
+  if (e->args.empty() || e->dtype == DType::Index) return true;
+  return --budget >= 0 && e->op < Op::Sqrt &&
+         std::ranges::all_of(e->args, [&](Expr arg) { return isPlainArithmetic(arg, budget); });
+}
+
 class ContractionSchedule {
  public:
   ContractionSchedule(Kernel& kernel, const Contraction& problem)
@@ -106,6 +117,33 @@ class ContractionSchedule {
   }
 
   bool cutsDepth() const { return tapChunks_.count() * channelChunks_.count() != 1; }
+  // Whether the epilogue is short enough, and matters enough, to be repeated for each register of a tile.
+  bool finishesInRegisters() {
+    if (cutsDepth() || (problem_.channels * elementCount(problem_.taps) <= kShallowDepth) != true)
+      return false;
+    LoopBuilder trial;
+    ports_.store(trial, problem_.output(batch_, 0, 0), makeVar("sum", DType::F32));
+    int budget = 12;
+    return isPlainArithmetic(std::get<stmt::Store>(trial.finish().back()).value, budget);
+  }
+
+  // The innermost taps are written out while the sum stays short, so that their offsets are constants.
+  void forEachTap(const std::function<void(const Exprs&)>& body) {
+    Shape looped = toShape(problem_.taps);
+    Shape unrolled(looped.size(), 1);
+    for (size_t axis = looped.size();
+         axis-- > 0 && (product(unrolled) * looped[axis] * problem_.channels <= kUnrolledDepth) == true;) {
+      std::swap(looped[axis], unrolled[axis]);
+    }
+    code_->loops("tap", looped, [&](const Exprs& outer) {
+      for (int64_t i = 0; i < product(unrolled).value(); ++i) {
+        Exprs tap = unflatten(i, unrolled);
+        std::ranges::transform(tap, outer, tap.begin(), std::plus());
+        body(tap);
+      }
+    });
+  }
+
   bool rowsOuter() const { return kernel_.knob("rows_outer") != 0 && problem_.rightIsPacked; }
 
   void allocateScratch() {
@@ -226,6 +264,7 @@ class ContractionSchedule {
     const Expr isLast =
         eq(depth.taps + 1, tapChunks_.count()) && eq(depth.channels + 1, channelChunks_.count());
     if (!rowsOuter()) code.when(isLast, [&] { prefetchOutput(row, panel); });
+    const bool inRegisters = finishesInRegisters();
     rowTiles_.forHeight(code, tile, [&](int height) {
       RegisterTile sums(code, {height, tile_.vectors, tile_.lanes});
       if (copiesLeft_) {
@@ -234,7 +273,7 @@ class ContractionSchedule {
             steps(depth), [&](int r, Expr k) { return code.load(left_, (local + r) * leftStride_ + k); },
             right(0), lookaheads);
       } else {
-        code.loops("tap", toShape(problem_.taps), [&](const Exprs& tap) {
+        forEachTap([&](const Exprs& tap) {
           const auto left = [&](int r, Expr k) {
             return ports_.load(
                 code, 0, problem_.left(batch_, row + r, tap, channelChunks_.begin(depth.channels) + k).index);
@@ -243,9 +282,10 @@ class ContractionSchedule {
                           right(flatten(tap, toShape(problem_.taps)) * problem_.channels), lookaheads);
         });
       }
-      sums.spill(sums_, slot, firstStep(depth) > 0);
+      inRegisters ? finishInRegisters(sums, row, height, panel)
+                  : sums.spill(sums_, slot, firstStep(depth) > 0);
     });
-    code.when(isLast, [&] { finishTile(row, rowTiles_.height(tile), panel, slot); });
+    code.when(isLast && !inRegisters, [&] { finishTile(row, rowTiles_.height(tile), panel, slot); });
   }
 
   // Going down a panel, the epilogue strides through memory in a way that the processor does not foresee.
@@ -261,6 +301,17 @@ class ContractionSchedule {
           }
         },
         tile_.rows);
+  }
+
+  void finishInRegisters(RegisterTile& sums, Expr firstRow, int height, Expr panel) {
+    withStretch(*code_, panel, problem_.columns, tile_.vectors, tile_.lanes, [&](const Stretch& stretch) {
+      for (int v = 0; v < std::ssize(stretch.indices); ++v) {
+        for (int r = 0; r < height; ++r) {
+          ports_.store(*code_, problem_.output(batch_, firstRow + r, stretch.indices[v]), sums.sum(r, v),
+                       stretch.masks[v]);
+        }
+      }
+    });
   }
 
   void finishTile(Expr firstRow, Expr height, Expr panel, Expr slot) {

@@ -61,6 +61,7 @@ class RegisterTile {
   /// Adds left(row, k) * right(vector, k) for each k below `depth`.
   void accumulate(Expr depth, const Operand& left, const Operand& right,
                   const std::vector<Lookahead>& lookaheads = {});
+  Expr sum(int row, int vector) { return code_.read(sums_[row * shape_.vectors + vector]); }
   /// Writes the rows, each `columns` after the last, from `offset` on; with `add`, adds to what is there.
   void spill(const Buffer& buffer, Expr offset, Expr add = false);
 
