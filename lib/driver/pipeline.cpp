@@ -13,8 +13,7 @@ bool isDisabled(const std::string& name, const CompileOptions& options) {
 }
 
 std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& options) {
-  SelectionOptions selection = options.selection;
-  if (options.level < 3) selection.maxWeightGrowth = 1;  // Which rules out Winograd.
+  const SelectionOptions selection = selectionOf(options);
   const bool fuses = options.level >= 1 && !isDisabled("fuse", options);
   return {
       // First the graph is brought to the forms that the later patterns look for.
@@ -44,6 +43,12 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
 }
 
 }  // namespace
+
+SelectionOptions selectionOf(const CompileOptions& options) {
+  SelectionOptions selection = options.selection;
+  if (options.level < 3) selection.maxWeightGrowth = 1;  // Which rules out Winograd.
+  return selection;
+}
 
 std::vector<Pass> pipeline(const Backend& backend, const CompileOptions& options) {
   std::vector<Pass> passes = allPasses(backend, options);

@@ -43,7 +43,7 @@ Tuner::Tuner(Model model, TuneOptions options)
       search_(*backend_, options_.compile.selection),
       target_(targetKey(backend_->target)) {
   CompileOptions& compile = options_.compile;
-  if (compile.level < 3) compile.selection.maxWeightGrowth = 1;
+  compile.selection = selectionOf(compile);
   const std::vector<Pass> passes = pipeline(*backend_, compile);
   const auto selection = std::ranges::find(passes, "select-implementations", &Pass::name);
   if (selection == passes.end()) fail("there is nothing to tune without schedules; use -O2 or -O3");

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lib/driver/backends.h"
+#include "lib/driver/pipeline.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
 
@@ -58,8 +59,7 @@ RecordedChoices::RecordedChoices(const std::string& path, bool required, Compile
       required_(required),
       warn_(std::move(warn)),
       backend_(makeBackend(options)),
-      selection_(options.selection) {
-  if (options.level < 3) selection_.maxWeightGrowth = 1;
+      selection_(selectionOf(options)) {
   for (const Record& record : readRecords(path, targetKey(backend_->target), warn_)) {
     if (record.kind == Record::Kind::Kept) kept_[record.workload] = record.variant;
   }
