@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "backends/gpu/intrinsics.h"
+#include "lib/kernel/knobs.h"
 
 namespace kiln::gpu {
 namespace {
@@ -33,7 +34,6 @@ std::vector<Knob> knobsOf(Arithmetic arithmetic) {
           {"split_k", {1, 2, 3, 4, 6, 8, 12, 16, 24, 32}}};
 }
 
-int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 double real(int64_t n) { return static_cast<double>(n); }
 
 int64_t sumsPerThread(const GemmTiling& t) { return t.tileM * t.tileN / t.threads(); }

@@ -15,6 +15,7 @@
 #include "backends/gpu/tile_transform.h"
 #include "lib/graph/packed_ops.h"
 #include "lib/ir/conversion.h"
+#include "lib/kernel/knobs.h"
 #include "lib/support/text.h"
 
 namespace kiln::gpu {
@@ -22,14 +23,7 @@ namespace {
 
 constexpr int64_t kLeastChunk = 16;
 constexpr int64_t kMostScratchBytes = 256 << 20;
-
-std::string tileKnob(size_t axis) { return fmt::format("winograd{}", axis); }
-
-Ints tileOf(const Config& config) {
-  Ints tile;
-  while (config.contains(tileKnob(tile.size()))) tile.push_back(config.at(tileKnob(tile.size())));
-  return tile;
-}
+constexpr TileKnobs kTile{"winograd"};
 
 struct WinogradShape : ConvShape {
   WinogradTiling tiling;
@@ -58,7 +52,7 @@ class WinogradStages {
   WinogradStages(Kernel& kernel, Arithmetic arithmetic)
       : kernel_(kernel),
         arithmetic_(arithmetic),
-        conv_(kernel.node, tileOf(kernel.node.choice.config)),
+        conv_(kernel.node, kTile.of(kernel.node.choice.config)),
         tiles_(chunkSize(conv_.tiles(), kernel.knob("chunk"))),
         firstTile_(kernel.repeat(ceilDiv(conv_.tiles(), kernel.knob("chunk"))) * tiles_),
         transformed_(kernel.workspace("transformed", arithmetic.staged, conv_.points * tiles_ * conv_.depth)),
@@ -160,15 +154,14 @@ class WinogradConv : public Implementation {
   std::vector<Config> configs(const Node& node, const Target& target) const override {
     std::vector<Config> all;
     for (const Ints& tile : legalTiles(node, target)) {
-      Config& config = all.emplace_back(gemmConfigs(problemOf({node, tile}, target), target).front());
-      for (size_t axis = 0; axis < tile.size(); ++axis) config[tileKnob(axis)] = tile[axis];
-      config["chunk"] = usualChunk({node, tile});
+      all.push_back(kTile.with(gemmConfigs(problemOf({node, tile}, target), target).front(), tile));
+      all.back()["chunk"] = usualChunk({node, tile});
     }
     return all;
   }
 
   double seconds(const Node& node, const Config& config, const Target& target) const override {
-    const WinogradShape conv(node, tileOf(config));
+    const WinogradShape conv(node, kTile.of(config));
     const auto bytesOfTensor = [](const Value* tensor) {
       return static_cast<double>(typicalValue(tensor->type.byteSize()));
     };
@@ -178,16 +171,16 @@ class WinogradConv : public Implementation {
   }
 
   std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override {
-    std::vector<Config> all = gemmNeighbors(problemOf({node, tileOf(config)}, target), config, target);
-    for (int64_t chunk = kLeastChunk; chunk <= usualChunk({node, tileOf(config)}); chunk *= 2) {
+    std::vector<Config> all = gemmNeighbors(problemOf({node, kTile.of(config)}, target), config, target);
+    for (int64_t chunk = kLeastChunk; chunk <= usualChunk({node, kTile.of(config)}); chunk *= 2) {
       if (chunk != config.at("chunk")) all.emplace_back(config)["chunk"] = chunk;
     }
     return all;
   }
-  std::string variant(const Config& config) const override { return ".f" + join(tileOf(config), "x"); }
+  std::string variant(const Config& config) const override { return ".f" + join(kTile.of(config), "x"); }
 
   double weightGrowth(const Node& node, const Config& config) const override {
-    const WinogradShape conv(node, tileOf(config));
+    const WinogradShape conv(node, kTile.of(config));
     return static_cast<double>(conv.points * conv.depth) /
            static_cast<double>(conv.window.taps() * conv.inPerGroup);
   }
@@ -195,9 +188,9 @@ class WinogradConv : public Implementation {
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     const Config& config = node.choice.config;
     const Val weight =
-        ops::winogradWeightTransform(g.wrap(node.inputs[1]), tileOf(config), config.at("tile_n"));
+        ops::winogradWeightTransform(g.wrap(node.inputs[1]), kTile.of(config), config.at("tile_n"));
     return ops::withPreparedWeight("winograd_conv", node, arithmeticOf(target).narrow(weight),
-                                   {{"tile", tileOf(config)}});
+                                   {{"tile", kTile.of(config)}});
   }
 
   std::optional<Ints> inputOrder(const Node& node, int input) const override {

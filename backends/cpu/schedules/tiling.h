@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lib/ir/loop_builder.h"
+#include "lib/kernel/knobs.h"
 #include "lib/target/target.h"
 
 namespace kiln::cpu {
@@ -12,7 +13,6 @@ constexpr int kFloatsPerLine = kLineBytes / sizeof(float);
 inline int floatLanes(const Target& target) {
   return target.cpu.vectorBytes / static_cast<int>(sizeof(float));
 }
-inline int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /// Pieces of one size, of which the last may be short.
 struct Chunks {

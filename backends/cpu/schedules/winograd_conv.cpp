@@ -18,18 +18,7 @@ constexpr double kFloat = sizeof(float);
 // The unrolled transforms are long, and start cold. This keeps a tiny conv, which has nothing to gain, exact.
 constexpr double kStartingCycles = 3000;
 
-std::string tileKnob(size_t axis) { return fmt::format("tile{}", axis); }
-
-Ints tileOf(const Config& config) {
-  Ints tile;
-  while (config.contains(tileKnob(tile.size()))) tile.push_back(config.at(tileKnob(tile.size())));
-  return tile;
-}
-
-Config withTile(Config config, const Ints& tile) {
-  for (size_t axis = 0; axis < tile.size(); ++axis) config[tileKnob(axis)] = tile[axis];
-  return config;
-}
+constexpr TileKnobs kTile{"tile"};
 
 std::vector<Ints> accurateTiles(const Node& node) {
   const Window window = Window::of(node);
@@ -88,11 +77,11 @@ class WinogradConv : public Implementation {
         if (shape.rows < 4) continue;
         for (const int64_t blockTiles : {2, 3, 4, 6, 9, 16}) {
           for (const int64_t staged : {0, 1}) {
-            configs.push_back(withTile({{"rows", shape.rows},
-                                        {"vectors", shape.vectors},
-                                        {"block_tiles", blockTiles},
-                                        {"staged", staged}},
-                                       tile));
+            configs.push_back(kTile.with({{"rows", shape.rows},
+                                          {"vectors", shape.vectors},
+                                          {"block_tiles", blockTiles},
+                                          {"staged", staged}},
+                                         tile));
           }
         }
       }
@@ -101,7 +90,7 @@ class WinogradConv : public Implementation {
   }
 
   double seconds(const Node& node, const Config& config, const Target& target) const override {
-    const Layer layer(node, tileOf(config));
+    const Layer layer(node, kTile.of(config));
     const TileShape tile = TileShape::of(config, target);
     const double panels = std::ceil(layer.outputChannels / tile.columns());
     const double rowTiles = std::ceil(layer.tiles / tile.rows);
@@ -135,24 +124,24 @@ class WinogradConv : public Implementation {
   std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override {
     std::vector<Config> configs = variedWithinRegisters(
         config, {{"block_tiles", {1, 2, 3, 4, 5, 6, 9, 12, 16, 32}}, {"staged", {0, 1}}}, target);
-    const Ints current = tileOf(config);
+    const Ints current = kTile.of(config);
     for (const Ints& tile : accurateTiles(node)) {
       int changes = 0;
       for (size_t axis = 0; axis < tile.size(); ++axis) changes += tile[axis] != current[axis] ? 1 : 0;
-      if (changes == 1) configs.push_back(withTile(config, tile));
+      if (changes == 1) configs.push_back(kTile.with(config, tile));
     }
     return configs;
   }
 
-  std::string variant(const Config& config) const override { return ".f" + join(tileOf(config), "x"); }
+  std::string variant(const Config& config) const override { return ".f" + join(kTile.of(config), "x"); }
 
   double weightGrowth(const Node& node, const Config& config) const override {
-    const Layer layer(node, tileOf(config));
+    const Layer layer(node, kTile.of(config));
     return layer.points * layer.depth * layer.outputChannels / typical(node.inputs[1]->type.size());
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
-    const Ints tile = tileOf(node.choice.config);
+    const Ints tile = kTile.of(node.choice.config);
     const int panel = TileShape::of(node.choice.config, target).columns();
     return ops::withPreparedWeight("winograd_conv", node,
                                    ops::winogradWeightTransform(g.wrap(node.inputs[1]), tile, panel),
