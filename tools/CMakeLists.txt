@@ -3,7 +3,7 @@ find_package(nlohmann_json REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(kiln ${sources})
-target_link_libraries(kiln PRIVATE kiln_tune kiln_debug kiln_driver kiln_module CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(kiln PRIVATE kiln_tune kiln_debug kiln_driver kiln_module kiln_cache CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_source_files_properties(cli/command_line.cpp PROPERTIES COMPILE_DEFINITIONS "KILN_VERSION=\"${PROJECT_VERSION}\"")
 
 # The tuner's runner links no LLVM.

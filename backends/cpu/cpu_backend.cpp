@@ -8,7 +8,7 @@ namespace {
 
 class CpuBackend : public Backend {
  public:
-  using Backend::Backend;
+  CpuBackend(const Target& target, KernelCache cache) : Backend(target), cache_(std::move(cache)) {}
 
   const std::vector<const Implementation*>& implementations() const override {
     static const std::vector<const Implementation*> strategies = {
@@ -24,12 +24,17 @@ class CpuBackend : public Backend {
   void emitRows(Kernel& kernel) const override { cpu::emitRows(kernel); }
 
   DeviceCode compile(const std::vector<Function>& kernels, const DumpFile& dump) const override {
-    return cpu::compileKernels(kernels, target.cpu, dump);
+    return cpu::compileKernels(kernels, target.cpu, cache_, dump);
   }
+
+ private:
+  KernelCache cache_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> makeCpuBackend(const Target& target) { return std::make_unique<CpuBackend>(target); }
+std::unique_ptr<Backend> makeCpuBackend(const Target& target, KernelCache cache) {
+  return std::make_unique<CpuBackend>(target, std::move(cache));
+}
 
 }  // namespace kiln

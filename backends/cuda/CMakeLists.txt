@@ -1,1 +1,1 @@
-kiln_component(kiln_cuda USES kiln_gpu PRIVATE ${CMAKE_DL_LIBS})
+kiln_component(kiln_cuda USES kiln_gpu kiln_cache PRIVATE ${CMAKE_DL_LIBS})

@@ -37,20 +37,20 @@ bool spills(const std::string& log, const std::string& kernel) {
 
 // ptxas may spill a few registers to fit in one more block. Such a kernel is compiled again without that aim.
 cuda::Compiled compileWithoutSpills(const DeviceImage& source, const std::vector<Function>& kernels,
-                                    int architecture) {
-  cuda::Compiled compiled = cuda::compile(source.bytes, architecture);
+                                    int architecture, const KernelCache& cache) {
+  cuda::Compiled compiled = cuda::compile(source.bytes, architecture, cache);
   std::string text = source.bytes;
   for (const int index : source.kernels) {
     const Function& kernel = kernels[index];
     if (spills(compiled.log, kernel.name))
       text.insert(text.find(fmt::format("KERNEL({}) {}(", kernel.threadsPerBlock, kernel.name)), "ROOMY_");
   }
-  return text == source.bytes ? compiled : cuda::compile(text, architecture);
+  return text == source.bytes ? compiled : cuda::compile(text, architecture, cache);
 }
 
 class CudaBackend : public gpu::GpuBackend {
  public:
-  using GpuBackend::GpuBackend;
+  CudaBackend(Target target, KernelCache cache) : GpuBackend(std::move(target)), cache_(std::move(cache)) {}
 
   DeviceCode compile(const std::vector<Function>& kernels, const DumpFile& dump) const override {
     DeviceCode code = writeSources(kernels);
@@ -60,7 +60,7 @@ class CudaBackend : public gpu::GpuBackend {
     const std::vector<int>& architectures = target.gpu.architectures;
     std::vector<cuda::Compiled> results(sources * architectures.size());
     parallelFor(std::ssize(results), [&](int64_t i) {
-      results[i] = compileWithoutSpills(code[i % sources], kernels, architectures[i / sources]);
+      results[i] = compileWithoutSpills(code[i % sources], kernels, architectures[i / sources], cache_);
     });
 
     for (size_t i = 0; i < results.size(); ++i) {
@@ -74,12 +74,15 @@ class CudaBackend : public gpu::GpuBackend {
     }
     return code;
   }
+
+ private:
+  KernelCache cache_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> makeCudaBackend(Target target) {
-  return std::make_unique<CudaBackend>(std::move(target));
+std::unique_ptr<Backend> makeCudaBackend(Target target, KernelCache cache) {
+  return std::make_unique<CudaBackend>(std::move(target), std::move(cache));
 }
 
 }  // namespace kiln

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "lib/support/error.h"
+#include "lib/support/text.h"
 
 namespace kiln::cuda {
 namespace {
@@ -22,8 +23,11 @@ std::vector<fs::path> candidates() {
     return {fs::is_directory(chosen, ignored) ? fs::path(chosen) / kLibraryName : chosen};
   }
   const fs::path above = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
-  std::vector<fs::path> paths = {above / "nvidia/lib",
-                                 above.parent_path() / "nvidia/lib"};  // From bin and test/bin.
+  std::vector<fs::path> paths = {
+      above / "nvidia/lib",                     // From build/bin.
+      above.parent_path() / "nvidia/lib",       // From build/test/bin.
+      above.parent_path() / "nvidia/cu13/lib",  // From site-packages/kiln/bin.
+  };
   if (const char* toolkit = std::getenv("CUDA_HOME")) paths.push_back(fs::path(toolkit) / "lib64");
   paths.insert(paths.end(), {"/usr/local/cuda/lib64", ""});
   for (fs::path& path : paths) path /= kLibraryName;
@@ -47,8 +51,8 @@ void* openLibrary() {
     return library;
   }
   fail(
-      "--target cuda needs NVRTC 13 ({}); run tools/bootstrap, install the CUDA Toolkit, or set KILN_NVRTC "
-      "to the library",
+      "--target cuda needs NVRTC 13 ({}); install the CUDA Toolkit or the wheel's `cuda` extra, or set "
+      "KILN_NVRTC to the library",
       dlerror());
 }
 
@@ -75,12 +79,34 @@ struct Nvrtc {
     return text.substr(0, text.find('\0'));
   }
 
+  /// Its version has no patch level, so the library's size stands in for one.
+  std::string identity() const {
+    int major = 0, minor = 0;
+    KILN_CHECK(call("nvrtcVersion", &major, &minor) == 0);
+    Dl_info file{};
+    KILN_CHECK(dladdr(dlsym(library, "nvrtcVersion"), &file) != 0);
+    std::error_code ignored;
+    return fmt::format("NVRTC {}.{} of {} bytes", major, minor, fs::file_size(file.dli_fname, ignored));
+  }
+
+  /// The cubin, the PTX and the log.
+  KernelCache::Parts compile(const std::string& source, const std::vector<const char*>& options) const {
+    Program program = nullptr;
+    KILN_CHECK(call("nvrtcCreateProgram", &program, source.c_str(), "kernels.cu", 0, nullptr, nullptr) == 0);
+    const auto destroy = [this](Program* owned) { call("nvrtcDestroyProgram", owned); };
+    const std::unique_ptr<Program, decltype(destroy)> owner(&program, destroy);
+    const int result = call("nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data());
+    std::string log = getText(program, "ProgramLog");
+    if (result != 0) bug("NVRTC failed with error {}: {}", result, log);
+    return {get(program, "CUBIN"), getText(program, "PTX"), std::move(log)};
+  }
+
   void* library = openLibrary();
 };
 
 }  // namespace
 
-Compiled compile(const std::string& source, int architecture) {
+Compiled compile(const std::string& source, int architecture, const KernelCache& cache) {
   static const Nvrtc nvrtc;
   const std::string architectureFlag = fmt::format("--gpu-architecture=sm_{}", architecture);
   const std::vector<const char*> options = {
@@ -91,16 +117,9 @@ Compiled compile(const std::string& source, int architecture) {
       "--minimal",   // Leaves out textures and the device runtime, and starts sooner.
       "--no-cache",  // NVRTC would otherwise start the driver to look for its cache.
   };
-  Nvrtc::Program program = nullptr;
-  KILN_CHECK(nvrtc.call("nvrtcCreateProgram", &program, source.c_str(), "kernels.cu", 0, nullptr, nullptr) ==
-             0);
-  const auto destroy = [](Nvrtc::Program* owned) { nvrtc.call("nvrtcDestroyProgram", owned); };
-  const std::unique_ptr<Nvrtc::Program, decltype(destroy)> owner(&program, destroy);
-  const int result =
-      nvrtc.call("nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data());
-  std::string log = nvrtc.getText(program, "ProgramLog");
-  if (result != 0) bug("NVRTC failed with error {}: {}", result, log);
-  return {nvrtc.get(program, "CUBIN"), nvrtc.getText(program, "PTX"), std::move(log)};
+  KernelCache::Parts parts = cache.remember({nvrtc.identity(), join(options, " "), source},
+                                            [&] { return nvrtc.compile(source, options); });
+  return {std::move(parts.at(0)), std::move(parts.at(1)), std::move(parts.at(2))};
 }
 
 }  // namespace kiln::cuda

@@ -3,6 +3,8 @@
 
 #include <string>
 
+#include "lib/cache/kernel_cache.h"
+
 namespace kiln::cuda {
 
 struct Compiled {
@@ -10,8 +12,8 @@ struct Compiled {
   std::string log;  ///< With each kernel's registers and spills.
 };
 
-/// Looks for NVRTC at $KILN_NVRTC (the library or its folder), in nvidia/lib beside the program's folder, in
-/// the CUDA Toolkit, and on the library path. `architecture` is 80 for sm_80.
-Compiled compile(const std::string& source, int architecture);
+/// Looks for NVRTC at $KILN_NVRTC (the library or its folder), where tools/bootstrap or pip has put it near
+/// the program, in the CUDA Toolkit, and on the library path. `architecture` is 80 for sm_80.
+Compiled compile(const std::string& source, int architecture, const KernelCache& cache);
 
 }  // namespace kiln::cuda

@@ -52,7 +52,7 @@ typedef enum {
   KILN_INVALID_ARGUMENT = 1, /* A wrong shape, dtype, device, pointer or option. */
   KILN_INVALID_DATA = 2,     /* The inputs' values are wrong, such as an index out of range. */
   KILN_OUT_OF_MEMORY = 3,
-  KILN_UNAVAILABLE = 4, /* This machine lacks the instructions, the driver or the device. */
+  KILN_UNAVAILABLE = 4, /* This machine lacks the instructions, the driver, the device or the weights. */
   KILN_DEVICE_ERROR = 5,
   KILN_STOPPED = 6 /* The observer asked for it. */
 } KilnStatus;
@@ -83,6 +83,8 @@ typedef struct {
   int32_t platform; /* OpenCL. */
   void* stream;     /* The caller's CUstream (the default one is 0x1), or in-order cl_command_queue. */
   const char* cache_folder; /* OpenCL: an existing folder in which to keep built programs. */
+  /* For a module with separate weights. Null: the module's own path, with the extension ".weights". */
+  const char* weights_path;
 } KilnOptions;
 
 /* The time of one operation: an entry of the metadata's "kernels". */

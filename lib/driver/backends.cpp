@@ -10,9 +10,10 @@ namespace kiln {
 
 std::unique_ptr<Backend> makeBackend(const CompileOptions& options) {
   const Target target = makeTarget(options.target, options.arch, options.precision);
+  const KernelCache cache(options.cacheDir);
   switch (target.device) {
-    case Device::Cpu: return makeCpuBackend(target);
-    case Device::Cuda: return makeCudaBackend(target);
+    case Device::Cpu: return makeCpuBackend(target, cache);
+    case Device::Cuda: return makeCudaBackend(target, cache);
     case Device::OpenCl: return makeOpenClBackend(target);
   }
   bug("target {} has no backend", target.name);

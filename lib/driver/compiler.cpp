@@ -7,6 +7,7 @@
 #include "lib/dump/dump_folder.h"
 #include "lib/graph/text.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
 #include "lib/support/text.h"
 
 namespace kiln {
@@ -103,16 +104,30 @@ void Compilation::lower() {
 }
 
 void Compilation::write(const std::string& modulePath) {
+  generateCode();
+  OutputFiles files;
+  link(files, {variant()}, modulePath);
+  files.commit();
+}
+
+void Compilation::generateCode(const std::string& suffix) {
+  for (Function& kernel : plan.kernels) kernel.name += suffix;
   DumpFile dumpSource;
   if (dump_)
     dumpSource = [&](const std::string& name, std::string_view text) { dump_->addSource(name, text); };
-  DeviceCode code;
-  step("generate-code", [&] { code = backend_->compile(plan.kernels, dumpSource); });
-  step("link", [&] { writeModule(plan, code, backend_->target, options_.module, modulePath); });
+  step("generate-code", [&] { code_ = backend_->compile(plan.kernels, dumpSource); });
   if (dump_) dump_->writeReport();
 }
 
+std::string Compilation::link(OutputFiles& files, const std::vector<ModuleVariant>& variants,
+                              const std::string& modulePath) {
+  std::string metadata;
+  step("link", [&] { metadata = addModule(files, variants, options_.module, modulePath); });
+  return metadata;
+}
+
 void Compilation::step(const std::string& name, const std::function<void()>& action) {
+  if (tracing_.announce) tracing_.announce(name);
   const auto start = std::chrono::steady_clock::now();
   try {
     action();

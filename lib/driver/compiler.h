@@ -24,7 +24,8 @@ struct Tracing {
   std::vector<std::string> printBefore, printAfter;  ///< Or "all".
   std::string stopAfter;
   bool timeSteps = false;
-  std::string profile;  ///< A file of kernel times for the report.
+  std::string profile;                                    ///< A file of kernel times for the report.
+  std::function<void(const std::string& step)> announce;  ///< If set, is called as each step starts.
 };
 
 /// One compile, a step at a time: `load` or `start`, then the others in the order of their declaration.
@@ -38,7 +39,15 @@ class Compilation {
   void start(Model imported);
   void runPasses();
   void lower();
+  /// The last two steps at once, for a module of one variant.
   void write(const std::string& modulePath);
+  /// `suffix` ends the kernels' symbols, to keep them apart from those of the module's other variants.
+  void generateCode(const std::string& suffix = "");
+  /// Returns the metadata. `variants` starts with this compile's own.
+  std::string link(OutputFiles& files, const std::vector<ModuleVariant>& variants,
+                   const std::string& modulePath);
+
+  ModuleVariant variant() const { return {plan, code_, backend_->target}; }
 
   Model model;
   Plan plan;
@@ -56,6 +65,7 @@ class Compilation {
   const std::vector<std::string> names_;
   std::unique_ptr<DumpFolder> dump_;
   size_t passesDone_ = 0;
+  DeviceCode code_;
 };
 
 }  // namespace kiln

@@ -23,6 +23,8 @@ struct CompileOptions {
   std::string dumpDir;
   /// Runs the graph's verifier after every pass.
   bool verifyEach = false;
+  /// The folder of a KernelCache, or empty. It changes no byte of the result.
+  std::string cacheDir;
 };
 
 }  // namespace kiln

@@ -10,56 +10,70 @@
 namespace kiln {
 namespace {
 
-template <typename T>
-std::span<T> tableAt(std::string& elf, uint64_t offset, size_t count) {
-  return {reinterpret_cast<T*>(elf.data() + offset), count};
-}
+constexpr uint64_t kPage = 4096;
 
-std::span<Elf64_Shdr> sectionsOf(std::string& elf) {
-  const Elf64_Ehdr& header = tableAt<Elf64_Ehdr>(elf, 0, 1)[0];
-  return tableAt<Elf64_Shdr>(elf, header.e_shoff, header.e_shnum);
-}
+/// The tables of an ELF file, in place.
+struct Elf {
+  std::string& bytes;
 
-Elf64_Phdr& lastSegmentOf(std::string& elf) {
-  const Elf64_Ehdr& header = tableAt<Elf64_Ehdr>(elf, 0, 1)[0];
-  Elf64_Phdr* last = nullptr;
-  for (Elf64_Phdr& segment : tableAt<Elf64_Phdr>(elf, header.e_phoff, header.e_phnum)) {
-    if (segment.p_type == PT_LOAD) last = &segment;
+  template <typename T>
+  std::span<T> tableAt(uint64_t offset, size_t count) const {
+    return {reinterpret_cast<T*>(bytes.data() + offset), count};
   }
-  KILN_CHECK(last != nullptr && last->p_flags == PF_R && last->p_vaddr % Library::kHugePage == 0);
-  return *last;
-}
+  const Elf64_Ehdr& header() const { return tableAt<Elf64_Ehdr>(0, 1)[0]; }
+  std::span<Elf64_Shdr> sections() const { return tableAt<Elf64_Shdr>(header().e_shoff, header().e_shnum); }
+
+  std::unordered_map<std::string, Elf64_Sym> symbols() const {
+    const std::span<Elf64_Shdr> all = sections();
+    const auto table = std::ranges::find(all, uint32_t{SHT_SYMTAB}, &Elf64_Shdr::sh_type);
+    KILN_CHECK(table != all.end());
+    const char* names = bytes.data() + all[table->sh_link].sh_offset;
+    std::unordered_map<std::string, Elf64_Sym> byName;
+    for (const Elf64_Sym& symbol : tableAt<Elf64_Sym>(table->sh_offset, table->sh_size / sizeof(Elf64_Sym)))
+      byName[names + symbol.st_name] = symbol;
+    return byName;
+  }
+
+  Elf64_Phdr& lastSegment() const {
+    Elf64_Phdr* last = nullptr;
+    for (Elf64_Phdr& segment : tableAt<Elf64_Phdr>(header().e_phoff, header().e_phnum)) {
+      if (segment.p_type == PT_LOAD) last = &segment;
+    }
+    KILN_CHECK(last != nullptr && last->p_flags == PF_R && last->p_vaddr % Library::kHugePage == 0);
+    return *last;
+  }
+};
 
 }  // namespace
 
 FunctionPositions Library::functionPositions() {
-  const std::span<Elf64_Shdr> sections = sectionsOf(bytes_);
-  const auto symbols = std::ranges::find(sections, uint32_t{SHT_SYMTAB}, &Elf64_Shdr::sh_type);
-  KILN_CHECK(symbols != sections.end());
-  const char* names = bytes_.data() + sections[symbols->sh_link].sh_offset;
-  const uint64_t payload = lastSegmentOf(bytes_).p_vaddr;
+  const auto symbols = Elf{bytes_}.symbols();
+  const Elf64_Sym& origin = symbols.at("kiln_code_origin");
   FunctionPositions positions;
-  for (const Elf64_Sym& symbol :
-       tableAt<Elf64_Sym>(bytes_, symbols->sh_offset, symbols->sh_size / sizeof(Elf64_Sym))) {
-    if (ELF64_ST_TYPE(symbol.st_info) != STT_FUNC || symbol.st_shndx == SHN_UNDEF) continue;
-    positions[names + symbol.st_name] = static_cast<int64_t>(symbol.st_value - payload);
+  for (const auto& [name, symbol] : symbols) {
+    // A later link keeps the distances within a section, and no others.
+    if (ELF64_ST_TYPE(symbol.st_info) == STT_FUNC && symbol.st_shndx == origin.st_shndx)
+      positions[name] = static_cast<int64_t>(symbol.st_value - origin.st_value);
   }
   return positions;
 }
 
-int64_t Library::makeRoomForPayload(int64_t payloadBytes) {
-  Elf64_Phdr& segment = lastSegmentOf(bytes_);
-  // The page cache maps a file with huge pages only where offset and address are both aligned to them.
-  if (payloadBytes >= 4 * kHugePage) segment.p_align = kHugePage;
-  segment.p_offset = (bytes_.size() + segment.p_align - 1) / segment.p_align * segment.p_align;
-  segment.p_filesz = segment.p_memsz = payloadBytes;
-
-  const std::span<Elf64_Shdr> sections = sectionsOf(bytes_);
-  const auto section = std::ranges::find(sections, segment.p_vaddr, &Elf64_Shdr::sh_addr);
-  KILN_CHECK(section != sections.end());
-  section->sh_offset = segment.p_offset;
-  section->sh_size = payloadBytes;
-  return static_cast<int64_t>(segment.p_offset);
+void Library::makeRoomForPayload(int64_t payloadBytes) {
+  const Elf elf{bytes_};
+  const auto endAlignedTo = [&](uint64_t unit) { return (bytes_.size() + unit - 1) / unit * unit; };
+  Elf64_Shdr& section = elf.sections()[elf.symbols().at("kiln_payload").st_shndx];
+  section.sh_size = payloadBytes;
+  if (elf.header().e_type == ET_REL) {
+    section.sh_addralign = kPage;
+    section.sh_offset = endAlignedTo(kPage);
+  } else {
+    Elf64_Phdr& segment = elf.lastSegment();
+    // The page cache maps a file with huge pages only where offset and address are both aligned to them.
+    if (payloadBytes >= 4 * kHugePage) segment.p_align = kHugePage;
+    section.sh_offset = segment.p_offset = endAlignedTo(segment.p_align);
+    segment.p_filesz = segment.p_memsz = payloadBytes;
+  }
+  bytes_.resize(section.sh_offset);
 }
 
 }  // namespace kiln

@@ -1,5 +1,5 @@
-// A linked library, whose placeholder segment is moved to the end of the file and grown to hold the payload.
-// Weights thus go from the plan's tensors straight to the disk, and no linker limit applies to them.
+// A linked library or object, whose placeholder is moved to the end of the file and grown to hold the
+// payload. Weights thus go from the plan's tensors straight to the disk, and no linker limit applies to them.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace kiln {
 
-/// Where each function lies in memory, in bytes from the payload's start.
+/// Where each function lies in memory, in bytes from the runtime's `kiln_code_origin`.
 using FunctionPositions = std::unordered_map<std::string, int64_t>;
 
 class Library {
@@ -19,8 +19,8 @@ class Library {
 
   const std::string& bytes() const { return bytes_; }
   FunctionPositions functionPositions();
-  /// Returns the offset in the file at which the payload must follow.
-  int64_t makeRoomForPayload(int64_t payloadBytes);
+  /// Pads the bytes to where the payload must follow.
+  void makeRoomForPayload(int64_t payloadBytes);
 
  private:
   std::string bytes_;

@@ -6,9 +6,11 @@
 #include <llvm/InterfaceStub/IFSStub.h>
 
 #include <array>
+#include <cstring>
 #include <mutex>
 
 #include "kiln/module.h"
+#include "lib/link/archive.h"
 #include "lib/link/embedded.h"
 #include "lib/link/library.h"
 #include "lib/support/error.h"
@@ -21,9 +23,9 @@ namespace {
 
 // What lib/runtime/system.h declares. A stub's symbols have no version, so none of these may be a function
 // whose versions in glibc differ in meaning.
-constexpr std::array kLibcFunctions = {"calloc",         "clock_gettime", "dlopen", "dlsym",   "free",
-                                       "getauxval",      "memcmp",        "memcpy", "memmove", "memset",
-                                       "pthread_create", "pthread_join",  "strcmp", "syscall"};
+constexpr std::array kLibcFunctions = {"calloc", "clock_gettime",  "dladdr",       "dlopen", "dlsym",
+                                       "free",   "getauxval",      "memcmp",       "memcpy", "memmove",
+                                       "memset", "pthread_create", "pthread_join", "strcmp", "syscall"};
 
 void writeLibcStub(const std::string& path, const CpuSpec& cpu) {
   namespace ifs = llvm::ifs;
@@ -50,39 +52,70 @@ void runLld(const std::vector<std::string>& arguments) {
   static std::mutex lldHasGlobalState;
   const std::scoped_lock lock(lldHasGlobalState);
   if (lld::lldMain(argv, stream, stream, {{lld::Gnu, &lld::elf::link}}).retCode == 0) return;
-  if (log.find("No space left") != std::string::npos)
-    fail("cannot link: the disk is full; free some room or set TMPDIR");
+  for (const int lackOfRoom : {ENOSPC, EDQUOT, EFBIG}) {
+    if (log.find(std::strerror(lackOfRoom)) != std::string::npos)
+      fail("cannot link: {}; free some room or set TMPDIR", std::strerror(lackOfRoom));
+  }
   bug("linking failed: {}", log);
 }
 
+/// One run of the linker, on the runtime and the variants' objects.
+class Link {
+ public:
+  explicit Link(const std::vector<ModuleVariant>& variants) {
+    writeFile(addInput("runtime.o"), runtimeObject(variants[0].target));
+    for (const ModuleVariant& variant : variants) {
+      for (const DeviceImage& image : variant.code) {
+        if (image.format == DeviceImage::Format::Object)
+          writeFile(addInput(fmt::format("kernels{}.o", inputs_.size())), image.bytes);
+      }
+    }
+  }
+
+  /// Returns the path at which to write it.
+  std::string addInput(const std::string& name) { return inputs_.emplace_back(folder_.file(name)); }
+
+  std::string run(std::vector<std::string> arguments) const {
+    arguments.insert(arguments.end(),
+                     {"--threads=1",            // There is too little work for more.
+                      "--no-mmap-output-file",  // A full disk is then an error and not a signal.
+                      "--output=" + folder_.file("output")});
+    arguments.insert(arguments.end(), inputs_.begin(), inputs_.end());
+    runLld(arguments);
+    return readFile(folder_.file("output"));
+  }
+
+ private:
+  DeferredSignals untilTheFolderIsGone_;
+  TemporaryFolder folder_;
+  std::vector<std::string> inputs_;
+};
+
 }  // namespace
 
-std::string linkLibrary(const DeviceCode& code, const Target& target, const std::string& alias) {
-  const TemporaryFolder folder;
-  std::vector<std::string> arguments = {
+std::string linkLibrary(const std::vector<ModuleVariant>& variants, const std::string& alias) {
+  Link link(variants);
+  writeFile(link.addInput("payload.ld"),
+            fmt::format("SECTIONS {{ .kiln.payload ALIGN({}) : {{ *(.kiln.payload) }} }} INSERT AFTER .bss;",
+                        Library::kHugePage));
+  writeLibcStub(link.addInput("libc.so.6"), variants[0].target.cpu);
+  return link.run({
       "-shared",
-      "-zdefs",                 // A kernel that needs more than the stub offers is a bug to find now.
-      "-Bsymbolic",             // Every module defines the same entry point, and must reach its own.
-      "-znow",                  // No symbol lookup in the middle of a run.
-      "-znoexecstack",          // Loading must not make the host's stack executable.
-      "--eh-frame-hdr",         // Lets profilers and debuggers unwind through a kernel.
-      "--threads=1",            // There is too little work for more.
-      "--no-mmap-output-file",  // A full disk is then an error and not a signal.
+      "-zdefs",          // A kernel that needs more than the stub offers is a bug to find now.
+      "-Bsymbolic",      // Every module defines the same entry point, and must reach its own.
+      "-znow",           // No symbol lookup in the middle of a run.
+      "-znoexecstack",   // Loading must not make the host's stack executable.
+      "--eh-frame-hdr",  // Lets profilers and debuggers unwind through a kernel.
       fmt::format("--defsym={}={}", alias == KILN_ENTRY_POINT ? alias + "_" : alias, KILN_ENTRY_POINT),
-      "--output=" + folder.file("module.so")};
-  const auto addInput = [&](const std::string& name, std::string_view bytes) {
-    writeFile(arguments.emplace_back(folder.file(name)), bytes);
-  };
-  addInput("payload.ld",
-           fmt::format("SECTIONS {{ .kiln.payload ALIGN({}) : {{ *(.kiln.payload) }} }} INSERT AFTER .bss;",
-                       Library::kHugePage));
-  addInput("runtime.o", runtimeObject(target));
-  for (size_t i = 0; i < code.size(); ++i) {
-    if (code[i].format == DeviceImage::Format::Object) addInput(fmt::format("kernels{}.o", i), code[i].bytes);
-  }
-  writeLibcStub(arguments.emplace_back(folder.file("libc.so.6")), target.cpu);
-  runLld(arguments);
-  return readFile(folder.file("module.so"));
+  });
+}
+
+std::string linkObject(const std::vector<ModuleVariant>& variants, const std::string& alias) {
+  const std::string object = Link(variants).run({
+      "--relocatable",
+      "--force-group-allocation",  // Or a program would keep one module's inline functions for all of them.
+  });
+  return exportOnly(object, KILN_ENTRY_POINT, alias);
 }
 
 }  // namespace kiln

@@ -3,13 +3,15 @@
 
 #include <string>
 
-#include "lib/kernel/device_code.h"
-#include "lib/target/target.h"
+#include "lib/link/module_writer.h"
 
 namespace kiln {
 
-/// A shared library of the runtime and the code's objects. Its last segment is a placeholder for the payload.
-/// `alias` is a second name for the entry point.
-std::string linkLibrary(const DeviceCode& code, const Target& target, const std::string& alias);
+/// A shared library of the runtime and the variants' objects. Its last segment is a placeholder for the
+/// payload. `alias` is a second name for the entry point.
+std::string linkLibrary(const std::vector<ModuleVariant>& variants, const std::string& alias);
+
+/// The same as one relocatable object, whose only global symbol is `alias`.
+std::string linkObject(const std::vector<ModuleVariant>& variants, const std::string& alias);
 
 }  // namespace kiln

@@ -40,42 +40,62 @@ Json describeOperations(const Plan& plan) {
   return all;
 }
 
-Json describeRequirements(const Target& target) {
+Json describeRequirements(const Target& target, const ModuleOptions& options) {
   Json libraries = {"libc.so.6"};
   if (target.device == Device::Cuda) libraries.push_back("libcuda.so.1");
   if (target.device == Device::OpenCl) libraries.push_back("libOpenCL.so.1");
   return {{"triple", target.cpu.triple},
           {"cpu_features", target.cpu.features},
           {"cuda_architectures", target.gpu.architectures},
-          {"libraries", libraries}};
+          {"libraries", libraries},
+          {"weights_file", options.separateWeights}};
 }
 
-}  // namespace
+Json listVariants(const std::vector<ModuleVariant>& variants) {
+  Json all = Json::array();
+  for (const auto& [plan, code, target] : variants) {
+    all.push_back(
+        {{"target", target.key()}, {"cpu_features", target.cpu.features}, {"arena_bytes", plan.arenaBytes}});
+  }
+  return all;
+}
 
-std::string describeModule(const Plan& plan, const Target& target, const ModuleOptions& options,
-                           int64_t weightBytes) {
+Json describeVariant(const Plan& plan, const Target& target, const ModuleOptions& options,
+                     int64_t weightBytes) {
   const ShapeKnowledge shapes(plan);
   Json buildOptions = Json::array();
   for (const auto& [name, value] : options.buildOptions)
     buildOptions.push_back({{"name", name}, {"value", value}});
-  const Json metadata = {{"format_version", format::kVersion},
-                         {"abi_version", KILN_ABI_VERSION},
-                         {"kiln_version", KILN_VERSION},
-                         {"name", options.name},
-                         {"target", target.key()},
-                         {"precision", nameOf(target.precision)},
-                         {"requirements", describeRequirements(target)},
-                         {"inputs", describePorts(plan.inputs, shapes)},
-                         {"outputs", describePorts(plan.outputs, shapes)},
-                         {"memory",
-                          {{"weight_bytes", weightBytes},
-                           {"arena_bytes", plan.arenaBytes},
-                           {"growing_buffers", plan.slotCount},
-                           {"images", plan.images.size()}}},
-                         {"kernels", describeOperations(plan)},
-                         {"options", buildOptions}};
-  // A name need not be UTF-8. The C interface has its exact bytes.
-  return metadata.dump(2, ' ', false, Json::error_handler_t::replace);
+  return {{"format_version", format::kVersion},
+          {"abi_version", KILN_ABI_VERSION},
+          {"kiln_version", KILN_VERSION},
+          {"name", options.name},
+          {"target", target.key()},
+          {"precision", nameOf(target.precision)},
+          {"requirements", describeRequirements(target, options)},
+          {"inputs", describePorts(plan.inputs, shapes)},
+          {"outputs", describePorts(plan.outputs, shapes)},
+          {"memory",
+           {{"weight_bytes", weightBytes},
+            {"arena_bytes", plan.arenaBytes},
+            {"growing_buffers", plan.slotCount},
+            {"images", plan.images.size()}}},
+          {"kernels", describeOperations(plan)},
+          {"options", buildOptions}};
+}
+
+}  // namespace
+
+std::vector<std::string> describeVariants(const std::vector<ModuleVariant>& variants,
+                                          const ModuleOptions& options, int64_t weightBytes) {
+  std::vector<std::string> all;
+  for (const ModuleVariant& variant : variants) {
+    Json metadata = describeVariant(variant.plan, variant.target, options, weightBytes);
+    metadata["variants"] = listVariants(variants);
+    // A name need not be UTF-8. The C interface has its exact bytes.
+    all.push_back(metadata.dump(2, ' ', false, Json::error_handler_t::replace));
+  }
+  return all;
 }
 
 }  // namespace kiln

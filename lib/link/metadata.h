@@ -4,8 +4,8 @@
 
 namespace kiln {
 
-/// A module's metadata, as JSON. docs/deployment.md lists its fields.
-std::string describeModule(const Plan& plan, const Target& target, const ModuleOptions& options,
-                           int64_t weightBytes);
+/// Each variant's metadata, as JSON. docs/deployment.md lists its fields.
+std::vector<std::string> describeVariants(const std::vector<ModuleVariant>& variants,
+                                          const ModuleOptions& options, int64_t weightBytes);
 
 }  // namespace kiln

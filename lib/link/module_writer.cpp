@@ -2,54 +2,78 @@
 
 #include <filesystem>
 
+#include "lib/link/archive.h"
 #include "lib/link/c_header.h"
 #include "lib/link/library.h"
 #include "lib/link/linker.h"
 #include "lib/link/metadata.h"
 #include "lib/link/payload.h"
 #include "lib/support/error.h"
-#include "lib/support/file.h"
 #include "lib/support/text.h"
 
 namespace kiln {
 namespace {
 
-void writePadded(AtomicFile& file, std::string_view bytes, int64_t paddedSize) {
-  file.write(bytes);
-  file.write(std::string(paddedSize - bytes.size(), '\0'));
+namespace fs = std::filesystem;
+using Pieces = std::vector<std::string_view>;
+
+// A program's code reaches its data through 32-bit offsets.
+constexpr int64_t kMostStaticWeightBytes = 2'000'000'000;
+
+void write(AtomicFile& file, const Pieces& pieces) {
+  for (const std::string_view piece : pieces) file.write(piece);
 }
 
-void writeWeights(AtomicFile& file, const Weights& weights) {
-  for (const Tensor& tensor : weights.tensors) {
-    const std::string_view bytes(reinterpret_cast<const char*>(tensor.bytes()), tensor.byteSize());
-    writePadded(file, bytes, alignStorage(tensor.byteSize()));
-  }
+std::string concatenate(const Pieces& pieces) {
+  size_t size = 0;
+  for (const std::string_view piece : pieces) size += piece.size();
+  std::string whole;
+  whole.reserve(size);
+  for (const std::string_view piece : pieces) whole += piece;
+  return whole;
+}
+
+std::string pathBeside(const std::string& path, const char* extension, const char* role) {
+  const std::string beside = fs::path(path).replace_extension(extension);
+  if (beside == path) fail("'{}' is the name of the module's {}; end it in .so or .a", path, role);
+  return beside;
 }
 
 }  // namespace
 
-void writeModule(const Plan& plan, const DeviceCode& code, const Target& target, const ModuleOptions& options,
-                 const std::string& path) {
+std::string addModule(OutputFiles& files, const std::vector<ModuleVariant>& variants,
+                      const ModuleOptions& options, const std::string& path) {
   const std::string prefix = toIdentifier(options.name);
-  const std::filesystem::path headerPath = std::filesystem::path(path).replace_extension(".h");
-  if (options.writeHeader && headerPath == path)
-    fail("'{}' is the name of the module's header; end it in .so", path);
-  AtomicFile file(path);
+  const bool isStatic = path.ends_with(".a");
+  const Weights weights(variants, options.separateWeights);
+  const int64_t weightBytesInside = options.separateWeights ? 0 : weights.bytes();
+  if (isStatic && weightBytesInside > kMostStaticWeightBytes)
+    fail("a program cannot link more than 2 GB of weights; add --separate-weights, or end '{}' in .so", path);
+  AtomicFile& file = files.add(path);
 
-  Library library(linkLibrary(code, target, prefix + "_api"));
-  const Weights weights = layOutWeights(plan);
-  const std::string tables = encodeTables(plan, code, target, weights, library.functionPositions(),
-                                          describeModule(plan, target, options, weights.bytes));
-  const int64_t payloadOffset = library.makeRoomForPayload(std::ssize(tables) + weights.bytes);
-  writePadded(file, library.bytes(), payloadOffset);
-  file.write(tables);
-  writeWeights(file, weights);
+  Library library((isStatic ? linkObject : linkLibrary)(variants, prefix + "_api"));
+  const std::vector<std::string> metadata = describeVariants(variants, options, weights.bytes());
+  const std::string tables = encodeTables(variants, weights, library.functionPositions(), metadata);
+  library.makeRoomForPayload(std::ssize(tables) + weightBytesInside);
+
+  Pieces pieces = weights.pieces();
+  if (options.separateWeights)
+    write(files.add(pathBeside(path, ".weights", "weights")), std::exchange(pieces, {}));
+  pieces.insert(pieces.begin(), {library.bytes(), tables});
+  isStatic ? writeArchive(file, {{"module.o", concatenate(pieces)}}) : write(file, pieces);
 
   // A module sent to /dev/null or a pipe has no folder for a header.
   std::error_code ignored;
-  if (options.writeHeader && !std::filesystem::is_other(path, ignored))
-    writeFile(headerPath, cHeader(plan, target, prefix));
-  file.commit();
+  if (options.writeHeader && !fs::is_other(path, ignored))
+    files.add(pathBeside(path, ".h", "header")).write(cHeader(variants[0].plan, variants[0].target, prefix));
+  return metadata[0];
+}
+
+void writeModule(const Plan& plan, const DeviceCode& code, const Target& target, const ModuleOptions& options,
+                 const std::string& path) {
+  OutputFiles files;
+  addModule(files, {{plan, code, target}}, options, path);
+  files.commit();
 }
 
 }  // namespace kiln

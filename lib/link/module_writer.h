@@ -1,4 +1,4 @@
-// Writes a module: the runtime and the CPU kernels linked as a shared library, followed by the payload.
+// Writes a module: the runtime and the CPU kernels linked together, followed by the payload.
 #pragma once
 
 #include <string>
@@ -11,6 +11,8 @@
 
 namespace kiln {
 
+class OutputFiles;
+
 struct ModuleOptions {
   /// Made an identifier, this starts the names in the header and a second name of the entry point, so that
   /// several modules link into one program.
@@ -18,9 +20,24 @@ struct ModuleOptions {
   /// How the module was built, for `kiln inspect`. A key may repeat.
   std::vector<std::pair<std::string, std::string>> buildOptions;
   bool writeHeader = true;
+  /// Whether the weights go beside the module, with the extension ".weights".
+  bool separateWeights = false;
 };
 
-/// The header goes beside the module, with the extension ".h". The bytes do not depend on `path`.
+/// A model compiled for one target. A module may hold several, for the CPUs of one family, and then runs the
+/// last that its CPU supports. No two have a kernel of the same name.
+struct ModuleVariant {
+  const Plan& plan;
+  const DeviceCode& code;
+  const Target& target;
+};
+
+/// Adds a module to `files`: a static library if `path` ends in ".a", and otherwise a shared one. The header
+/// goes beside it, with the extension ".h". No bytes depend on `path`. Returns the first variant's metadata.
+std::string addModule(OutputFiles& files, const std::vector<ModuleVariant>& variants,
+                      const ModuleOptions& options, const std::string& path);
+
+/// The same for a module of one variant, with no other files to wait for.
 void writeModule(const Plan& plan, const DeviceCode& code, const Target& target, const ModuleOptions& options,
                  const std::string& path);
 

@@ -23,7 +23,7 @@ format::ImageFormat formatOf(const DeviceImage& image) {
 struct PayloadEncoder {
   const Plan& plan;
   const Weights& weights;
-  TableWriter tables;
+  TableWriter& tables;
   ProgramEncoder program{plan, tables};
   ShapeKnowledge shapes{plan};
 
@@ -71,7 +71,7 @@ struct PayloadEncoder {
       case Storage::Kind::Output: return placeAtPort(Place::Output, plan.outputs, index);
       case Storage::Kind::Faults: return {Place::Arena, faultsOffset(), faultsBytes()};
       case Storage::Kind::Constant:
-        return {Place::Weights, weights.offsets.at(storage.constant.bytes()), storage.constant.byteSize()};
+        return {Place::Weights, weights.offsetOf(storage.constant), storage.constant.byteSize()};
       default:
         if (storage.image) return {Place::Texture, storage.imageSlot, 0};
         if (storage.slot) return {Place::Slot, *storage.slot, 0};
@@ -114,40 +114,41 @@ struct PayloadEncoder {
     }
     return tables.add(encoded);
   }
+
+  format::Header encode(const DeviceCode& code, const Target& target, const FunctionPositions& functions,
+                        const std::string& metadata) {
+    format::Header header{.metadata = tables.addText(metadata),
+                          .cpuFeatures = addTexts(target.cpu.features),
+                          .inputs = addPorts(plan.inputs, Storage::Kind::Input),
+                          .outputs = addPorts(plan.outputs, Storage::Kind::Output),
+                          .storages = addStorages(),
+                          .textures = addTextures(target),
+                          .kernels = addKernels(target, functions),
+                          .images = addImages(code),
+                          .faults = addTexts(plan.faults),
+                          .faultsOffset = faultsOffset(),
+                          .arenaBytes = faultsOffset() + faultsBytes(),
+                          .slotCount = plan.slotCount,
+                          .operationCount = std::ssize(plan.operations)};
+    program.encode(header);
+    return header;
+  }
 };
 
 }  // namespace
 
-Weights layOutWeights(const Plan& plan) {
-  Weights weights;
-  for (const Storage& storage : plan.storages) {
-    if (storage.kind != Storage::Kind::Constant) continue;
-    if (!weights.offsets.try_emplace(storage.constant.bytes(), weights.bytes).second) continue;
-    weights.tensors.push_back(storage.constant);
-    weights.bytes += alignStorage(storage.constant.byteSize());
+std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weights& weights,
+                         const FunctionPositions& functions, const std::vector<std::string>& metadata) {
+  TableWriter tables;
+  std::vector<format::Header> headers;
+  for (const auto& [plan, code, target] : variants) {
+    headers.push_back(
+        PayloadEncoder{plan, weights, tables}.encode(code, target, functions, metadata[headers.size()]));
   }
-  return weights;
-}
-
-std::string encodeTables(const Plan& plan, const DeviceCode& code, const Target& target,
-                         const Weights& weights, const FunctionPositions& functions,
-                         const std::string& metadata) {
-  PayloadEncoder encoder{plan, weights};
-  format::Header header{.metadata = encoder.tables.addText(metadata),
-                        .cpuFeatures = encoder.addTexts(target.cpu.features),
-                        .inputs = encoder.addPorts(plan.inputs, Storage::Kind::Input),
-                        .outputs = encoder.addPorts(plan.outputs, Storage::Kind::Output),
-                        .storages = encoder.addStorages(),
-                        .textures = encoder.addTextures(target),
-                        .kernels = encoder.addKernels(target, functions),
-                        .images = encoder.addImages(code),
-                        .faults = encoder.addTexts(plan.faults),
-                        .faultsOffset = encoder.faultsOffset(),
-                        .arenaBytes = encoder.faultsOffset() + encoder.faultsBytes(),
-                        .slotCount = plan.slotCount,
-                        .operationCount = std::ssize(plan.operations)};
-  encoder.program.encode(header);
-  return std::move(encoder.tables).finish(header, weights.bytes);
+  format::Header first = headers[0];
+  first.laterVariants = tables.add(std::vector(headers.begin() + 1, headers.end()));
+  first.weightsFingerprint = tables.addText(weights.fingerprint());
+  return std::move(tables).finish(first, weights.bytes());
 }
 
 }  // namespace kiln

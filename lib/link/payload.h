@@ -1,27 +1,13 @@
-// Encodes a plan as the payload of lib/runtime/format.h: tables, and then weights.
+// Encodes plans as the tables of lib/runtime/format.h, which the weights follow.
 #pragma once
 
-#include <unordered_map>
-
-#include "lib/kernel/device_code.h"
-#include "lib/kernel/plan.h"
 #include "lib/link/library.h"
-#include "lib/link/table_writer.h"
-#include "lib/target/target.h"
+#include "lib/link/weights.h"
 
 namespace kiln {
 
-struct Weights {
-  std::vector<Tensor> tensors;  ///< In order, each padded by `alignStorage`.
-  std::unordered_map<const std::byte*, int64_t> offsets;
-  int64_t bytes = 0;
-};
-
-/// Constants that share their memory share their place.
-Weights layOutWeights(const Plan& plan);
-
-std::string encodeTables(const Plan& plan, const DeviceCode& code, const Target& target,
-                         const Weights& weights, const FunctionPositions& functions,
-                         const std::string& metadata);
+/// `metadata` has an entry for each variant.
+std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weights& weights,
+                         const FunctionPositions& functions, const std::vector<std::string>& metadata);
 
 }  // namespace kiln

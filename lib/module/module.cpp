@@ -15,6 +15,8 @@ namespace {
 constexpr int kPoison = 0xff;
 
 void* loadLibrary(const std::string& path, const ModuleInfo& info) {
+  if (isStaticLibrary(path))
+    fail("{}: a static library runs only in a program that links it; compile it to a .so", path);
   utsname machine{};
   uname(&machine);
   if (!info.triple.starts_with(machine.machine)) {
@@ -59,6 +61,7 @@ Module::Module(const std::string& path, KilnOptions options)
   api_ = entryPoint != nullptr ? entryPoint(KILN_ABI_VERSION) : nullptr;
   if (api_ == nullptr)
     fail("{}: the module does not serve ABI version {}; compile it again", path, KILN_ABI_VERSION);
+  if (info_.variants.size() > 1) info_ = parseModuleInfo(api_->metadata());  // Of the one that it chose.
   takeExactNames(*api_, KILN_INPUT, info_.inputs);
   takeExactNames(*api_, KILN_OUTPUT, info_.outputs);
 

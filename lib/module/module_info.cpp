@@ -1,5 +1,6 @@
 #include "lib/module/module_info.h"
 
+#include <ar.h>
 #include <elf.h>
 #include <nlohmann/json.hpp>
 
@@ -51,19 +52,56 @@ class ModuleFile {
   fail("this is not a Kiln module; `kiln compile` makes one from an ONNX model");
 }
 
-Elf64_Phdr findPayload(ModuleFile& file) {
-  const auto header = file.get<Elf64_Ehdr>(0);
-  if (header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_type != ET_DYN) refuseForeignFile();
-  Elf64_Phdr last{};
+bool startsWith(const std::string& path, std::string_view magic) {
+  std::string start(magic.size(), '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  return start == magic;
+}
+
+struct Extent {
+  uint64_t offset = 0, bytes = 0;
+};
+
+Elf64_Ehdr elfHeaderAt(ModuleFile& file, uint64_t offset, int type) {
+  const auto header = file.get<Elf64_Ehdr>(offset);
+  if (header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_type != type) refuseForeignFile();
+  return header;
+}
+
+Extent lastSegment(ModuleFile& file) {
+  const Elf64_Ehdr header = elfHeaderAt(file, 0, ET_DYN);
+  Extent last;
   for (int i = 0; i < header.e_phnum; ++i) {
     const auto segment = file.get<Elf64_Phdr>(header.e_phoff + i * sizeof(Elf64_Phdr));
     file.require(segment.p_offset, segment.p_filesz);  // Loading a cut library ends in a signal.
-    if (segment.p_type == PT_LOAD) last = segment;
+    if (segment.p_type == PT_LOAD) last = {segment.p_offset, segment.p_filesz};
   }
-  if (last.p_filesz < sizeof(format::Header) || file.get<uint64_t>(last.p_offset) != format::kMagic)
-    refuseForeignFile();
   return last;
 }
+
+/// Of the object that follows the archive's index.
+Extent lastSection(ModuleFile& file) {
+  const auto index = file.get<ar_hdr>(SARMAG);
+  const uint64_t indexBytes =
+      std::strtoull(std::string(index.ar_size, sizeof index.ar_size).c_str(), nullptr, 10);
+  const uint64_t object = SARMAG + sizeof(ar_hdr) + indexBytes + sizeof(ar_hdr);
+  const Elf64_Ehdr header = elfHeaderAt(file, object, ET_REL);
+  Extent last;
+  for (int i = 0; i < header.e_shnum; ++i) {
+    const auto section = file.get<Elf64_Shdr>(object + header.e_shoff + i * sizeof(Elf64_Shdr));
+    if (object + section.sh_offset > last.offset) last = {object + section.sh_offset, section.sh_size};
+  }
+  file.require(last.offset, last.bytes);
+  return last;
+}
+
+/// What the payload of every format starts with.
+struct Preamble {
+  uint64_t magic;
+  int64_t version;
+  format::Text metadata;
+};
+static_assert(offsetof(Preamble, metadata) == offsetof(format::Header, metadata));
 
 DimInfo parseDim(const Json& dim) {
   if (dim.is_number()) return {"", dim, dim, dim};
@@ -101,28 +139,32 @@ ModuleInfo parseFields(const Json& root) {
   }
   for (const Json& option : root.at("options"))
     info.buildOptions.emplace_back(option.at("name"), option.at("value"));
+  // The first modules of format 1 lack these.
+  info.hasWeightsFile = needs.value("weights_file", false);
+  for (const Json& variant : root.value("variants", Json::array()))
+    info.variants.push_back(variant.at("target"));
   return info;
 }
 
 }  // namespace
 
-bool looksLikeModule(const std::string& path) {
-  char start[SELFMAG] = {};
-  std::ifstream(path, std::ios::binary).read(start, SELFMAG);
-  return std::memcmp(start, ELFMAG, SELFMAG) == 0;
-}
+bool isStaticLibrary(const std::string& path) { return startsWith(path, ARMAG); }
+
+bool looksLikeModule(const std::string& path) { return startsWith(path, ELFMAG) || isStaticLibrary(path); }
 
 ModuleInfo readModuleInfo(const std::string& path) {
   return withContext(path, [&] {
     ModuleFile file(path);
     if (!looksLikeModule(path)) refuseForeignFile();
-    const Elf64_Phdr payload = findPayload(file);
-    const auto header = file.get<format::Header>(payload.p_offset);
+    const Extent payload = isStaticLibrary(path) ? lastSection(file) : lastSegment(file);
+    if (payload.bytes < sizeof(Preamble)) refuseForeignFile();
+    const auto header = file.get<Preamble>(payload.offset);
+    if (header.magic != format::kMagic) refuseForeignFile();
     if (header.version != format::kVersion) {
       fail("the module has format version {}, and this Kiln reads version {}; use a newer Kiln",
            header.version, format::kVersion);
     }
-    return parseModuleInfo(file.text(payload.p_offset + header.metadata.position, header.metadata.count));
+    return parseModuleInfo(file.text(payload.offset + header.metadata.position, header.metadata.count));
   });
 }
 

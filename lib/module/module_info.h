@@ -35,9 +35,12 @@ struct ModuleInfo {
   std::vector<KernelInfo> kernels;
   int64_t weightBytes = 0, arenaBytes = 0, growingBuffers = 0;
   std::vector<std::pair<std::string, std::string>> buildOptions;
+  std::vector<std::string> variants;  ///< The targets that it holds code for. The rest is about `target`.
+  bool hasWeightsFile = false;
 };
 
-/// Whether the file starts as a shared library does.
+bool isStaticLibrary(const std::string& path);
+/// Whether the file starts as a shared or a static library does.
 bool looksLikeModule(const std::string& path);
 /// Refuses a file that is cut short or is not a module.
 ModuleInfo readModuleInfo(const std::string& path);

@@ -1,5 +1,6 @@
 // The functions of include/kiln/module.h.
 #include "lib/runtime/context.h"
+#include "lib/runtime/cpu_features.h"
 
 // A placeholder, which lib/link replaces with the payload after linking.
 asm(R"(
@@ -12,8 +13,20 @@ kiln_payload:
   .popsection
 )");
 
+extern "C" void kiln_code_origin() {}
+
 namespace kiln::runtime {
 namespace {
+
+/// Threads that race here all choose the same. If none suits the CPU, `create` says what the first lacks.
+void chooseVariant() {
+  if (__atomic_load_n(&chosenVariant, __ATOMIC_RELAXED) != nullptr) return;
+  const format::Header* best = &kiln_payload;
+  for (const format::Header& variant : view(kiln_payload.laterVariants)) {
+    if (missingFeature(variant) == nullptr) best = &variant;
+  }
+  __atomic_store_n(&chosenVariant, best, __ATOMIC_RELAXED);
+}
 
 Span<const format::Port> portsOf(KilnDirection direction) {
   return view(direction == KILN_INPUT ? payload().inputs : payload().outputs);
@@ -145,5 +158,6 @@ constexpr KilnApi kApi = {
 }  // namespace kiln::runtime
 
 extern "C" __attribute__((visibility("default"))) const KilnApi* kiln_module_api(uint32_t abiVersion) {
+  kiln::runtime::chooseVariant();
   return abiVersion == KILN_ABI_VERSION ? &kiln::runtime::kApi : nullptr;
 }

@@ -8,13 +8,10 @@ namespace {
 using format::Place;
 
 bool checkProcessor(Error& error) {
-  for (const format::Text feature : view(payload().cpuFeatures)) {
-    if (cpuHas(textOf(feature))) continue;
-    return error.fail(KILN_UNAVAILABLE,
-                      "this CPU lacks {}, which the module needs; compile it with another --arch",
-                      textOf(feature));
-  }
-  return true;
+  const char* missing = missingFeature(payload());
+  return missing == nullptr ||
+         error.fail(KILN_UNAVAILABLE,
+                    "this CPU lacks {}, which the module needs; compile it with another --arch", missing);
 }
 
 bool allocateTables(Context& context) {
@@ -87,6 +84,7 @@ Context::~Context() {
 
 bool Context::open(const KilnOptions& options) {
   if (!checkProcessor(error) || !allocateTables(*this)) return false;
+  if (WeightsFile::isNeeded() && !weightsFile.acquire({}, error, options.weights_path)) return false;
   if ((device = createDevice(error)) == nullptr) return error.outOfMemory();
   if (!device->open(options) || !device->enter()) return false;
   frame[0] = device->threads();

@@ -6,6 +6,8 @@
 
 #include "lib/runtime/device.h"
 #include "lib/runtime/payload.h"
+#include "lib/runtime/shared_state.h"
+#include "lib/runtime/weights.h"
 
 namespace kiln::runtime {
 
@@ -38,6 +40,7 @@ struct PortState {
 
 struct Context {
   Error error;
+  Shared<WeightsFile> weightsFile;
   Device* device = nullptr;
   bool isOpen = false, hasShapes = false, isObserved = false;
 

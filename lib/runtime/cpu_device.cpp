@@ -2,6 +2,7 @@
 #include "lib/runtime/device.h"
 #include "lib/runtime/payload.h"
 #include "lib/runtime/thread_pool.h"
+#include "lib/runtime/weights.h"
 
 namespace kiln::runtime {
 namespace {
@@ -20,7 +21,7 @@ class CpuDevice final : public Device {
     if (options.threads < 0 || options.threads > kMostThreads) {
       return error_.refuse("cannot run on {} threads; ask for 1 to {}", options.threads, kMostThreads);
     }
-    preferHugePages(&payload(), payload().weights.position + payload().weights.count);
+    preferHugePages(hostWeights().items, hostWeights().count);
     const int threads = options.threads > 0 ? options.threads : min(usableCores(), kMostThreads);
     return (pool_.configure(threads) && args_.allocate(payload().mostArguments)) || error_.outOfMemory();
   }
@@ -34,7 +35,7 @@ class CpuDevice final : public Device {
   DLDevice identity() const override { return {kDLCPU, 0}; }
   int threads() const override { return pool_.size(); }
   int64_t scratchBytes() const override { return scratchStride_ * threads(); }
-  Memory weights() const override { return {addressOf(payload().weights.position)}; }
+  Memory weights() const override { return {reinterpret_cast<uintptr_t>(hostWeights().items)}; }
 
   bool allocate(int64_t bytes, Memory& memory) override {
     memory = {reinterpret_cast<uintptr_t>(mapMemory(bytes))};
@@ -61,7 +62,8 @@ class CpuDevice final : public Device {
     int64_t* next = args_.items;
     for (const Memory buffer : call.buffers) *next++ = static_cast<int64_t>(buffer.address());
     for (const int64_t scalar : call.scalars) *next++ = scalar;
-    const uintptr_t code = addressOf(view(payload().kernels)[call.kernel].position);
+    const uintptr_t code =
+        reinterpret_cast<uintptr_t>(kiln_code_origin) + view(payload().kernels)[call.kernel].position;
     const int64_t start = elapsedNs != nullptr ? nanoseconds() : 0;
     pool_.run({reinterpret_cast<decltype(Job::kernel)>(code), args_.items, call.blocks,
                static_cast<char*>(pointerTo(scratch_)), scratchStride_});

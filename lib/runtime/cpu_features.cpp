@@ -4,13 +4,12 @@
 #include <cpuid.h>
 #endif
 
-#include "lib/runtime/system.h"
+#include "lib/runtime/payload.h"
 
 namespace kiln::runtime {
-
-#ifdef __x86_64__
 namespace {
 
+#ifdef __x86_64__
 enum Register { kEax, kEbx, kEcx, kEdx };
 // The registers that the operating system must save, as bits of XCR0.
 constexpr uint32_t kYmm = 0x06, kZmm = 0xe6;
@@ -55,8 +54,6 @@ uint32_t savedState() {
   return low;
 }
 
-}  // namespace
-
 bool cpuHas(const char* name) {
   for (const Feature& feature : kFeatures) {
     if (strcmp(feature.name, name) != 0) continue;
@@ -73,5 +70,14 @@ bool cpuHas(const char* name) {
   return (getauxval(kHardwareCapabilities) & wanted) != 0;
 }
 #endif
+
+}  // namespace
+
+const char* missingFeature(const format::Header& variant) {
+  for (const format::Text feature : view(variant.cpuFeatures)) {
+    if (!cpuHas(textOf(feature))) return textOf(feature);
+  }
+  return nullptr;
+}
 
 }  // namespace kiln::runtime

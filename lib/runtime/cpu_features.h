@@ -1,8 +1,11 @@
 #pragma once
 
+#include "lib/runtime/format.h"
+
 namespace kiln::runtime {
 
-/// Whether this processor and its operating system support the extension that LLVM calls `name`.
-bool cpuHas(const char* name);
+/// LLVM's name for an extension that `variant` needs and this processor or its operating system lacks, or
+/// null.
+const char* missingFeature(const format::Header& variant);
 
 }  // namespace kiln::runtime

@@ -1,6 +1,7 @@
 #include "lib/runtime/cuda_gpu.h"
 
 #include "lib/runtime/payload.h"
+#include "lib/runtime/weights.h"
 
 namespace kiln::runtime::cuda {
 namespace {
@@ -119,7 +120,7 @@ bool Gpu::loadKernels(Error& error) {
 }
 
 bool Gpu::uploadWeights(Error& error) {
-  const Span<const char> weights = view(payload().weights);
+  const Span<const char> weights = hostWeights();
   if (weights.count == 0) return true;
   Handle stream = nullptr;
   if (!check(cuMemAlloc(&weights_, weights.count), "allocate GPU memory for the weights", error) ||

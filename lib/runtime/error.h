@@ -21,14 +21,13 @@ class Message {
 
   /// Returns what follows the first "{}".
   const char* appendUpToBlank(const char* pattern);
+  void put(char character);
   void append(const char* text);
   void append(int64_t number);
   void append(DLDataType dtype);
   void append(Span<const int64_t> shape);
 
  private:
-  void put(char character);
-
   char text_[4096] = {};  // Has room for the head of an OpenCL build log.
   size_t length_ = 0;
 };

@@ -1,4 +1,4 @@
-// The payload: a module's last segment, which holds its plan as flat tables, its GPU code and its weights.
+// The payload: the end of a module, which holds its plan as flat tables, its GPU code and its weights.
 //
 // lib/link writes it and the runtime walks it. Positions count bytes from the payload's start, so it needs no
 // relocation. A "cell" is an index into the frame, the array of int64 in which all scalars live.
@@ -100,7 +100,7 @@ struct Port {
 
 struct Kernel {
   Text name;
-  int64_t position;  ///< CPU: of its code, which lies before the payload.
+  int64_t position;  ///< CPU: of its code, counted from `kiln_code_origin`.
   int64_t threadsPerBlock;
 };
 
@@ -125,7 +125,6 @@ struct Header {
   Table<Texture> textures;
   Table<Kernel> kernels;
   Table<Image> images;
-  Table<char> weights;
 
   Table<int64_t> frame;  ///< Its first contents. Cell 0 is the number of threads.
   /// Given the inputs' dims, checks what can be checked and works out the outputs' dims.
@@ -139,6 +138,12 @@ struct Header {
 
   int64_t arenaBytes = 0, slotCount = 0, operationCount = 0;
   int64_t mostArguments = 0;  ///< Of any launch.
+
+  // Only the header at the payload's start has these.
+  Table<Header> laterVariants;  ///< Plans for CPUs with more instructions.
+  Table<char> weights;          ///< Of all variants.
+  /// Unless this is empty, the weights are not here, but in a file that holds them and then this text.
+  Text weightsFingerprint;
 };
 
 }  // namespace kiln::format

@@ -1,6 +1,7 @@
 #include "lib/runtime/opencl_gpu.h"
 
 #include "lib/runtime/payload.h"
+#include "lib/runtime/weights.h"
 
 namespace kiln::runtime::opencl {
 namespace {
@@ -71,7 +72,7 @@ bool Gpu::open(Key key, Error& error, const Driver* driver, const char* cacheFol
     if (!buildSource(source, programs_[i], error)) return false;
     if (cacheFolder != nullptr) saveCached(path.text(), programs_[i]);
   }
-  const Span<const char> weights = view(payload().weights);
+  const Span<const char> weights = hostWeights();
   return weights.count == 0 || (weights_ = createBuffer(weights.count, weights.items, error)) != nullptr;
 }
 

@@ -5,10 +5,15 @@
 #include "lib/runtime/system.h"
 
 extern "C" __attribute__((visibility("hidden"))) const kiln::format::Header kiln_payload;
+/// Does nothing. The positions of CPU kernels count from its address.
+extern "C" __attribute__((visibility("hidden"))) void kiln_code_origin();
 
 namespace kiln::runtime {
 
-inline const format::Header& payload() { return kiln_payload; }
+/// The entry point sets this, before anything else can run.
+inline const format::Header* chosenVariant = nullptr;
+
+inline const format::Header& payload() { return *__atomic_load_n(&chosenVariant, __ATOMIC_RELAXED); }
 inline uintptr_t addressOf(int64_t position) { return reinterpret_cast<uintptr_t>(&kiln_payload) + position; }
 
 template <typename T>

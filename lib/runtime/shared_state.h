@@ -1,4 +1,4 @@
-// What the contexts on one GPU share, such as the weights: made by the first and freed by the last.
+// What contexts share, such as the weights on one GPU: made by the first and freed by the last.
 #pragma once
 
 #include "lib/runtime/system.h"

@@ -8,7 +8,7 @@ namespace {
 
 #ifdef __x86_64__
 enum : long { kRead = 0, kWrite = 1, kClose = 3, kMmap = 9, kMunmap = 11, kSigprocmask = 14, kMadvise = 28 };
-enum : long { kGetpid = 39, kFutex = 202, kGetAffinity = 204, kOpenat = 257 };
+enum : long { kSeek = 8, kGetpid = 39, kFutex = 202, kGetAffinity = 204, kOpenat = 257 };
 #else
 enum : long {
   kRead = 63,
@@ -19,7 +19,7 @@ enum : long {
   kSigprocmask = 135,
   kMadvise = 233
 };
-enum : long { kGetpid = 172, kFutex = 98, kGetAffinity = 123, kOpenat = 56 };
+enum : long { kSeek = 62, kGetpid = 172, kFutex = 98, kGetAffinity = 123, kOpenat = 56 };
 #endif
 
 constexpr long kCurrentFolder = -100;
@@ -68,7 +68,10 @@ void unmapMemory(void* memory, int64_t bytes) {
 
 void preferHugePages(const void* memory, int64_t bytes) {
   constexpr long kAdviseHugePages = 14;
-  if (bytes >= kHugePage) syscall(kMadvise, memory, bytes, kAdviseHugePages);
+  // The advice takes whole pages, and only whole huge ones can gain from it.
+  const auto first = reinterpret_cast<int64_t>(memory);
+  const int64_t start = roundUp(first, kHugePage), end = (first + bytes) / kHugePage * kHugePage;
+  if (end > start) syscall(kMadvise, start, end - start, kAdviseHugePages);
 }
 
 int64_t nanoseconds() {
@@ -107,6 +110,21 @@ bool startThread(uintptr_t& thread, void* (*body)(void*), void* argument) {
   const bool started = pthread_create(&thread, nullptr, body, argument) == 0;
   syscall(kSigprocmask, kSetMask, &previous, 0L, sizeof(all));
   return started;
+}
+
+Span<const char> mapFile(const char* path) {
+  constexpr long kFromEnd = 2, kReadOnly = 1, kPrivate = 2;
+  const long file = syscall(kOpenat, kCurrentFolder, path, kCloseOnExec);
+  if (file < 0) return {};
+  const long bytes = syscall(kSeek, file, 0L, kFromEnd);
+  const long start = syscall(kMmap, 0L, bytes, kReadOnly, kPrivate, file, 0L);
+  syscall(kClose, file);
+  if (start == -1) return {};
+  return {reinterpret_cast<const char*>(start), bytes};
+}
+
+void unmapFile(Span<const char> file) {
+  if (file.items != nullptr) syscall(kMunmap, file.items, file.count);
 }
 
 int64_t readFile(const char* path, void* to, int64_t capacity) {

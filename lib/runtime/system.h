@@ -4,6 +4,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/// The C library's Dl_info.
+struct LibraryInfo {
+  const char* path;
+  void* base;
+  const char* symbol;
+  void* address;
+};
+
 // lib/link/linker.cpp lists these again, for its stub of the C library.
 #pragma GCC visibility push(default)
 extern "C" {
@@ -18,6 +26,7 @@ unsigned long getauxval(unsigned long type);
 int clock_gettime(int clock, int64_t (*time)[2]);
 int pthread_create(uintptr_t* thread, const void* attributes, void* (*body)(void*), void* argument);
 int pthread_join(uintptr_t thread, void** result);
+int dladdr(const void* address, LibraryInfo* info);
 void* dlopen(const char* name, int flags);
 void* dlsym(void* library, const char* name);
 }
@@ -98,6 +107,10 @@ void futexWait(uint32_t* word, uint32_t whileValue);
 void futexWakeAll(uint32_t* word);
 /// The new thread blocks every signal, which leaves them to the host's own threads.
 bool startThread(uintptr_t& thread, void* (*body)(void*), void* argument);
+
+/// A whole file, to read. Its items are null if that fails.
+Span<const char> mapFile(const char* path);
+void unmapFile(Span<const char> file);
 
 /// Reads the start of a file. Returns the number of bytes read, or -1.
 int64_t readFile(const char* path, void* to, int64_t capacity);

@@ -16,23 +16,38 @@ namespace kiln {
 
 namespace fs = std::filesystem;
 
-std::string readFile(const std::string& path) {
+void readInChunks(const std::string& path, const std::function<void(std::string_view)>& take) {
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) fail("cannot read '{}': it is a folder, not a file", path);
   std::ifstream file(path, std::ios::binary);
   if (!file) fail("cannot read '{}': {}", path, std::strerror(errno));
-  std::string bytes;
-  if (fs::is_regular_file(path, ignored)) bytes.reserve(fs::file_size(path, ignored));
   std::string chunk(1 << 16, '\0');
   while (file.read(chunk.data(), std::ssize(chunk)) || file.gcount() > 0)
-    bytes.append(chunk, 0, file.gcount());
+    take(std::string_view(chunk).substr(0, file.gcount()));
   if (file.bad()) fail("cannot read '{}': {}", path, std::strerror(errno));
+}
+
+std::string readFile(const std::string& path) {
+  std::string bytes;
+  std::error_code error;
+  if (const uintmax_t size = fs::file_size(path, error); !error) bytes.reserve(size);
+  readInChunks(path, [&](std::string_view chunk) { bytes += chunk; });
   return bytes;
 }
+
+DeferredSignals::DeferredSignals() {
+  sigset_t requests;
+  sigemptyset(&requests);
+  for (const int request : {SIGHUP, SIGINT, SIGQUIT, SIGTERM}) sigaddset(&requests, request);
+  pthread_sigmask(SIG_BLOCK, &requests, &previous_);
+}
+
+DeferredSignals::~DeferredSignals() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
 
 AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
   static std::atomic<int> serial;
   std::error_code ignored;
+  if (fs::is_directory(path_, ignored)) fail("cannot write '{}': it is a folder", path_);
   if (fs::is_other(fs::status(path_, ignored))) {  // Renaming over /dev/null or a pipe would destroy it.
     descriptor_ = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
   } else {
@@ -51,6 +66,7 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
 
 AtomicFile::~AtomicFile() {
   close(descriptor_);
+  close(replaced_);
   if (named_) unlink(temporaryPath_.c_str());
 }
 
@@ -64,16 +80,39 @@ void AtomicFile::write(std::string_view bytes) {
   }
 }
 
+void AtomicFile::prepare() {
+  if (temporaryPath_.empty() || named_) return;
+  // While the earlier file is open, the rename does not wait for its blocks to be freed.
+  replaced_ = open(path_.c_str(), O_PATH | O_CLOEXEC);
+  const std::string self = fmt::format("/proc/self/fd/{}", descriptor_);
+  if (linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporaryPath_.c_str(), AT_SYMLINK_FOLLOW) != 0) failToWrite();
+  named_ = true;
+}
+
 void AtomicFile::commit() {
-  if (temporaryPath_.empty()) return;
-  if (!named_) {
-    const std::string self = fmt::format("/proc/self/fd/{}", descriptor_);
-    if (linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporaryPath_.c_str(), AT_SYMLINK_FOLLOW) != 0)
-      failToWrite();
-    named_ = true;
-  }
-  if (rename(temporaryPath_.c_str(), path_.c_str()) != 0) failToWrite();
+  const DeferredSignals deferred;
+  prepare();
+  if (named_ && rename(temporaryPath_.c_str(), path_.c_str()) != 0) failToWrite();
   named_ = false;
+}
+
+AtomicFile& OutputFiles::add(const std::string& path) {
+  const auto normal = [](const std::string& name) { return fs::absolute(name).lexically_normal(); };
+  for (const AtomicFile& file : files_) {
+    if (!file.temporaryPath_.empty() && normal(file.path_) == normal(path))
+      fail("two outputs are both named '{}'; rename one", path);
+  }
+  return files_.emplace_front(path);
+}
+
+void OutputFiles::commit() {
+  // Some file systems start to write a file out when it replaces another, which would hold up the renames.
+  for (const AtomicFile& file : files_) {
+    if (access(file.path_.c_str(), F_OK) == 0) sync_file_range(file.descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
+  }
+  const DeferredSignals deferred;
+  for (AtomicFile& file : files_) file.prepare();
+  for (AtomicFile& file : files_) file.commit();
 }
 
 void writeFile(const std::string& path, std::string_view bytes) {

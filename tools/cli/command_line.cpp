@@ -17,13 +17,16 @@ void declareCompileFlags(CLI::App& command, CompileFlags& flags) {
                               const char* help) {
     command.add_option(name, values, help)->type_name(form)->allow_extra_args(false);
   };
-  command.add_option("--target", flags.target, "cpu (the default), cuda, opencl or adreno");
+  command.add_option(
+      "--target", flags.target,
+      "cpu (the default), cuda, opencl or adreno; or as in TVM, \"llvm -mcpu=skylake-avx512\"");
   command.add_option(
       "--arch", flags.arch,
-      "An LLVM CPU name, aarch64, or a list of sm_NN (default: this machine's CPU; sm_75 and later)");
+      "A list of LLVM CPU names or of sm_NN, or aarch64 (default: this machine's CPU; sm_75 and later)");
   command.add_option("--precision", flags.precision, "The narrowest arithmetic allowed in convs and matmuls")
       ->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}));
   repeatable("--input-shape", flags.inputShapes, "NAME=1x3x224x224", "Fix the shape of an input");
+  repeatable("--input-shapes", flags.tvmInputShapes, "\"NAME:[1,3,224,224] ...\"", "The same, as in TVM");
   repeatable("--dim", flags.dims, "SYMBOL=N|MIN:TYPICAL:MAX", "Pin or bound a symbolic size");
   repeatable("--const", flags.constants, "NAME=FILE", "Make an input a constant");
   command
@@ -41,6 +44,30 @@ void declareCompileFlags(CLI::App& command, CompileFlags& flags) {
       .add_option("--dump-dir", flags.dumpDir,
                   "Write the graph after each pass, the plan, the generated code and report.html")
       ->type_name("DIR");
+  command.add_option("--cache-dir", flags.cacheDir, "Keep compiled kernels for later compiles")
+      ->type_name("DIR")
+      ->envname("KILN_CACHE_DIR");
+}
+
+void declareRecordFlags(CLI::App& command, RecordFlags& flags) {
+  auto* records =
+      command.add_option("--tuning-records", flags.path, "Follow what `kiln tune` found")->type_name("FILE");
+  command.add_flag("--require-records", flags.required, "Fail if a workload has no tuning record")
+      ->needs(records);
+}
+
+void declareOutputFlags(CLI::App& command, CompileArguments& arguments) {
+  const auto file = [&](const char* flag, std::string& path, const char* help) {
+    command.add_option(flag, path, help)->type_name("FILE");
+  };
+  file("-o,--output", arguments.output,
+       "The module (default: the model's name with .so), or with .a a static library; the C header goes "
+       "beside it");
+  command.add_option("--name", arguments.name, "The prefix of the module's C names (default: model)");
+  command.add_flag("--separate-weights", arguments.separateWeights,
+                   "Put the weights beside the module, in a .weights file that it maps");
+  file("--manifest", arguments.manifest, "Write the sources' hashes and the module's needs as JSON");
+  file("--depfile", arguments.depfile, "Write the files that were read as a rule for Make or Ninja");
 }
 
 void declarePassFlags(CLI::App& command, CompileArguments& arguments) {
@@ -64,17 +91,14 @@ void declare(CLI::App& command, CompileArguments& arguments) {
   command.parse_complete_callback([model, &arguments] {
     if (model->empty() && !arguments.listPasses) throw CLI::RequiredError("MODEL");
   });
-  command
-      .add_option("-o,--output", arguments.output,
-                  "The module (default: the model's name with .so); its C header goes beside it")
-      ->type_name("FILE");
+  declareOutputFlags(command, arguments);
   declareCompileFlags(command, arguments.flags);
-  auto* records = command.add_option("--tuning-records", arguments.records, "Follow what `kiln tune` found")
-                      ->type_name("FILE");
-  command.add_flag("--require-records", arguments.requireRecords, "Fail if a workload has no tuning record")
-      ->needs(records);
+  declareRecordFlags(command, arguments.records);
   declarePassFlags(command, arguments);
-  command.footer("Example: kiln compile unet.onnx --target cuda --arch sm_80,sm_90 --dim batch=1");
+  command.footer(R"(Examples:
+  kiln compile unet.onnx --target cuda --arch sm_80,sm_90 --dim batch=1
+  kiln compile unet.onnx --arch x86-64-v3,x86-64-v4 -o libunet.a --name unet
+  kiln compile resnet.onnx --target "llvm -mcpu=skylake-avx512" --input-shapes "x:[1,3,224,224]")");
 }
 
 void declare(CLI::App& command, VerifyArguments& arguments) {
@@ -82,6 +106,7 @@ void declare(CLI::App& command, VerifyArguments& arguments) {
       .add_option("MODEL", arguments.models, "ONNX files, or ONNX test folders with their expected outputs")
       ->required();
   declareCompileFlags(command, arguments.flags);
+  declareRecordFlags(command, arguments.records);
   command.add_option("--input", arguments.inputs, "An input, as for `kiln run`; the others are seeded")
       ->type_name("NAME=FILE")
       ->allow_extra_args(false);
@@ -160,6 +185,7 @@ void declare(CLI::App& command, BenchArguments& arguments) {
 void declare(CLI::App& command, InspectArguments& arguments) {
   command.add_option("FILE", arguments.path, "An ONNX file or a module")->required();
   command.add_flag("--json", arguments.json, "Print one JSON object");
+  command.footer("Example: kiln inspect model.so --json");
 }
 
 class CommandLine {
@@ -167,6 +193,10 @@ class CommandLine {
   CommandLine() {
     app_.set_version_flag("--version", "kiln " KILN_VERSION);
     app_.require_subcommand(1);
+    app_.footer(R"(Examples:
+  kiln compile model.onnx --target cuda
+  kiln run model.so --input x=x.npy -o out.npz
+  kiln compile --help)");
   }
 
   template <typename Arguments>

@@ -14,17 +14,26 @@ struct CompileFlags {
   std::string arch;
   std::string precision = "fp32";
   std::vector<std::string> inputShapes, dims, constants, disabledPasses, forcedImpls, keptInFp32;
+  std::vector<std::string> tvmInputShapes;
   int level = 3;
   double maxWeightGrowth = 0;
-  std::string dumpDir;
+  std::string dumpDir, cacheDir;
+};
+
+/// What `compile` and `verify` share.
+struct RecordFlags {
+  std::string path;
+  bool required = false;
 };
 
 struct CompileArguments {
   std::string model;
   std::string output;
   CompileFlags flags;
-  std::string records;
-  bool requireRecords = false;
+  RecordFlags records;
+  std::string name = "model";
+  bool separateWeights = false;
+  std::string manifest, depfile;
   bool listPasses = false, timePasses = false;
   std::vector<std::string> printBefore, printAfter;
   std::string stopAfter, profile;
@@ -44,6 +53,7 @@ struct TuneArguments {
 struct VerifyArguments {
   std::vector<std::string> models;
   CompileFlags flags;
+  RecordFlags records;
   std::vector<std::string> inputs;
   unsigned seed = 0;
   double tolerance = -1;  ///< Negative: by the precision.

@@ -1,44 +1,120 @@
 // kiln compile
 #include <filesystem>
+#include <list>
 
 #include "lib/driver/compiler.h"
 #include "lib/support/error.h"
-#include "lib/tune/workload.h"
+#include "lib/support/file.h"
+#include "lib/support/text.h"
+#include "tools/cli/build_files.h"
 #include "tools/cli/compile_flags.h"
 #include "tools/cli/display.h"
+#include "tools/cli/status_line.h"
 
 namespace kiln::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The compile for one of the CPUs that --arch lists, or the only one.
+struct Variant {
+  Variant(CompileOptions options, const Tracing& tracing, const RecordFlags& recordFlags, tune::Warn warn)
+      : records(followRecords(recordFlags, options, std::move(warn))), compilation(options, tracing) {}
+
+  std::unique_ptr<tune::RecordedChoices> records;
+  Compilation compilation;
+};
+
+class CompileCommand {
+ public:
+  explicit CompileCommand(const CompileArguments& arguments)
+      : arguments_(arguments),
+        output_(arguments.output.empty() ? fs::path(arguments.model).stem().string() + ".so"
+                                         : arguments.output) {
+    std::error_code ignored;
+    for (const std::string& path : {output_, arguments.manifest, arguments.depfile}) {
+      if (fs::equivalent(arguments.model, path, ignored))
+        fail("'{}' is the model itself; give the output another name", path);
+    }
+    if (toIdentifier(arguments.name) != arguments.name)
+      fail("--name must be a plain C identifier, such as {}", toIdentifier(arguments.name));
+  }
+
+  void run(const std::vector<CompileOptions>& variants) {
+    for (const CompileOptions& options : variants) add(options, variants.size() > 1 ? options.arch : "");
+    if (!arguments_.stopAfter.empty()) return;
+    write();
+    report();
+  }
+
+ private:
+  /// `cpu` tells a variant from the others, if there are any.
+  void add(CompileOptions options, const std::string& cpu) {
+    options.module.name = arguments_.name;
+    options.module.separateWeights = arguments_.separateWeights;
+    if (!cpu.empty() && !options.dumpDir.empty()) options.dumpDir += "/" + cpu;
+    const auto warn = [this](const std::string& message) { status_.print("warning: " + message); };
+    Compilation& compilation =
+        variants_.emplace_back(std::move(options), tracing(cpu), arguments_.records, warn).compilation;
+    compilation.load(arguments_.model);
+    compilation.runPasses();
+    if (!arguments_.stopAfter.empty()) return;
+    compilation.lower();
+    compilation.generateCode(cpu.empty() ? "" : "." + toIdentifier(cpu));
+  }
+
+  Tracing tracing(const std::string& cpu) {
+    Tracing tracing{arguments_.printBefore, arguments_.printAfter, arguments_.stopAfter,
+                    arguments_.timePasses, arguments_.profile};
+    const bool printsAsItGoes = !tracing.printBefore.empty() || !tracing.printAfter.empty() ||
+                                !tracing.stopAfter.empty() || tracing.timeSteps;
+    if (printsAsItGoes) return tracing;
+    tracing.announce = [this, cpu](const std::string& step) {
+      status_.set(cpu.empty() ? step : fmt::format("{} for {}", step, cpu));
+    };
+    return tracing;
+  }
+
+  void write() {
+    std::vector<ModuleVariant> all;
+    for (const Variant& variant : variants_) all.push_back(variant.compilation.variant());
+    OutputFiles files;
+    const std::string metadata = variants_.front().compilation.link(files, all, output_);
+    if (!arguments_.manifest.empty() || !arguments_.depfile.empty()) {
+      const Sources sources(arguments_);
+      if (!arguments_.manifest.empty()) files.add(arguments_.manifest).write(manifestFor(metadata, sources));
+      if (!arguments_.depfile.empty()) files.add(arguments_.depfile).write(depfileFor(output_, sources));
+    }
+    files.commit();
+  }
+
+  void report() {
+    for (const Variant& variant : variants_) {
+      if (!variant.records) continue;
+      status_.print(fmt::format("tuning records cover {} of {} workloads", variant.records->covered(),
+                                variant.records->workloads()));
+    }
+    std::error_code error;
+    const auto bytes = static_cast<int64_t>(fs::file_size(output_, error));
+    status_.print(fmt::format("wrote {} ({}{} kernels)", output_, error ? "" : displayBytes(bytes) + ", ",
+                              variants_.front().compilation.plan.operations.size()));
+  }
+
+  const CompileArguments& arguments_;
+  const std::string output_;
+  StatusLine status_;
+  std::list<Variant> variants_;
+};
+
+}  // namespace
 
 int compile(const CompileArguments& arguments) {
-  namespace fs = std::filesystem;
-  CompileOptions options = toOptions(arguments.flags);
+  const std::vector<CompileOptions> variants = toVariants(arguments.flags);
   if (arguments.listPasses) {
-    for (const std::string& name : passNames(options)) fmt::print("{}\n", name);
-    return kSuccess;
+    for (const std::string& name : passNames(variants[0])) fmt::print("{}\n", name);
+  } else {
+    CompileCommand(arguments).run(variants);
   }
-  const std::string output =
-      arguments.output.empty() ? fs::path(arguments.model).stem().string() + ".so" : arguments.output;
-  std::error_code ignored;
-  if (fs::equivalent(arguments.model, output, ignored))
-    fail("'{}' is the model itself; give -o another name", output);
-  std::optional<tune::RecordedChoices> records;
-  if (!arguments.records.empty()) {
-    records.emplace(arguments.records, arguments.requireRecords, options,
-                    [](const std::string& message) { fmt::print(stderr, "warning: {}\n", message); });
-  }
-
-  Compilation compilation(options, {arguments.printBefore, arguments.printAfter, arguments.stopAfter,
-                                    arguments.timePasses, arguments.profile});
-  compilation.load(arguments.model);
-  compilation.runPasses();
-  if (!arguments.stopAfter.empty()) return kSuccess;
-  compilation.lower();
-  compilation.write(output);
-  if (records)
-    fmt::print(stderr, "tuning records cover {} of {} workloads\n", records->covered(), records->workloads());
-  fmt::print(stderr, "wrote {} ({}, {} kernels)\n", output,
-             displayBytes(static_cast<int64_t>(fs::file_size(output, ignored))),
-             compilation.plan.operations.size());
   return kSuccess;
 }
 

@@ -6,6 +6,7 @@
 #include "lib/module/tensor_files.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
+#include "tools/cli/tvm_spellings.h"
 
 namespace kiln::cli {
 namespace {
@@ -43,12 +44,8 @@ ImportOptions importOptions(const CompileFlags& flags) {
     }
     options.dims[name] = {sizes.front(), sizes[sizes.size() / 2], sizes.back()};
   }
-  for (const std::string& text : flags.constants) {
-    const size_t equals = text.rfind('=');
-    if (equals == std::string::npos) fail("cannot read --const {}; write it like axes=axes.npy", text);
-    options.constants[text.substr(0, equals)] =
-        readTensorFile(text.substr(equals + 1), text.substr(0, equals));
-  }
+  for (const auto& [input, file] : constantFiles(flags))
+    options.constants[input] = readTensorFile(file, input);
   return options;
 }
 
@@ -67,9 +64,7 @@ std::vector<std::pair<std::string, std::string>> recordOf(const CompileFlags& fl
   return record;
 }
 
-}  // namespace
-
-CompileOptions toOptions(const CompileFlags& flags) {
+CompileOptions optionsFor(const CompileFlags& flags) {
   CompileOptions options{.target = flags.target,
                          .arch = flags.arch,
                          .precision = flags.precision,
@@ -78,9 +73,60 @@ CompileOptions toOptions(const CompileFlags& flags) {
                          .disabledPasses = flags.disabledPasses,
                          .selection = {.forced = flags.forcedImpls, .keptInFp32 = flags.keptInFp32},
                          .module = {.buildOptions = recordOf(flags)},
-                         .dumpDir = flags.dumpDir};
+                         .dumpDir = flags.dumpDir,
+                         .cacheDir = flags.cacheDir};
   if (flags.maxWeightGrowth > 0) options.selection.maxWeightGrowth = flags.maxWeightGrowth;
   return options;
+}
+
+/// From the one with the fewest extensions to the one with the most.
+std::vector<std::string> listedCpus(const std::string& arch) {
+  std::vector<std::string> names = split(arch, ',');
+  const auto cpuOf = [](const std::string& name) { return makeTarget("cpu", name).cpu; };
+  std::ranges::sort(names, {},
+                    [&](const std::string& name) { return std::pair(cpuOf(name).features.size(), name); });
+  for (size_t i = 1; i < names.size(); ++i) {
+    if (names[i - 1].empty() || names[i].empty()) fail("--arch {} has an empty name in it", arch);
+    if (cpuOf(names[i]).triple != cpuOf(names[0]).triple)
+      fail("{} and {} cannot share a module; compile one for each", names[0], names[i]);
+    for (size_t j = 0; j < i; ++j) {
+      if (cpuOf(names[i]).features == cpuOf(names[j]).features)
+        fail("a module cannot tell {} from {} by their instructions; list only one", names[j], names[i]);
+    }
+  }
+  return names;
+}
+
+}  // namespace
+
+std::vector<CompileOptions> toVariants(const CompileFlags& flags) {
+  const CompileOptions options = optionsFor(withoutTvmSpellings(flags));
+  if (options.target != "cpu") return {options};
+  std::vector<CompileOptions> variants;
+  for (const std::string& cpu : listedCpus(options.arch)) variants.emplace_back(options).arch = cpu;
+  return variants;
+}
+
+CompileOptions toOptions(const CompileFlags& flags) {
+  const std::vector<CompileOptions> variants = toVariants(flags);
+  if (variants.size() > 1) fail("this command takes one CPU at a time; give --arch {}", variants[0].arch);
+  return variants[0];
+}
+
+std::map<std::string, std::string> constantFiles(const CompileFlags& flags) {
+  std::map<std::string, std::string> files;
+  for (const std::string& text : flags.constants) {
+    const size_t equals = text.rfind('=');
+    if (equals == std::string::npos) fail("cannot read --const {}; write it like axes=axes.npy", text);
+    files[text.substr(0, equals)] = text.substr(equals + 1);
+  }
+  return files;
+}
+
+std::unique_ptr<tune::RecordedChoices> followRecords(const RecordFlags& flags, CompileOptions& options,
+                                                     tune::Warn warn) {
+  if (flags.path.empty()) return nullptr;
+  return std::make_unique<tune::RecordedChoices>(flags.path, flags.required, options, std::move(warn));
 }
 
 }  // namespace kiln::cli

@@ -39,10 +39,12 @@ void printSummary(const ModuleInfo& info) {
       {"target", fmt::format("{} in {}, by Kiln {}", info.target, info.precision, info.kilnVersion)},
       {"processor", fmt::format("{} {}", info.triple, join(info.cpuFeatures, " "))},
       {"libraries", join(info.libraries, " ")}};
+  if (info.variants.size() > 1) rows.push_back({"variants", join(info.variants, " ")});
   addPorts(rows, "input", info.inputs);
   addPorts(rows, "output", info.outputs);
   addSymbols(rows, info.inputs);
-  rows.push_back({"weights", displayBytes(info.weightBytes)});
+  rows.push_back(
+      {"weights", displayBytes(info.weightBytes) + (info.hasWeightsFile ? ", in a separate file" : "")});
   rows.push_back({"activations", displayBytes(info.arenaBytes)});
   if (info.growingBuffers > 0)
     rows.back()[1] += fmt::format(", and {} buffers sized at run time", info.growingBuffers);

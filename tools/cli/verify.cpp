@@ -9,6 +9,7 @@
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "lib/support/text.h"
+#include "lib/target/cpu_spec.h"
 #include "tools/cli/compile_flags.h"
 #include "tools/cli/display.h"
 
@@ -126,15 +127,30 @@ Json toJson(const Verdict& verdict, const Operations& operations) {
   return result;
 }
 
+void warn(const std::string& message) { fmt::print(stderr, "warning: {}\n", message); }
+
+/// The first stays in any case, so that a list of which nothing runs here does not pass.
+std::vector<CompileOptions> runnableVariants(const CompileFlags& flags) {
+  std::vector<CompileOptions> runnable;
+  for (const CompileOptions& options : toVariants(flags)) {
+    if (runnable.empty() || std::ranges::includes(hostCpu().features, namedCpu(options.arch).features)) {
+      runnable.push_back(options);
+    } else {
+      warn(fmt::format("this CPU cannot run the code for {}, which stays unchecked", options.arch));
+    }
+  }
+  return runnable;
+}
+
 class VerifyCommand {
  public:
   explicit VerifyCommand(const VerifyArguments& arguments)
-      : arguments_(arguments), options_(toOptions(arguments.flags)) {}
+      : arguments_(arguments), variants_(runnableVariants(arguments.flags)) {}
 
   int run() {
     for (const std::string& path : arguments_.models) {
       try {
-        verifyModel(path);
+        for (const CompileOptions& options : variants_) verifyModel(path, options);
       } catch (const UserError& error) {  // The other models still get their turn.
         fmt::print(stderr, "error: {}\n", error.what());
         results_.push_back({{"model", path}, {"passed", false}, {"message", error.what()}});
@@ -148,12 +164,13 @@ class VerifyCommand {
   }
 
  private:
-  void verifyModel(const std::string& path) {
+  void verifyModel(const std::string& path, CompileOptions options) {
     std::error_code ignored;
     const bool isCase = std::filesystem::is_directory(path, ignored);
     const std::string modelPath = isCase ? path + "/model.onnx" : path;
     const TemporaryFolder folder;
-    Compilation compiled(options_);
+    const auto records = followRecords(arguments_.records, options, warn);
+    Compilation compiled(options);
     compiled.load(modelPath);
     const Graph imported = clone(compiled.model.graph);
     requireEvaluable(imported, path);
@@ -169,7 +186,7 @@ class VerifyCommand {
       sets = {
           seededDataSet(imported, info.inputs, readInputs(info.inputs, arguments_.inputs), arguments_.seed)};
     const double tolerance =
-        arguments_.tolerance >= 0 ? arguments_.tolerance : defaultTolerance(imported, options_.precision);
+        arguments_.tolerance >= 0 ? arguments_.tolerance : defaultTolerance(imported, options.precision);
     for (const DataSet& data : sets) verifyOn(data, {imported, compiled, module, tolerance}, path, modelPath);
   }
 
@@ -183,11 +200,15 @@ class VerifyCommand {
 
   void verifyOn(const DataSet& data, const Verifier& verifier, const std::string& path,
                 const std::string& modelPath) {
-    const std::string title = fmt::format("{} ({})", path, data.name);
+    const std::string& target = verifier.module.info().target;
+    const std::string title =
+        fmt::format("{} ({}{})", path, data.name, variants_.size() > 1 ? " on " + target : "");
     const Verdict verdict = withContext(title, [&] { return verifier.check(data, arguments_.kernels); });
     const Operations& operations = verifier.compiled.plan.operations;
-    results_.push_back(
-        {{"model", path}, {"data", data.name}, {"against", data.expected.empty() ? "reference" : "files"}});
+    results_.push_back({{"model", path},
+                        {"target", target},
+                        {"data", data.name},
+                        {"against", data.expected.empty() ? "reference" : "files"}});
     results_.back().update(toJson(verdict, operations));
     if (!arguments_.json) {
       printOutputs(title, verdict);
@@ -195,14 +216,14 @@ class VerifyCommand {
     }
     if (arguments_.caseFolder.empty() || hasSavedCase_ || verdict.firstWrong() == nullptr) return;
     withContext("--save-case", [&] {
-      verifier.saveFirstWrong(verdict, data, modelPath, options_.import.constants, arguments_.caseFolder);
+      verifier.saveFirstWrong(verdict, data, modelPath, variants_[0].import.constants, arguments_.caseFolder);
     });
     hasSavedCase_ = true;
     fmt::print(stderr, "saved the kernel's nodes and inputs in {}\n", arguments_.caseFolder);
   }
 
   const VerifyArguments& arguments_;
-  const CompileOptions options_;
+  const std::vector<CompileOptions> variants_;
   std::vector<Json> results_;
   bool hasSavedCase_ = false;
 };

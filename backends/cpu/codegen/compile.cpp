@@ -1,5 +1,6 @@
 #include "backends/cpu/codegen/compile.h"
 
+#include <llvm-c/BitWriter.h>
 #include <llvm-c/Core.h>
 #include <llvm-c/Error.h>
 #include <llvm-c/Target.h>
@@ -28,6 +29,12 @@ constexpr const char* kPipeline =
 
 // Small kernels share an object, since each object has a fixed cost.
 constexpr int64_t kStatementsPerObject = 400;
+
+std::string takeBytes(LLVMMemoryBufferRef buffer) {
+  std::string bytes(LLVMGetBufferStart(buffer), LLVMGetBufferSize(buffer));
+  LLVMDisposeMemoryBuffer(buffer);
+  return bytes;
+}
 
 class Machine {
  public:
@@ -73,9 +80,7 @@ class Machine {
         0) {
       bug("LLVM could not generate code: {}", error);
     }
-    std::string bytes(LLVMGetBufferStart(buffer), LLVMGetBufferSize(buffer));
-    LLVMDisposeMemoryBuffer(buffer);
-    return bytes;
+    return takeBytes(buffer);
   }
 
  private:
@@ -97,15 +102,36 @@ DeviceCode groupIntoObjects(const std::vector<Function>& kernels) {
   return objects;
 }
 
+struct Listing {
+  std::string llvm, assembly;
+};
+
+/// `listing` may be null.
+std::string compileObject(llvm::Module& module, const Machine& machine, Listing* listing) {
+  std::string problems;
+  if (llvm::raw_string_ostream stream(problems); llvm::verifyModule(module, &stream))
+    bug("invalid LLVM IR: {}", problems);
+  machine.optimize(module);
+  if (listing != nullptr) {
+    llvm::raw_string_ostream(listing->llvm) << module;
+    listing->assembly = machine.emit(*llvm::CloneModule(module), LLVMAssemblyFile);
+  }
+  return machine.emit(module, LLVMObjectFile);
+}
+
+/// The bitcode names the triple and LLVM's version too.
+KernelCache::Parts cacheKey(const llvm::Module& module, const CpuSpec& cpu) {
+  return {KILN_VERSION, kPipeline, join(cpu.features, ","),
+          takeBytes(LLVMWriteBitcodeToMemoryBuffer(llvm::wrap(&module)))};
+}
+
 }  // namespace
 
-DeviceCode compileKernels(const std::vector<Function>& kernels, const CpuSpec& cpu, const DumpFile& dump) {
+DeviceCode compileKernels(const std::vector<Function>& kernels, const CpuSpec& cpu, const KernelCache& cache,
+                          const DumpFile& dump) {
   const NativeMath native{.rounding = !cpu.isX86() || cpu.has("sse4.1"),
                           .half = !cpu.isX86() || cpu.has("f16c")};
   DeviceCode objects = groupIntoObjects(kernels);
-  struct Listing {
-    std::string llvm, assembly;
-  };
   std::vector<Listing> listings(objects.size());
 
   parallelFor(std::ssize(objects), [&](int64_t i) {
@@ -118,15 +144,11 @@ DeviceCode compileKernels(const std::vector<Function>& kernels, const CpuSpec& c
       expandMath(function, native);
       emitFunction(module, function, cpu);
     }
-    std::string problems;
-    if (llvm::raw_string_ostream stream(problems); llvm::verifyModule(module, &stream))
-      bug("invalid LLVM IR: {}", problems);
-    machine.optimize(module);
-    if (dump) {
-      llvm::raw_string_ostream(listings[i].llvm) << module;
-      listings[i].assembly = machine.emit(*llvm::CloneModule(module), LLVMAssemblyFile);
-    }
-    objects[i].bytes = machine.emit(module, LLVMObjectFile);
+    const auto compile = [&] {
+      return KernelCache::Parts{compileObject(module, machine, dump ? &listings[i] : nullptr)};
+    };
+    objects[i].bytes =
+        (dump || !cache.isOn() ? compile() : cache.remember(cacheKey(module, cpu), compile)).at(0);
   });
 
   for (size_t i = 0; dump && i < objects.size(); ++i) {

@@ -1,0 +1,45 @@
+#include "lib/link/weights.h"
+
+#include "lib/cache/sha256.h"
+#include "lib/link/table_writer.h"
+
+namespace kiln {
+namespace {
+
+std::string_view contentsOf(const Tensor& tensor) {
+  return {reinterpret_cast<const char*>(tensor.bytes()), static_cast<size_t>(tensor.byteSize())};
+}
+
+}  // namespace
+
+size_t Weights::Hash::operator()(std::string_view bytes) const {
+  constexpr size_t kHashedBytes = 4096;
+  return std::hash<std::string_view>()(bytes.substr(0, kHashedBytes)) ^ bytes.size();
+}
+
+Weights::Weights(const std::vector<ModuleVariant>& variants, bool isSeparate) {
+  for (const ModuleVariant& variant : variants) {
+    for (const Storage& storage : variant.plan.storages) {
+      if (storage.kind != Storage::Kind::Constant) continue;
+      if (!offsets_.try_emplace(contentsOf(storage.constant), bytes_).second) continue;
+      contents_.push_back(contentsOf(storage.constant));
+      bytes_ += alignStorage(storage.constant.byteSize());
+    }
+  }
+  if (isSeparate) fingerprint_ = sha256(pieces());
+}
+
+int64_t Weights::offsetOf(const Tensor& constant) const { return offsets_.at(contentsOf(constant)); }
+
+std::vector<std::string_view> Weights::pieces() const {
+  static constexpr char kZeros[format::kAlignment] = {};
+  std::vector<std::string_view> all;
+  for (const std::string_view contents : contents_) {
+    all.push_back(contents);
+    all.emplace_back(kZeros, alignStorage(std::ssize(contents)) - contents.size());
+  }
+  all.push_back(fingerprint_);
+  return all;
+}
+
+}  // namespace kiln

@@ -1,0 +1,26 @@
+// What `kiln compile` tells a build system: the depfile and the manifest.
+#pragma once
+
+#include <map>
+
+#include "tools/cli/commands.h"
+
+namespace kiln::cli {
+
+/// The files that a compile reads.
+struct Sources {
+  explicit Sources(const CompileArguments& arguments);
+
+  std::string model;
+  std::vector<std::string> externalData;
+  std::map<std::string, std::string> constants;  ///< By input.
+  std::string records;                           ///< Or empty.
+};
+
+/// One rule in Make's syntax.
+std::string depfileFor(const std::string& module, const Sources& sources);
+
+/// JSON: the sources' hashes, and the module's metadata without its kernels. It holds no path.
+std::string manifestFor(const std::string& metadata, const Sources& sources);
+
+}  // namespace kiln::cli
