@@ -67,7 +67,13 @@ CpuSpec namedCpu(const std::string& name) {
   if (llvm::X86::parseArchX86(name, /*Only64Bit=*/true) != llvm::X86::CK_None) {
     llvm::SmallVector<llvm::StringRef> features;
     llvm::X86::getFeaturesForCPU(name, features);
-    return x86Cpu(name, [&](llvm::StringRef feature) { return std::ranges::count(features, feature) > 0; });
+    // The list leaves out what its members imply, such as AVX beside AVX2.
+    llvm::StringMap<bool> all;
+    for (const llvm::StringRef feature : features) {
+      all[feature] = true;
+      llvm::X86::updateImpliedFeatures(feature, true, all);
+    }
+    return x86Cpu(name, [&](llvm::StringRef feature) { return all.lookup(feature); });
   }
   if (const auto arm = llvm::AArch64::parseCpu(name)) {
     return armCpu(name, arm->getImpliedExtensions().test(llvm::AArch64::AEK_DOTPROD));
