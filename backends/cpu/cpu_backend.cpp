@@ -12,8 +12,9 @@ class CpuBackend : public Backend {
 
   const std::vector<const Implementation*>& implementations() const override {
     static const std::vector<const Implementation*> strategies = {
-        cpu::directConv(), cpu::winogradConv(), cpu::depthwiseConv(),
-        cpu::sparseConv(), cpu::packedMatmul(), cpu::sparseMatmul(),
+        cpu::directConv(),        cpu::winogradConv(),         cpu::depthwiseConv(),
+        cpu::sparseConv(),        cpu::packedMatmul(),         cpu::sparseMatmul(),
+        cpu::integerDirectConv(), cpu::integerDepthwiseConv(), cpu::integerMatmul(),
     };
     return strategies;
   }

@@ -8,6 +8,8 @@
 namespace kiln::cpu {
 
 constexpr const char* kPrefetch = "prefetch";
+/// Followed by the name of a DotProduct.
+constexpr std::string_view kDotPrefix = "dot.";
 
 /// The values are LLVM's degrees of locality.
 enum class Cache : uint8_t { L2 = 2, L1 = 3 };

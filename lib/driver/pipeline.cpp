@@ -16,8 +16,11 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
   const SelectionOptions selection = selectionOf(options);
   const bool fuses = options.level >= 1 && !isDisabled("fuse", options);
   return {
-      // First the graph is brought to the forms that the later patterns look for.
+      // Before anything folds quantized weights into floats.
+      {"raise-quantized", 1, raiseQuantized},
+      // Then the graph is brought to the forms that the later patterns look for.
       {"fold-constants", 1, foldConstants},
+      {"fold-requantization", 1, foldRequantization},
       {"simplify", 1, simplify},
       {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},
       {"raise-norms", 1, raiseNorms},

@@ -17,8 +17,9 @@ constexpr std::array<std::string_view, 4> kReducerNames = {"sum", "product", "ma
 const OpDef* findOp(std::string_view name) {
   static const auto table = [] {
     std::unordered_map<std::string_view, OpDef> byName;
-    for (const OpDefs& family : {elementwiseOps(), movementOps(), indexingOps(), rowOps(), sequentialOps(),
-                                 contractionOps(), attentionOps(), packedOps(), controlOps()}) {
+    for (const OpDefs& family :
+         {elementwiseOps(), movementOps(), indexingOps(), rowOps(), sequentialOps(), contractionOps(),
+          attentionOps(), packedOps(), quantizedOps(), controlOps()}) {
       for (const OpDef& op : family) byName.emplace(op.name, op);
     }
     return byName;
@@ -89,11 +90,13 @@ double flopsOf(const Node& node) {
     return static_cast<double>(typicalValue(node.inputs[input]->shape()[axis]));
   };
   const double outputs = size(node.output());
-  if (node.is("conv") || node.is("packed_conv") || node.is("winograd_conv")) {
-    return 2 * outputs * dim(0, 1) / node.integer("groups") * Window::of(node).taps();
+  if (node.is("conv") || node.is("integer_conv") || node.is("packed_conv") || node.is("winograd_conv")) {
+    const auto channels = node.attrs.contains("channels") ? node.integer("channels") : dim(0, 1);
+    return 2 * outputs * channels / node.integer("groups") * Window::of(node).taps();
   }
   if (node.is("conv_transpose")) return 2 * size(node.inputs[0]) * dim(1, 1) * Window::of(node).taps();
-  if (node.is("matmul") || node.is("packed_matmul")) return 2 * outputs * dim(0, node.inputs[0]->rank() - 1);
+  if (node.is("matmul") || node.is("integer_matmul") || node.is("packed_matmul"))
+    return 2 * outputs * dim(0, node.inputs[0]->rank() - 1);
   if (node.is("attention")) {
     const int last = node.output()->rank() - 1;
     return 2 * outputs / std::max(dim(2, last), 1.0) * dim(1, last) * (dim(0, last) + dim(2, last));

@@ -35,15 +35,18 @@ std::vector<Ints> winogradTiles(const Window& window);
 
 namespace ops {
 
-/// A conv's weight [O, C, kernel...] as [groups, panels, taps * C, panel].
-Val packConvWeight(Val weight, int64_t groups, int64_t panel);
-/// A matrix [1..., K, N] as [panels, K, panel].
-Val packMatrix(Val matrix, int64_t panel);
+// An instruction that multiplies `depth` channels at once finds them side by side, padded with zeros.
+
+/// A conv's weight [O, C, kernel...] as [groups, panels, taps * C / depth, panel * depth].
+Val packConvWeight(Val weight, int64_t groups, int64_t panel, int64_t depth = 1);
+/// Matrices [batch..., K, N] as [batch..., panels, K / depth, panel * depth]. A batch of one is left out.
+Val packMatrix(Val matrix, int64_t panel, int64_t depth = 1);
 /// "winograd_weight_transform" {tile, panel}: [O, C, kernel...] to [panels, points, taps * C, panel].
 Val winogradWeightTransform(Val weight, Ints tile, int64_t panel);
 
 /// `node` as the op "packed_conv", "packed_matmul" or "winograd_conv", reading `weight` for its own. It keeps
 /// its attributes and its choice, and gains `extra` and its output's "shape". An `input` replaces its first.
+/// An integer product keeps its zero point as well.
 Val withPreparedWeight(std::string_view op, const Node& node, Val weight, Attrs extra = {}, Val input = {});
 
 }  // namespace ops

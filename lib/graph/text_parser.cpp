@@ -42,10 +42,10 @@ constexpr std::array<Callable, 7> kCallables = {
 size_t fewestOperands(std::string_view op) {
   const auto isAmong = [&](std::string_view list) { return std::ranges::count(split(list, ' '), op) > 0; };
   if (isAmong("constant dims iota guard loop fused")) return 0;
-  if (isAmong("select fma attention suppress")) return 3;
+  if (isAmong("select fma attention suppress dequantize integer_conv integer_matmul")) return 3;
   return isAmong(
              "add sub mul div mod min max eq lt le and or xor shl shr pow fmod pad scatter conv "
-             "conv_transpose matmul packed_conv packed_matmul winograd_conv")
+             "conv_transpose matmul packed_conv packed_matmul winograd_conv quantize")
              ? 2
              : 1;
 }

@@ -23,6 +23,7 @@ const std::vector<Family>& onnxFamilies() {
       {"Recurrent layers", recurrentOps()},
       {"Attention", attentionOps()},
       {"Quantization", quantizationOps()},
+      {"ONNX Runtime's quantized ops", qLinearOps()},
       {"Signals", signalOps()},
       {"Random numbers", randomOps()},
       {"Losses", lossOps()},

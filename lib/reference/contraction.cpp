@@ -191,6 +191,15 @@ Tensors attention(const Call& call) {
   return evaluate(graph, {});
 }
 
+// An integer product, as the plain one of its input less the zero point.
+template <Tensor (*kProduct)(const Call&)>
+Tensors centered(const Call& call) {
+  const Tensor x = widened(call.inputs[0]);
+  const int64_t zero = call.inputs[2].getInt(0);
+  for (int64_t& element : x.as<int64_t>()) element -= zero;
+  return {kProduct({call.node, {x, call.inputs[1]}, call.symbols})};
+}
+
 bool onFloats(const Call& call) { return isFloat(call.inputs[0].dtype()); }
 
 }  // namespace
@@ -208,6 +217,8 @@ Kernels contractionKernels() {
   return {{"conv", convolve},
           {"conv_transpose", convolve},
           {"matmul", multiply},
+          {"integer_conv", centered<conv<uint64_t>>},
+          {"integer_matmul", centered<matmul<uint64_t>>},
           {"pool", slide},
           {"attention", attention}};
 }

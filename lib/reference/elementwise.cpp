@@ -138,10 +138,28 @@ Tensors bitcast(const Call& call) {
   return {result};
 }
 
+Tensors quantize(const Call& call) {
+  const double lowest = call.inputs[1].dtype() == DType::I8 ? -128 : 0;
+  const Tensors x = {converted(call.inputs[0], DType::F64), converted(call.inputs[1], DType::F64)};
+  return {map<double>(x, call.shape(), [=](double steps, double zero) {
+    return std::fmin(std::fmax(std::nearbyint(steps) + zero, lowest), lowest + 255);
+  })};
+}
+
+Tensors dequantize(const Call& call) {
+  const auto real = [&](int input) { return converted(call.inputs[input], DType::F64); };
+  const Tensor steps = map<double>({real(0), real(2)}, call.shape(), std::minus<>());
+  return {map<double>({steps, real(1)}, call.shape(), std::multiplies<>())};
+}
+
 }  // namespace
 
 Kernels elementwiseKernels() {
-  Kernels kernels = {{nameOf(Op::Select), select}, {"cast", cast}, {"bitcast", bitcast}};
+  Kernels kernels = {{nameOf(Op::Select), select},
+                     {"cast", cast},
+                     {"bitcast", bitcast},
+                     {"quantize", quantize},
+                     {"dequantize", dequantize}};
   for (Op op = Op::Add; op <= Op::Pow; op = static_cast<Op>(static_cast<int>(op) + 1)) {
     kernels.try_emplace(nameOf(op), [op](const Call& call) { return Tensors{arithmetic(op, call)}; });
   }

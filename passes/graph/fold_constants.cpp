@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "lib/graph/integer_ops.h"
 #include "lib/graph/rewrite.h"
 #include "lib/reference/evaluator.h"
 #include "lib/support/error.h"
@@ -36,7 +37,9 @@ std::unordered_set<const Value*> weightSources(Graph& graph) {
   forEachGraph(graph, [&](Graph& each) {
     for (auto node = each.nodes.rbegin(); node != each.nodes.rend(); ++node) {
       const Node& n = **node;
-      if (n.is("conv") || n.is("conv_transpose") || n.is("matmul") || !n.choice.impl.empty()) {
+      if (isIntegerProduct(n)) {
+        sources.insert(n.inputs[1]);
+      } else if (n.is("conv") || n.is("conv_transpose") || n.is("matmul") || !n.choice.impl.empty()) {
         sources.insert(n.inputs.back());
       } else if (!n.outputs.empty() && sources.contains(n.output())) {
         sources.insert(n.inputs.begin(), n.inputs.end());
@@ -69,10 +72,15 @@ std::vector<Tensor> compute(const Node& node) {
 }  // namespace
 
 void foldConstants(Graph& graph) {
+  foldConstantsExcept(graph, [](const Node&) { return false; });
+}
+
+void foldConstantsExcept(Graph& graph, const std::function<bool(const Node&)>& keep) {
   const auto weights = weightSources(graph);
   rewrite(graph, [&](GraphBuilder& g, Node& node) {
     Vals folded;
-    if (!isFoldable(node) || !isWorthFolding(node, weights.contains(node.output()))) return folded;
+    if (!isFoldable(node) || keep(node) || !isWorthFolding(node, weights.contains(node.output())))
+      return folded;
     for (Tensor& tensor : compute(node)) folded.push_back(g.constant(std::move(tensor)));
     return folded;
   });

@@ -74,7 +74,9 @@ class Partition {
       const bool reorders = isReordering(next) && pending.empty() && next.inputs[0] == last;
       if (roots_.contains(&next) || !(elementwise || reorders)) break;
       chain.push_back(&next);
-      if (elementwise && pending.empty()) closed = chain.size();
+      // Bytes are cheaper to store than their real values, which the consumer can work out.
+      const bool widens = next.is("dequantize") && !mustBeStored(next.output());
+      if (elementwise && pending.empty() && !widens) closed = chain.size();
     }
     for (size_t i = 0; i < closed; ++i) roots_[chain[i]] = chain[closed - 1];
     members_[chain[closed - 1]] = static_cast<int>(closed);

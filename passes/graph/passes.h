@@ -8,6 +8,13 @@ namespace kiln {
 
 /// Replaces each node whose inputs are constant with its value, unless that would only inflate the module.
 void foldConstants(Graph& graph);
+void foldConstantsExcept(Graph& graph, const std::function<bool(const Node&)>& keep);
+
+/// Turns convs and matmuls of 8-bit quantized operands into integer ones.
+void raiseQuantized(Graph& graph);
+
+/// Divides the scale of a `quantize` into the scales before it, and moves bytes where the model moves floats.
+void foldRequantization(Graph& graph);
 
 /// Applies algebraic identities, and drops movement that cancels out.
 void simplify(Graph& graph);

@@ -29,7 +29,7 @@ TEST_F(Dumps, AreTheSameOnEveryRunAndCompileBack) {
   ASSERT_THAT(kiln(compile + "a"), FieldsAre(0, "", _));
   ASSERT_THAT(kiln(compile + "b"), FieldsAre(0, "", _));
   EXPECT_THAT(shell("diff -rq a b"), FieldsAre(0, "", ""));
-  for (const char* stage : {"00-import", "11-alter-op-layout", "17-fuse"}) {
+  for (const char* stage : {"00-import", "13-alter-op-layout", "19-fuse"}) {
     ASSERT_THAT(kiln(fmt::format("compile a/{}.txt -o again.so", stage)), FieldsAre(0, "", _));
     EXPECT_THAT(shell("cmp model.so again.so"), FieldsAre(0, "", "")) << stage;
   }
@@ -46,7 +46,7 @@ TEST_F(Dumps, AnEditTakesEffect) {
 TEST_F(Dumps, SurviveAFailedCompile) {
   write("m.onnx", serialize(kLayers));
   EXPECT_EQ(kiln("compile m.onnx --force-impl winograd --dump-dir d").status, 1);
-  EXPECT_THAT(read("d/09-fold-constants.2.txt"), HasSubstr("matmul("));
+  EXPECT_THAT(read("d/11-fold-constants.2.txt"), HasSubstr("matmul("));
   EXPECT_THAT(read("d/report.html"), HasSubstr("select-implementations failed"));
 }
 

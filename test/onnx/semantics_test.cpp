@@ -194,6 +194,32 @@ TEST(MicrosoftOps, MatchTheirExpansions) {
       "c = Conv(x, w, b) s = Add(c, x) y = HardSigmoid <alpha=0.3, beta=0.4> (s)");
 }
 
+// `nodes` read the bytes q, or their real values r, and leave bytes in z.
+std::string onBytes(const std::string& nodes) {
+  return "s = Constant <value = float {0.0078125}> () o = Constant <value = uint8 {121}> () "
+         "q = QuantizeLinear(x, s, o) r = DequantizeLinear(q, s, o) " +
+         nodes + " y = Cast <to=1> (z)";
+}
+
+TEST(MicrosoftOps, OnBytesMatchTheFloatOpQuantized) {
+  const auto expect = [](const std::string& fused, const std::string& real) {
+    expectSameAs(onBytes("z = com.microsoft." + fused),
+                 onBytes("f = " + real + " z = QuantizeLinear(f, s, o)"));
+  };
+  expect("QLinearAdd(q, s, o, q, s, o, s, o)", "Add(r, r)");
+  expect("QLinearMul(q, s, o, q, s, o, s, o)", "Mul(r, r)");
+  expect("QLinearSigmoid(q, s, o, s, o)", "Sigmoid(r)");
+  expect("QLinearLeakyRelu <alpha=0.25> (q, s, o, s, o)", "LeakyRelu <alpha=0.25> (r)");
+  expect("QLinearSoftmax <axis=1, opset=13> (q, s, o, s, o)", "Softmax <axis=1> (r)");
+  expect("QLinearGlobalAveragePool(q, s, o, s, o)", "GlobalAveragePool(r)");
+  expect("QLinearAveragePool <kernel_shape=[2]> (q, s, o, s, o)", "AveragePool <kernel_shape=[2]> (r)");
+  expect("QLinearConcat <axis=2> (s, o, q, s, o, q, s, o)", "Concat <axis=2> (r, r)");
+  expectSameAs(onBytes("m = Flatten(q) c = Constant <value = int32[2] {4096, -8192}> () "
+                       "z = com.microsoft.QGemm <transB=1, alpha=0.125> (m, s, o, m, s, o, c, s, o)"),
+               onBytes("m = Flatten(r) c = Constant <value = float[2] {0.25, -0.5}> () "
+                       "f = Gemm <transB=1, alpha=0.125, beta=0.125> (m, m, c) z = QuantizeLinear(f, s, o)"));
+}
+
 TEST(Einsum, ContractsSeveralOperandsThroughMatrixProducts) {
   expectSameAs(R"(y = Einsum <equation="...ij,...kj,k->...i"> (x, x, b))",
                "t = Transpose <perm=[0,2,1]> (x) p = MatMul(x, t) y = MatMul(p, b)");

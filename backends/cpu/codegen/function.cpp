@@ -1,5 +1,6 @@
 #include "backends/cpu/codegen/function.h"
 
+#include "backends/cpu/codegen/dots.h"
 #include "backends/cpu/codegen/memory.h"
 #include "backends/cpu/intrinsics.h"
 #include "lib/support/error.h"
@@ -13,8 +14,9 @@ using llvm::Value;
 
 class BodyEmitter {
  public:
-  explicit BodyEmitter(llvm::Function& function)
+  BodyEmitter(llvm::Function& function, const CpuSpec& cpu)
       : function_(function),
+        cpu_(cpu),
         ir(BasicBlock::Create(function.getContext(), "entry", &function)),
         values(ir),
         memory(ir, values) {}
@@ -110,6 +112,11 @@ class BodyEmitter {
   }
 
   void emit(const stmt::Intrinsic& s) {
+    for (const DotProduct& dot : kDotProducts) {
+      if (!s.name.starts_with(kDotPrefix) || s.name.substr(kDotPrefix.size()) != dot.name) continue;
+      const std::array args = {values.emit(s.args[0]), values.emit(s.args[1]), values.emit(s.args[2])};
+      return values.bind(s.results[0], emitDotProduct(ir, dot, cpu_, args[0], args[1], args[2]));
+    }
     if (s.name != kPrefetch) bug("the CPU backend has no intrinsic '{}'", s.name);
     Value* address = memory.addressOf(s.reads[0].buffer, s.reads[0].offset);
     // Its operands: for reading, how long to keep the line, and into the data cache.
@@ -118,6 +125,7 @@ class BodyEmitter {
   }
 
   llvm::Function& function_;
+  const CpuSpec& cpu_;
   std::unordered_map<Expr, llvm::AllocaInst*> registers_;
 
  public:
@@ -152,7 +160,7 @@ llvm::Function* emitBody(llvm::Module& module, const Function& function, const s
   std::vector<llvm::Type*> types(buffers.size(), llvm::PointerType::getUnqual(module.getContext()));
   types.resize(buffers.size() + scalars.size(), llvm::Type::getInt64Ty(module.getContext()));
   llvm::Function* body = declare(module, function.name + ".body", types, cpu);
-  BodyEmitter emitter(*body);
+  BodyEmitter emitter(*body, cpu);
   llvm::Argument* argument = body->arg_begin();
   for (const Buffer& buffer : buffers) {
     argument->setName(toIdentifier(buffer->name));

@@ -1,6 +1,7 @@
 #include "backends/cpu/schedules/contraction.h"
 
 #include "backends/cpu/intrinsics.h"
+#include "lib/graph/integer_ops.h"
 #include "lib/kernel/plan.h"
 
 namespace kiln::cpu {
@@ -28,11 +29,13 @@ class ContractionSchedule {
         ports_(kernel.ports),
         problem_(problem),
         tile_(TileShape::of(kernel.node.choice.config, kernel.target)),
+        dot_(tile_.dot()),
+        channels_(problem.steps(dot_)),
         rowTiles_(problem.rows, tile_.rows),
         panels_(ceilDiv(problem.columns, tile_.columns())),
         blockTiles_(min(rowTiles_.count(), kernel.knob("block_tiles"))),
         blockPanels_(min(panels_, kernel.knob("block_panels"))),
-        copiesLeft_(problem.leftIsPadded || !leftIsStrided()) {
+        copiesLeft_(problem.leftIsPadded || problem.leftIsBytes || !leftIsStrided()) {
     cutDepth();
     shareWork();
   }
@@ -70,7 +73,7 @@ class ContractionSchedule {
     const Expr channel = makeCounter("channel", problem_.channels);
     const Exprs tap(problem_.taps.size(), 0);
     const auto access = ports_.locate(0, problem_.left(batch, row, tap, channel).index);
-    if (!access || access->buffer->dtype != DType::F32) return false;
+    if (!access || isNarrowFloat(kernel_.node.inputs[0]->dtype())) return false;
     const Expr step = access->offset - substitute(access->offset, {{channel, 0}});
     return step == channel || typicalValue(problem_.channels) < tile_.lanes;
   }
@@ -79,13 +82,12 @@ class ContractionSchedule {
     const int64_t taps = elementCount(problem_.taps);
     const int64_t depth = kernel_.knob("depth");
     const bool tapsInPlace = taps > 1 && !copiesLeft_;
-    channelChunks_ = tapsInPlace ? Chunks{problem_.channels, problem_.channels}
-                                 : Chunks::evenly(problem_.channels, depth, tile_.lanes);
-    const bool wholeChannels = channelChunks_.count() == 1 && problem_.channels.isConst();
-    tapChunks_ =
-        Chunks::evenly(taps, tapsInPlace     ? taps
-                             : wholeChannels ? std::max<int64_t>(1, depth / problem_.channels.value())
-                                             : 1);
+    channelChunks_ =
+        tapsInPlace ? Chunks{channels_, channels_} : Chunks::evenly(channels_, depth, tile_.lanes);
+    const bool wholeChannels = channelChunks_.count() == 1 && channels_.isConst();
+    tapChunks_ = Chunks::evenly(taps, tapsInPlace     ? taps
+                                      : wholeChannels ? std::max<int64_t>(1, depth / channels_.value())
+                                                      : 1);
     // An odd number of lines, so that rows do not evict each other.
     leftStride_ = roundUp(tapChunks_.size * channelChunks_.size, 2 * kFloatsPerLine) + kFloatsPerLine;
   }
@@ -93,8 +95,7 @@ class ContractionSchedule {
   // Cuts the larger operand into a multiple of the thread count, and the other only if threads would idle.
   void shareWork() {
     const Expr batches = product(problem_.batch);
-    const Expr work =
-        batches * problem_.rows * problem_.columns * problem_.channels * elementCount(problem_.taps);
+    const Expr work = batches * problem_.rows * problem_.columns * channels_ * elementCount(problem_.taps);
     const Expr threads = clamp(work / kLeastWorkPerTask, 1, threadCount());
     rowShares_ = {rowTiles_.count(), ceilDiv(rowTiles_.count(), kernel_.knob("block_tiles"))};
     panelShares_ = {panels_, ceilDiv(panels_, kernel_.knob("block_panels"))};
@@ -119,10 +120,9 @@ class ContractionSchedule {
   bool cutsDepth() const { return tapChunks_.count() * channelChunks_.count() != 1; }
   // Whether the epilogue is short enough, and matters enough, to be repeated for each register of a tile.
   bool finishesInRegisters() {
-    if (cutsDepth() || (problem_.channels * elementCount(problem_.taps) <= kShallowDepth) != true)
-      return false;
+    if (cutsDepth() || (channels_ * elementCount(problem_.taps) <= kShallowDepth) != true) return false;
     LoopBuilder trial;
-    ports_.store(trial, problem_.output(batch_, 0, 0), makeVar("sum", DType::F32));
+    ports_.store(trial, problem_.output(batch_, 0, 0), makeVar("sum", dot_.sum));
     int budget = 12;
     return isPlainArithmetic(std::get<stmt::Store>(trial.finish().back()).value, budget);
   }
@@ -132,7 +132,7 @@ class ContractionSchedule {
     Shape looped = toShape(problem_.taps);
     Shape unrolled(looped.size(), 1);
     for (size_t axis = looped.size();
-         axis-- > 0 && (product(unrolled) * looped[axis] * problem_.channels <= kUnrolledDepth) == true;) {
+         axis-- > 0 && (product(unrolled) * looped[axis] * channels_ <= kUnrolledDepth) == true;) {
       std::swap(looped[axis], unrolled[axis]);
     }
     code_->loops("tap", looped, [&](const Exprs& outer) {
@@ -147,17 +147,20 @@ class ContractionSchedule {
   bool rowsOuter() const { return kernel_.knob("rows_outer") != 0 && problem_.rightIsPacked; }
 
   void allocateScratch() {
-    const auto scratch = [&](const char* name, Expr size) {
-      return code_->allocate(name, DType::F32, Scope::Shared, size);
+    const auto scratch = [&](const char* name, DType dtype, Expr size) {
+      return code_->allocate(name, dtype, Scope::Shared, size);
     };
-    sums_ = scratch("sums", (cutsDepth() ? blockPanels_ * blockTiles_ : 1) * tile_.rows * tile_.columns());
-    if (copiesLeft_) left_ = scratch("left", (rowsOuter() ? 1 : blockTiles_) * tile_.rows * leftStride_);
+    sums_ = scratch("sums", dot_.sum,
+                    (cutsDepth() ? blockPanels_ * blockTiles_ : 1) * tile_.rows * tile_.columns());
+    if (copiesLeft_)
+      left_ =
+          scratch("left", dot_.left, (rowsOuter() ? 1 : blockTiles_) * tile_.rows * leftStride_ * dot_.depth);
     if (!problem_.rightIsPacked)
-      right_ = scratch("right", tapChunks_.size * channelChunks_.size * tile_.columns());
+      right_ = scratch("right", dot_.right, tapChunks_.size * channelChunks_.size * tile_.columns());
   }
 
   Expr firstStep(Depth depth) const {
-    return tapChunks_.begin(depth.taps) * problem_.channels + channelChunks_.begin(depth.channels);
+    return tapChunks_.begin(depth.taps) * channels_ + channelChunks_.begin(depth.channels);
   }
   Expr steps(Depth depth) const {
     return tapChunks_.length(depth.taps) * channelChunks_.length(depth.channels);
@@ -182,35 +185,44 @@ class ContractionSchedule {
   void copyLeft(Depth depth, Expr firstRow, Expr rows) {
     LoopBuilder& code = *code_;
     code.comment("copy the left operand, with its prologue and padding");
-    const Expr channels = channelChunks_.length(depth.channels);
+    const Expr first = channelChunks_.begin(depth.channels) * dot_.depth;
+    const Expr room = channelChunks_.length(depth.channels) * dot_.depth;
+    const Expr channels = problem_.channels % dot_.depth == 0 ? room : min(room, problem_.channels - first);
+    const int perLine = problem_.leftIsBytes ? kLineBytes : kFloatsPerLine;
     code.loop("row", rows, [&](Expr local) {
       const Expr row = code.let("row", firstRow + local);
       code.loop("tap", tapChunks_.length(depth.taps), [&](Expr tap) {
         const Exprs position = unflatten(tapChunks_.begin(depth.taps) + tap, toShape(problem_.taps));
         const auto sourceOf = [&](Expr r, Expr channel) {
-          return problem_.left(batch_, r, position, channelChunks_.begin(depth.channels) + channel);
+          return problem_.left(batch_, r, position, first + channel);
         };
         code.loop(
-            "line", ceilDiv(channels, kFloatsPerLine),
+            "line", ceilDiv(channels, perLine),
             [&](Expr line) {
-              prefetchMoving(code,
-                             ports_.loadsBehind(0, sourceOf(row + tile_.rows, line * kFloatsPerLine).index),
+              prefetchMoving(code, ports_.loadsBehind(0, sourceOf(row + tile_.rows, line * perLine).index),
                              row, Cache::L2);
             },
             4);
         // A last, partial vector is stored whole: the next tap overwrites the excess, and the row has room.
         const auto copy = [&](bool inside) {
           vectorLoop(
-              code, "channel", channels, tile_.lanes,
+              code, "channel", channels, tile_.lanes * dot_.depth,
               [&](Expr channel, Expr mask) {
-                const Expr value = ports_.load(code, 0, sourceOf(row, channel).index, inside && mask);
-                code.store(left_, local * leftStride_ + tap * channels + channel, value);
+                const Expr value = loadLeft(sourceOf(row, channel).index, inside, mask);
+                code.store(left_, local * leftStride_ * dot_.depth + tap * room + channel, value);
               },
               4);
         };
         code.when(sourceOf(row, 0).inside, [&] { copy(true); }, [&] { copy(false); });
       });
     });
+  }
+
+  // Lanes that `mask` leaves out meet zero weights, or nothing.
+  Expr loadLeft(const Exprs& index, bool inside, Expr mask) {
+    if (!problem_.leftIsBytes) return ports_.load(*code_, 0, index, inside && mask);
+    const Expr zero = ports_.load(*code_, 2, {});
+    return asOperand(inside ? ports_.load(*code_, 0, index, mask) : zero, zero, dot_.left);
   }
 
   void copyRight(Depth depth, Expr panel) {
@@ -230,7 +242,9 @@ class ContractionSchedule {
     });
   }
 
-  Expr columnOf(int vector) const { return vector * tile_.lanes + laneIndex(tile_.lanes); }
+  Expr columnOf(int vector) const {
+    return vector * tile_.lanes * dot_.depth + laneIndex(tile_.lanes * dot_.depth);
+  }
 
   // While one panel is in use, its tiles share the work of fetching the next.
   std::vector<Lookahead> nextPanel(Depth depth, Expr tile, Expr panel) {
@@ -242,9 +256,9 @@ class ContractionSchedule {
     const Expr start =
         select(wraps, at(firstPanel_, firstStep(depth) + steps(depth))->offset, beside->offset);
     const int64_t sharers = std::max<int64_t>(1, typicalValue(rowShares_.total / rowShares_.count));
-    return {{beside->buffer,
-             code_->let("next_panel", start + tile * (steps(depth) * tile_.columns() / sharers)),
-             static_cast<double>(tile_.columns()) / static_cast<double>(sharers)}};
+    const int perStep = tile_.columns() * dot_.depth;
+    return {{beside->buffer, code_->let("next_panel", start + tile * (steps(depth) * perStep / sharers)),
+             static_cast<double>(perStep) / static_cast<double>(sharers)}};
   }
 
   void multiplyTile(Depth depth, Expr localTile, Expr localPanel) {
@@ -266,11 +280,14 @@ class ContractionSchedule {
     if (!rowsOuter()) code.when(isLast, [&] { prefetchOutput(row, panel); });
     const bool inRegisters = finishesInRegisters();
     rowTiles_.forHeight(code, tile, [&](int height) {
-      RegisterTile sums(code, {height, tile_.vectors, tile_.lanes});
+      RegisterTile sums(code, {height, tile_.vectors, tile_.lanes, tile_.which});
       if (copiesLeft_) {
         const Expr local = code.let("local_row", rowsOuter() ? 0 : row - firstRow());
         sums.accumulate(
-            steps(depth), [&](int r, Expr k) { return code.load(left_, (local + r) * leftStride_ + k); },
+            steps(depth),
+            [&](int r, Expr k) {
+              return code.load(left_, ((local + r) * leftStride_ + k) * dot_.depth + laneIndex(dot_.depth));
+            },
             right(0), lookaheads);
       } else {
         forEachTap([&](const Exprs& tap) {
@@ -279,7 +296,7 @@ class ContractionSchedule {
                 code, 0, problem_.left(batch_, row + r, tap, channelChunks_.begin(depth.channels) + k).index);
           };
           sums.accumulate(channelChunks_.length(depth.channels), left,
-                          right(flatten(tap, toShape(problem_.taps)) * problem_.channels), lookaheads);
+                          right(flatten(tap, toShape(problem_.taps)) * channels_), lookaheads);
         });
       }
       inRegisters ? finishInRegisters(sums, row, height, panel)
@@ -334,6 +351,8 @@ class ContractionSchedule {
   Ports& ports_;
   const Contraction& problem_;
   const TileShape tile_;
+  const DotProduct& dot_;
+  const Expr channels_;  ///< Counted in steps of k.
   const RowTiles rowTiles_;
   const Expr panels_, blockTiles_, blockPanels_;
   const bool copiesLeft_;

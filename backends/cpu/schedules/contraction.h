@@ -7,12 +7,15 @@
 // scratch, if that needs padding or a prologue, and runs register tiles over it. The last block of k hands
 // each finished tile to the epilogue.
 //
+// Integers differ only in the instruction, and in that one step of k takes several channels.
+//
 // Knobs:
 //   rows, vectors    the register tile
 //   block_tiles      register tiles down a task's block, at most
 //   block_panels     panels across it, at most
 //   depth            the length of a block of k, at most
-//   rows_outer       1 keeps a tile's rows in cache while the panels pass; 0 keeps a panel
+//   dot              for integers, the instruction: see dot_product.h
+//   rows_outer        1 keeps a tile's rows in cache while the panels pass; 0 keeps a panel
 #pragma once
 
 #include "backends/cpu/schedules/register_tile.h"
@@ -34,9 +37,13 @@ class Contraction {
   virtual Exprs right(const Exprs& batch, Expr panel, Expr k, Expr column) const = 0;
   virtual Exprs output(const Exprs& batch, Expr row, Expr column) const = 0;
 
+  /// The steps of k for each tap.
+  Expr steps(const DotProduct& dot) const { return leftIsBytes ? ceilDiv(channels, dot.depth) : channels; }
+
   Shape batch;
   Expr rows, columns, channels;
   Ints taps;
+  bool leftIsBytes = false;  ///< Which are always copied, to become the instruction's operands.
   bool leftIsPadded = false;
   bool rightIsPacked = true;
 };
@@ -49,6 +56,7 @@ class ContractionImplementation : public Implementation {
   std::vector<Config> configs(const Node& node, const Target& target) const override;
   double seconds(const Node& node, const Config& config, const Target& target) const override;
   std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override;
+  std::string variant(const Config& config) const override;
   void schedule(Kernel& kernel) const override;
 
  protected:

@@ -3,6 +3,7 @@
 
 #include "backends/cpu/schedules/contraction.h"
 #include "backends/cpu/schedules/costs.h"
+#include "lib/graph/integer_ops.h"
 
 namespace kiln::cpu {
 namespace {
@@ -12,18 +13,19 @@ constexpr int64_t kFloat = sizeof(float);
 struct Sizes {
   int64_t batch, rows, columns, depth;
 
-  explicit Sizes(const Contraction& problem)
+  Sizes(const Contraction& problem, const DotProduct& dot)
       : batch(typical(product(problem.batch))),
         rows(typical(problem.rows)),
         columns(typical(problem.columns)),
-        depth(typical(problem.channels * elementCount(problem.taps))) {}
+        depth(typical(problem.steps(dot) * elementCount(problem.taps))) {}
 };
 
 Config defaultConfig(const Contraction& problem, TileShape tile, const CpuSpec& cpu) {
-  const Sizes sizes(problem);
+  const Sizes sizes(problem, tile.dot());
   const int64_t panels = divideUp(sizes.columns, tile.columns());
   // Weights that fit in L2 stay there, and rows stream past in the order in which they lie in memory.
-  const bool rowsOuter = problem.rightIsPacked && sizes.depth * sizes.columns * kFloat <= cpu.l2Bytes / 2 &&
+  const bool rowsOuter = problem.rightIsPacked &&
+                         sizes.depth * sizes.columns * tile.dot().rightBytes() <= cpu.l2Bytes / 2 &&
                          sizes.rows > sizes.columns;
   // Otherwise a block of the left operand stays in L2, beside the sums if k is cut, and the panels stream
   // past. A block that holds all the rows is worth a shorter k, since each weight is then read once, by one
@@ -38,12 +40,14 @@ Config defaultConfig(const Contraction& problem, TileShape tile, const CpuSpec& 
   const int64_t sumColumns = cpu.l2Bytes * 3 / 8 / (std::min(blockRows, sizes.rows) * kFloat);
   const int64_t blockPanels =
       sizes.depth > depth || !problem.channels.isConst() ? divideUp(sumColumns, tile.columns()) : panels;
-  return {{"rows", tile.rows},
-          {"vectors", tile.vectors},
-          {"block_tiles", divideUp(blockRows, tile.rows)},
-          {"block_panels", blockPanels},
-          {"depth", depth},
-          {"rows_outer", rowsOuter ? 1 : 0}};
+  Config config = {{"rows", tile.rows},
+                   {"vectors", tile.vectors},
+                   {"block_tiles", divideUp(blockRows, tile.rows)},
+                   {"block_panels", blockPanels},
+                   {"depth", depth},
+                   {"rows_outer", rowsOuter ? 1 : 0}};
+  if (tile.which != Dot::Fma) config["dot"] = static_cast<int64_t>(tile.which);
+  return config;
 }
 
 }  // namespace
@@ -53,9 +57,11 @@ std::vector<Config> ContractionImplementation::configs(const Node& node, const T
   // A symbolic number of rows is planned for as many, since one module also serves larger inputs.
   const int64_t rows = problem->rows.isConst() ? problem->rows.value() : problem->rows->range.max;
   std::vector<Config> configs;
-  for (const TileShape tile : TileShape::candidates(target, rows)) {
-    if (problem->rows.isConst() || tile.rows >= std::min<int64_t>(rows, 4))
-      configs.push_back(defaultConfig(*problem, tile, target.cpu));
+  for (const Dot dot : isIntegerProduct(node) ? integerDots(target.cpu) : std::vector{Dot::Fma}) {
+    for (const TileShape tile : TileShape::candidates(target, rows, dot)) {
+      if (problem->rows.isConst() || tile.rows >= std::min<int64_t>(rows, 4))
+        configs.push_back(defaultConfig(*problem, tile, target.cpu));
+    }
   }
   return configs;
 }
@@ -64,7 +70,7 @@ double ContractionImplementation::seconds(const Node& node, const Config& config
                                           const Target& target) const {
   const TileShape tile = TileShape::of(config, target);
   const auto problem = contractionOf(node);
-  const Sizes sizes(*problem);
+  const Sizes sizes(*problem, tile.dot());
   const auto panels = static_cast<double>(divideUp(sizes.columns, tile.columns()));
   const auto depth = static_cast<double>(sizes.depth);
   const auto rows = static_cast<double>(sizes.rows);
@@ -72,21 +78,26 @@ double ContractionImplementation::seconds(const Node& node, const Config& config
   const double multiplying = panels * depth * tile.cyclesPerStep(sizes.rows);
   const double spilling =
       panels * rows * (2.0 * tile.vectors + 4) * divideUp(sizes.depth, config.at("depth"));
-  const double copies = problem->leftIsPadded ? std::ceil(panels / config.at("block_panels")) : 0;
+  const double copies =
+      problem->leftIsPadded || problem->leftIsBytes ? std::ceil(panels / config.at("block_panels")) : 0;
   const double copying = copies * rows * (2 * depth / tile.lanes + 12.0 * elementCount(problem->taps));
-  const double weightBytes = panels * tile.columns() * depth * kFloat;
+  const double weightBytes = panels * tile.columns() * depth * tile.dot().rightBytes();
   return sizes.batch * overlapped(multiplying + spilling + copying, weightBytes / kMemoryBytesPerCycle) /
          kCyclesPerSecond;
 }
 
 std::vector<Config> ContractionImplementation::neighbors(const Node&, const Config& config,
                                                          const Target& target) const {
-  return variedWithinRegisters(config,
-                               {{"block_tiles", {1, 2, 4, 8, 12, 16, 24, 36, 64}},
-                                {"block_panels", {1, 2, 4, 8, 16, 32, 64, 256}},
-                                {"depth", {16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096}},
-                                {"rows_outer", {0, 1}}},
-                               target);
+  std::map<std::string, Ints> knobs = {{"block_tiles", {1, 2, 4, 8, 12, 16, 24, 36, 64}},
+                                       {"block_panels", {1, 2, 4, 8, 16, 32, 64, 256}},
+                                       {"depth", {16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096}},
+                                       {"rows_outer", {0, 1}}};
+  if (config.contains("dot")) knobs["dot"] = {1, 2, 3, 4, 5};
+  return variedWithinRegisters(config, knobs, target);
+}
+
+std::string ContractionImplementation::variant(const Config& config) const {
+  return config.contains("dot") ? "." + std::string(kDotProducts.at(config.at("dot")).name) : "";
 }
 
 }  // namespace kiln::cpu

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <string>
 
-#include "lib/graph/graph.h"
+#include "lib/graph/integer_ops.h"
 
 namespace kiln::cpu {
 
@@ -20,10 +20,12 @@ inline double overlapped(double arithmetic, double traffic) {
 
 inline double typical(Expr e) { return static_cast<double>(std::max<int64_t>(typicalValue(e), 1)); }
 
-/// The schedules compute in F32, which serves the narrower floats too.
+/// The schedules compute in F32, which serves the narrower floats too, or on bytes.
 inline std::string refuseUnlessSingle(const Node& node) {
   const DType dtype = node.output()->dtype();
-  return computeType(dtype) == DType::F32 ? "" : "it computes in f32, not " + std::string(nameOf(dtype));
+  return computeType(dtype) == DType::F32 || isIntegerProduct(node)
+             ? ""
+             : "it computes in f32, not " + std::string(nameOf(dtype));
 }
 
 /// `config` with each of `knobs` in turn set to each of its other values.

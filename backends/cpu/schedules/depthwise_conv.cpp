@@ -3,11 +3,15 @@
 //
 // A conv with small groups is the same stencil, run once for each channel of a group: every lane takes that
 // channel of its own group, by a broadcast or a shuffle, so no lane multiplies zeros.
+//
+// On bytes, an instruction that multiplies pairs takes two neighbouring taps at once.
 #include <map>
 
+#include "backends/cpu/dot_product.h"
 #include "backends/cpu/schedules/costs.h"
 #include "backends/cpu/schedules/schedules.h"
 #include "backends/cpu/schedules/tiling.h"
+#include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
 
 namespace kiln::cpu {
@@ -16,10 +20,16 @@ namespace {
 // A line of taps is unrolled.
 constexpr int64_t kLongestKernel = 64;
 
+const DotProduct& dotOf(const Node& node, const CpuSpec& cpu) {
+  if (!isIntegerProduct(node)) return dotProduct(Dot::Fma);
+  return dotProduct(cpu.has("neon") ? Dot::Singles : Dot::Pairs);
+}
+
 class StencilSchedule {
  public:
   explicit StencilSchedule(Kernel& kernel)
       : kernel_(kernel),
+        dot_(dotOf(kernel.node, kernel.target.cpu)),
         window_(Window::of(kernel.node)),
         input_(kernel.node.inputs[0]->shape()),
         last_(window_.rank() - 1),
@@ -36,7 +46,7 @@ class StencilSchedule {
     kernel_.stage("stencil", product(lines), 1, [&](LoopBuilder& code, Expr block, Expr) {
       code_ = &code;
       line_ = unflatten(block, lines);
-      sums_ = code.allocate("sums", DType::F32, Scope::Private, runs_.size * lanes_);
+      sums_ = code.allocate("sums", dot_.sum, Scope::Private, runs_.size * lanes_);
       emitRuns();
     });
   }
@@ -76,7 +86,7 @@ class StencilSchedule {
     vectorLoop(code, "channel", input_[1], lanes_, [&](Expr channel, Expr mask) {
       std::vector<Register> sums;
       for (int64_t i = 0; i < length.asInt().value_or(runs_.size.value()); ++i)
-        sums.push_back(code.declare("sum", constant(DType::F32, 0), lanes_));
+        sums.push_back(code.declare("sum", constant(dot_.sum, 0), lanes_));
       const Shape outerTaps = toShape({window_.kernel.begin(), window_.kernel.end() - 1});
       code.loops("tap", outerTaps, [&](const Exprs& tap) {
         Exprs source = {line_[0], channel};
@@ -118,30 +128,57 @@ class StencilSchedule {
     return pack(chosen);
   }
 
+  // The input at `source` as the instruction takes it, and zero outside.
+  Expr loadOperand(const Exprs& source, Expr member, Expr mask, Expr inside) {
+    if (isFloat(dot_.sum)) return loadMember(source, member, mask && inside);
+    const DType wide = dot_.depth == 1 ? dot_.left : DType::I32;
+    if (inside == false) return constant(wide, 0);
+    const Expr zero = cast(wide, kernel_.ports.load(*code_, 2, {}));
+    return select(inside, cast(wide, loadMember(source, member, mask && inside)) - zero, 0);
+  }
+
   void addLineOfTaps(const std::vector<Register>& sums, Exprs source, Expr line, Expr member, Expr first,
                      Expr mask, bool interior) {
     LoopBuilder& code = *code_;
     const int64_t taps = window_.kernel[last_];
-    const Expr channel = source[1];
+    const int64_t steps = divideUp(taps, dot_.depth);
+    const int64_t dilation = window_.dilations[last_];
+    const Expr panel = source[1] / lanes_;
     std::map<int64_t, std::vector<std::pair<size_t, int64_t>>> usesByOffset;
     Exprs weights;
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      weights.push_back(kernel_.ports.load(
-          code, 1, {0, channel / lanes_, (line * taps + tap) * groupSize_ + member, channel % lanes_}));
+    for (int64_t step = 0; step < steps; ++step) {
+      weights.push_back(kernel_.ports.load(code, 1,
+                                           {0, extract(panel, 0), (line * steps + step) * groupSize_ + member,
+                                            laneIndex(lanes_ * dot_.depth)}));
       for (size_t i = 0; i < sums.size(); ++i)
-        usesByOffset[i * window_.strides[last_] + tap * window_.dilations[last_]].emplace_back(i, tap);
+        usesByOffset[i * window_.strides[last_] + step * dot_.depth * dilation].emplace_back(i, step);
     }
+
+    const auto position = [&](int64_t offset) { return window_.source(last_, first, 0) + offset; };
+    const auto inside = [&](int64_t offset) {
+      return interior || (position(offset) >= 0 && position(offset) < input_.back());
+    };
     source.emplace_back();
+    std::map<int64_t, Expr> loaded;
+    const auto operand = [&](int64_t offset) {
+      source.back() = position(offset);
+      if (!loaded.contains(offset)) loaded[offset] = loadOperand(source, member, mask, inside(offset));
+      return loaded[offset];
+    };
     for (const auto& [offset, uses] : usesByOffset) {
-      source.back() = window_.source(last_, first, 0) + offset;
-      const Expr inside = interior || (source.back() >= 0 && source.back() < input_.back());
-      if (inside == false) continue;
-      const Expr x = loadMember(source, member, mask && inside);
-      for (const auto& [i, tap] : uses) code.assign(sums[i], fma(x, weights[tap], code.read(sums[i])));
+      for (const auto& [i, step] : uses) {
+        // A last, odd tap is paired with a zero weight, so what lies beside its input does not matter.
+        const bool paired = dot_.depth == 2 && 2 * step + 1 < taps;
+        if (inside(offset) == false && (!paired || inside(offset + dilation) == false)) continue;
+        Expr x = operand(offset);
+        if (paired) x = (x & 0xffff) | (operand(offset + dilation) << 16);
+        code.assign(sums[i], dot_.multiplyAdd(code, code.read(sums[i]), x, weights[step]));
+      }
     }
   }
 
   Kernel& kernel_;
+  const DotProduct& dot_;
   const Window window_;
   const Shape input_;
   const int last_, lanes_;
@@ -156,13 +193,14 @@ class StencilSchedule {
 
 class DepthwiseConv : public Implementation {
  public:
-  DepthwiseConv() : Implementation("cpu.conv.depthwise", "conv") {}
+  using Implementation::Implementation;
 
   std::string refusal(const Node& node, const Target& target) const override {
     const Shape& weight = node.inputs[1]->shape();
     if (!isStatic(weight)) return "the weight's shape is symbolic";
     const int64_t groupSize = weight[1].value();
     if (node.integer("groups") == 1 && groupSize > 1) return "the conv is not grouped";
+    if (isIntegerProduct(node) && groupSize > 1) return "a group has several channels";
     if (weight[0] != node.integer("groups") * groupSize)
       return "a group has more or fewer outputs than inputs";
     if (groupSize % floatLanes(target) != 0 && floatLanes(target) % groupSize != 0)
@@ -192,8 +230,17 @@ class DepthwiseConv : public Implementation {
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
+    Val weight = g.wrap(node.inputs[1]);
+    const DotProduct& dot = dotOf(node, target.cpu);
+    if (isIntegerProduct(node)) {
+      // The taps of a line stand in for the channels, which are what packing puts side by side.
+      const int64_t line = Window::of(node).kernel.back();
+      weight =
+          ops::reshape(ops::cast(weight, dot.right), {weight.dim(0), Window::of(node).taps() / line, line});
+      weight = ops::transpose(weight, {0, 2, 1});
+    }
     return ops::withPreparedWeight("packed_conv", node,
-                                   ops::packConvWeight(g.wrap(node.inputs[1]), 1, floatLanes(target)));
+                                   ops::packConvWeight(weight, 1, floatLanes(target), dot.depth));
   }
 
   std::optional<Ints> inputOrder(const Node& node, int input) const override {
@@ -206,7 +253,12 @@ class DepthwiseConv : public Implementation {
 }  // namespace
 
 const Implementation* depthwiseConv() {
-  static const DepthwiseConv implementation;
+  static const DepthwiseConv implementation("cpu.conv.depthwise", "conv");
+  return &implementation;
+}
+
+const Implementation* integerDepthwiseConv() {
+  static const DepthwiseConv implementation("cpu.conv.depthwise.int8", "integer_conv");
   return &implementation;
 }
 

@@ -13,7 +13,10 @@ namespace {
 // input is padded once instead, and read where it lies, in whatever layout it has.
 constexpr int64_t kFewChannels = 8;
 
-bool hasFewChannels(const Node& node) { return typicalValue(node.inputs[0]->shape()[1]) < kFewChannels; }
+bool hasFewChannels(const Node& node) {
+  const Expr channels = node.inputs[0]->shape()[1];
+  return typicalValue(channels) < kFewChannels && (!isIntegerProduct(node) || node.integer("groups") == 1);
+}
 
 // How far the window reaches past the input, before and after each axis.
 std::pair<Exprs, Exprs> overhangOf(const Node& node) {
@@ -28,6 +31,19 @@ std::pair<Exprs, Exprs> overhangOf(const Node& node) {
   return {before, after};
 }
 
+Val withPaddedInput(GraphBuilder& g, const Node& node, Val weight, const DotProduct& dot) {
+  const auto [before, after] = overhangOf(node);
+  Exprs pads = Window::of(node).pads;
+  for (size_t axis = 0; axis < pads.size(); ++axis) pads[axis] = pads[axis] - before[axis + 2];
+  const Val x = g.wrap(node.inputs[0]);
+  if (!isIntegerProduct(node))
+    return ops::withPreparedWeight("packed_conv", node, weight, {{"pads", pads}},
+                                   ops::pad(x, g.scalar(x.dtype(), 0), before, after));
+  return ops::withPreparedWeight("packed_conv", node, weight,
+                                 {{"pads", pads}, {"channels", x.dim(1).value()}},
+                                 ops::packInputChannels(g, node, dot.left, dot.depth, before, after));
+}
+
 class ConvContraction : public Contraction {
  public:
   explicit ConvContraction(const Node& node)
@@ -40,6 +56,7 @@ class ConvContraction : public Contraction {
     channels = input_[1] / groups;
     taps = window_.kernel;
     const auto [before, after] = overhangOf(node);
+    leftIsBytes = isByte(node.inputs[0]->dtype());
     leftIsPadded = !hasFewChannels(node) && (before != after || before != Exprs(before.size(), 0));
   }
 
@@ -71,27 +88,25 @@ class ConvContraction : public Contraction {
 
 class DirectConv : public ContractionImplementation {
  public:
-  DirectConv() : ContractionImplementation("cpu.conv.direct", "conv") {}
+  using ContractionImplementation::ContractionImplementation;
 
   std::string refusal(const Node& node, const Target&) const override {
     return isStatic(node.inputs[1]->shape()) ? refuseUnlessSingle(node) : "the weight's shape is symbolic";
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
-    const int panel = TileShape::of(node.choice.config, target).columns();
-    const Val weight = ops::packConvWeight(g.wrap(node.inputs[1]), node.integer("groups"), panel);
-    if (!hasFewChannels(node)) return ops::withPreparedWeight("packed_conv", node, weight);
-
-    const auto [before, after] = overhangOf(node);
-    Exprs pads = Window::of(node).pads;
-    for (size_t axis = 0; axis < pads.size(); ++axis) pads[axis] = pads[axis] - before[axis + 2];
-    const Val x = g.wrap(node.inputs[0]);
-    const Val padded = ops::pad(x, g.scalar(x.dtype(), 0), before, after);
-    return ops::withPreparedWeight("packed_conv", node, weight, {{"pads", pads}}, padded);
+    const TileShape tile = TileShape::of(node.choice.config, target);
+    const DotProduct& dot = tile.dot();
+    Val weight =
+        ops::packConvWeight(g.wrap(node.inputs[1]), node.integer("groups"), tile.columns(), dot.depth);
+    if (isIntegerProduct(node)) weight = ops::cast(weight, dot.right);
+    const Val sums = hasFewChannels(node) ? withPaddedInput(g, node, weight, dot)
+                                          : ops::withPreparedWeight("packed_conv", node, weight);
+    return ops::withoutZeroPoint(sums, node, dot.left);
   }
 
   std::optional<Ints> inputOrder(const Node& node, int input) const override {
-    if (input == 1) return Ints{};
+    if (input > 0) return Ints{};
     return hasFewChannels(node) ? std::nullopt : std::optional(outputLayout(node).order);
   }
 
@@ -111,7 +126,12 @@ class DirectConv : public ContractionImplementation {
 }  // namespace
 
 const Implementation* directConv() {
-  static const DirectConv implementation;
+  static const DirectConv implementation("cpu.conv.direct", "conv");
+  return &implementation;
+}
+
+const Implementation* integerDirectConv() {
+  static const DirectConv implementation("cpu.conv.direct.int8", "integer_conv");
   return &implementation;
 }
 

@@ -1,25 +1,32 @@
 // A matrix product as a contraction. A constant matrix on the right is packed at compile time, and all the
-// left's leading axes count as rows. Any other is packed a panel at a time as the product runs.
+// left's leading axes count as rows. Any other is packed a panel at a time as the product runs, or if it is
+// of integers, by a kernel of its own.
 #include "backends/cpu/schedules/contraction.h"
 #include "backends/cpu/schedules/costs.h"
 #include "backends/cpu/schedules/schedules.h"
+#include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
 
 namespace kiln::cpu {
 namespace {
 
-bool hasWeight(const Node& node) {
+bool isOneMatrix(const Node& node) {
   const Shape& right = node.inputs[1]->shape();
-  return node.is("packed_matmul") ||
-         (node.inputs[1]->constant() != nullptr && product({right.begin(), right.end() - 2}) == 1);
+  return node.is("packed_matmul") ? right.size() == 3 : product({right.begin(), right.end() - 2}) == 1;
+}
+
+bool isPacked(const Node& node) {
+  return node.is("packed_matmul") || isIntegerProduct(node) ||
+         (node.inputs[1]->constant() != nullptr && isOneMatrix(node));
 }
 
 class MatmulContraction : public Contraction {
  public:
   explicit MatmulContraction(const Node& node) : node_(node) {
     const Shape& shape = node.output()->shape();
-    rightIsPacked = hasWeight(node);
-    const auto firstRowAxis = rightIsPacked ? shape.begin() : shape.end() - 2;
+    leftIsBytes = isIntegerProduct(node);
+    rightIsPacked = isPacked(node);
+    const auto firstRowAxis = rightIsPacked && isOneMatrix(node) ? shape.begin() : shape.end() - 2;
     batch.assign(shape.begin(), firstRowAxis);
     rowAxes_.assign(firstRowAxis, shape.end() - 1);
     rows = product(rowAxes_);
@@ -32,8 +39,8 @@ class MatmulContraction : public Contraction {
   }
 
   Exprs right(const Exprs& matrix, Expr panel, Expr k, Expr column) const override {
-    if (rightIsPacked) return {panel, k, column};
     Exprs index = matrix;
+    if (rightIsPacked) index.push_back(panel);
     index.insert(index.end(), {k, column});
     return broadcastIndex(index, node_.inputs[1]->shape());
   }
@@ -52,18 +59,21 @@ class MatmulContraction : public Contraction {
 
 class PackedMatmul : public ContractionImplementation {
  public:
-  PackedMatmul() : ContractionImplementation("cpu.matmul.packed", "matmul") {}
+  using ContractionImplementation::ContractionImplementation;
 
   std::string refusal(const Node& node, const Target&) const override { return refuseUnlessSingle(node); }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
-    if (!hasWeight(node)) return {};
-    const int panel = TileShape::of(node.choice.config, target).columns();
-    return ops::withPreparedWeight("packed_matmul", node, ops::packMatrix(g.wrap(node.inputs[1]), panel));
+    if (!isPacked(node)) return {};
+    const TileShape tile = TileShape::of(node.choice.config, target);
+    Val weight = ops::packMatrix(g.wrap(node.inputs[1]), tile.columns(), tile.dot().depth);
+    if (isIntegerProduct(node)) weight = ops::cast(weight, tile.dot().right);
+    return ops::withoutZeroPoint(ops::withPreparedWeight("packed_matmul", node, weight), node,
+                                 tile.dot().left);
   }
 
   Prologue prologue(const Node& node, int input) const override {
-    return input == 0 || !hasWeight(node) ? Prologue::Elementwise : Prologue::Views;
+    return input == 0 || !isPacked(node) ? Prologue::Elementwise : Prologue::Views;
   }
 
  private:
@@ -75,7 +85,12 @@ class PackedMatmul : public ContractionImplementation {
 }  // namespace
 
 const Implementation* packedMatmul() {
-  static const PackedMatmul implementation;
+  static const PackedMatmul implementation("cpu.matmul.packed", "matmul");
+  return &implementation;
+}
+
+const Implementation* integerMatmul() {
+  static const PackedMatmul implementation("cpu.matmul.packed.int8", "integer_matmul");
   return &implementation;
 }
 

@@ -17,23 +17,26 @@ constexpr int kMostRows = 8;
 constexpr double kFmasPerCycle = 2;
 constexpr double kLoadsPerCycle = 2;
 constexpr double kFmaLatency = 4;
+constexpr double kWideningCycles = 0.25;
 
 }  // namespace
 
 TileShape TileShape::of(const Config& config, const Target& target) {
-  return {static_cast<int>(config.at("rows")), static_cast<int>(config.at("vectors")), floatLanes(target)};
+  return {static_cast<int>(config.at("rows")), static_cast<int>(config.at("vectors")), floatLanes(target),
+          config.contains("dot") ? static_cast<Dot>(config.at("dot")) : Dot::Fma};
 }
 
 bool TileShape::fits(const Target& target) const {
-  const int operands = rows == 1 ? 2 : vectors + 1;
+  const int operands = (rows == 1 ? 2 : vectors + 1) + dot().temporaries;
   return rows >= 1 && rows <= kMostRows && vectors >= 1 && vectors <= 8 &&
          rows * vectors + operands <= target.cpu.vectorRegisters;
 }
 
-std::vector<TileShape> TileShape::candidates(const Target& target, int64_t rows) {
+std::vector<TileShape> TileShape::candidates(const Target& target, int64_t rows, Dot which) {
   std::vector<TileShape> shapes;
   for (const int vectors : {2, 4, 3, 1, 8}) {
-    TileShape shape{static_cast<int>(std::clamp<int64_t>(rows, 1, kMostRows)), vectors, floatLanes(target)};
+    TileShape shape{static_cast<int>(std::clamp<int64_t>(rows, 1, kMostRows)), vectors, floatLanes(target),
+                    which};
     while (!shape.fits(target)) --shape.rows;
     shapes.push_back(shape);
   }
@@ -44,9 +47,10 @@ double TileShape::cyclesPerStep(int64_t total) const {
   const auto tiles = static_cast<double>(divideUp(total, rows));
   const double height = static_cast<double>(total) / std::max(tiles, 1.0);
   // The right operand streams from a slower cache than the left, so a short, wide tile pays a little more.
+  const double widening = dot().right == dot().left || dot().depth == 4 ? 0 : kWideningCycles;
   return tiles *
          (std::max({height * vectors / kFmasPerCycle, (height + vectors) / kLoadsPerCycle, kFmaLatency}) +
-          0.15 * vectors);
+          (0.15 + widening) * vectors);
 }
 
 std::vector<Config> variedWithinRegisters(const Config& config, std::map<std::string, Ints> knobs,
@@ -85,7 +89,7 @@ void RowTiles::forHeight(LoopBuilder& code, Expr tile, const std::function<void(
 
 RegisterTile::RegisterTile(LoopBuilder& code, TileShape shape) : code_(code), shape_(shape) {
   for (int i = 0; i < shape.rows * shape.vectors; ++i)
-    sums_.push_back(code.declare("sum", constant(DType::F32, 0), shape.lanes));
+    sums_.push_back(code.declare("sum", constant(shape.dot().sum, 0), shape.lanes));
 }
 
 void RegisterTile::step(Expr k, const Operand& left, const Operand& right) {
@@ -95,7 +99,7 @@ void RegisterTile::step(Expr k, const Operand& left, const Operand& right) {
   for (int row = 0; row < shape_.rows; ++row) {
     const Expr factor = left(row, k);
     for (const Expr column : columns) {
-      code_.assign(*sum, fma(factor, column, code_.read(*sum)));
+      code_.assign(*sum, shape_.dot().multiplyAdd(code_, code_.read(*sum), factor, column));
       ++sum;
     }
   }
@@ -106,7 +110,7 @@ void RegisterTile::accumulate(Expr depth, const Operand& left, const Operand& ri
   code_.loop("k", depth / kUnroll, [&](Expr group) {
     for (const Lookahead& ahead : lookaheads) {
       const auto stride = static_cast<int64_t>(std::ceil(ahead.perStep * kUnroll));
-      for (int64_t at = 0; at < stride; at += kFloatsPerLine)
+      for (int64_t at = 0; at < stride; at += kLineBytes / bytesOf(ahead.buffer->dtype))
         prefetch(code_, ahead.buffer, ahead.start + group * stride + at, Cache::L2);
     }
     for (int i = 0; i < kUnroll; ++i) step(group * kUnroll + i, left, right);

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "backends/cpu/dot_product.h"
 #include "backends/cpu/schedules/tiling.h"
 #include "lib/graph/graph.h"
 
@@ -11,13 +12,15 @@ namespace kiln::cpu {
 
 struct TileShape {
   int rows, vectors, lanes;
+  Dot which = Dot::Fma;
 
-  /// From the knobs "rows" and "vectors".
+  /// From the knobs "rows", "vectors" and, for integers, "dot".
   static TileShape of(const Config& config, const Target& target);
   /// The tallest tile of each width that fits the registers and `rows`.
-  static std::vector<TileShape> candidates(const Target& target, int64_t rows);
+  static std::vector<TileShape> candidates(const Target& target, int64_t rows, Dot which = Dot::Fma);
   bool fits(const Target& target) const;
 
+  const DotProduct& dot() const { return dotProduct(which); }
   int columns() const { return vectors * lanes; }
   /// The cycles that one step of the sum takes over `total` rows and one panel.
   double cyclesPerStep(int64_t total) const;

@@ -11,6 +11,9 @@ const Implementation* depthwiseConv();
 const Implementation* packedMatmul();
 const Implementation* sparseConv();
 const Implementation* sparseMatmul();
+const Implementation* integerDirectConv();
+const Implementation* integerDepthwiseConv();
+const Implementation* integerMatmul();
 
 void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const Backend::MapBody& body);
 void emitRows(Kernel& kernel);

@@ -1,4 +1,5 @@
 // Convolutions, pools and matrix products. Their definitions here are the fallback where no schedule applies.
+#include "lib/graph/integer_ops.h"
 #include "lib/graph/ops/families.h"
 
 namespace kiln {
@@ -31,11 +32,16 @@ Shape prepend(Shape front, const Shape& rest) {
   return front;
 }
 
+// One term of a product's sum.
+Expr multiplied(const Node& node, Operands& in, Expr x, Expr weight) {
+  if (!isIntegerProduct(node)) return x * weight;
+  return (cast(DType::I32, x) - cast(DType::I32, in.load(2, {}))) * cast(DType::I32, weight);
+}
+
 Types inferConv(const Node& node) {
   const Shape& weight = node.inputs[1]->shape();
-  const Expr channels = node.is("conv") ? weight[0] : weight[1] * node.integer("groups");
-  return {
-      {node.inputs[0]->dtype(), prepend({node.inputs[0]->shape()[0], channels}, node.get<Exprs>("size"))}};
+  const Expr channels = node.is("conv_transpose") ? weight[1] * node.integer("groups") : weight[0];
+  return {{sumTypeOf(node), prepend({node.inputs[0]->shape()[0], channels}, node.get<Exprs>("size"))}};
 }
 
 Expr convElement(const Node& node, Operands& in, const Exprs& index) {
@@ -62,7 +68,7 @@ Expr convElement(const Node& node, Operands& in, const Exprs& index) {
           tap.push_back(k[axis + 1]);
         }
         const Expr x = in.load(0, source, inside);
-        return select(inside, x * in.load(1, tap), 0);
+        return select(inside, multiplied(node, in, x, in.load(1, tap)), 0);
       });
 }
 
@@ -93,7 +99,7 @@ Types inferMatmul(const Node& node) {
     if (shape[axis] == 1) shape[axis] = right[axis];
   }
   shape.back() = right.back();
-  return {{node.inputs[0]->dtype(), shape}};
+  return {{sumTypeOf(node), shape}};
 }
 
 Expr matmulElement(const Node& node, Operands& in, const Exprs& index) {
@@ -102,7 +108,7 @@ Expr matmulElement(const Node& node, Operands& in, const Exprs& index) {
     Exprs right = broadcastIndex(index, node.inputs[1]->shape());
     left.back() = right[right.size() - 2] = k[0];
     const Expr a = in.load(0, left);
-    return a * in.load(1, right);
+    return multiplied(node, in, a, in.load(1, right));
   });
 }
 
@@ -147,10 +153,14 @@ Val addConv(std::string_view op, Val x, Val weight, const Window& window, int64_
 
 }  // namespace
 
+DType sumTypeOf(const Node& node) { return isIntegerProduct(node) ? DType::I32 : node.inputs[0]->dtype(); }
+
 OpDefs contractionOps() {
   return {
       {"conv", Pattern::Anchor, inferConv, convElement},
       {"conv_transpose", Pattern::Anchor, inferConv, convElement},
+      {"integer_conv", Pattern::Anchor, inferConv, convElement},
+      {"integer_matmul", Pattern::Anchor, inferMatmul, matmulElement},
       {"pool", Pattern::Anchor, inferPool, poolElement},
       {"matmul", Pattern::Anchor, inferMatmul, matmulElement},
   };

@@ -19,20 +19,6 @@ bool accepts(Op op, DType dtype) {
   return dtype != DType::Bool || op == Op::Min || op == Op::Max;
 }
 
-Shape commonShape(const Node& node) {
-  Shape shape;
-  for (const Value* input : node.inputs) {
-    if (input->rank() > std::ssize(shape)) shape.insert(shape.begin(), input->rank() - shape.size(), 1);
-    auto dim = shape.end() - input->rank();
-    for (const Expr own : input->shape()) {
-      if (*dim == 1) *dim = own;
-      if (own != 1 && own != *dim) bug("{} of sizes {} and {}", node.op->name, toString(own), toString(*dim));
-      ++dim;
-    }
-  }
-  return shape;
-}
-
 // Division traps on a zero divisor and on the lowest value over -1, so neither reaches it.
 Expr divideIntegers(Op op, Expr a, Expr b) {
   const Expr byZero = eq(b, 0);
@@ -114,6 +100,34 @@ Val materialize(const ops::Operand& operand, Val like) {
 
 }  // namespace
 
+Shape commonShape(const Node& node) {
+  Shape shape;
+  for (const Value* input : node.inputs) {
+    if (input->rank() > std::ssize(shape)) shape.insert(shape.begin(), input->rank() - shape.size(), 1);
+    auto dim = shape.end() - input->rank();
+    for (const Expr own : input->shape()) {
+      if (*dim == 1) *dim = own;
+      if (own != 1 && own != *dim) bug("{} of sizes {} and {}", node.op->name, toString(own), toString(*dim));
+      ++dim;
+    }
+  }
+  return shape;
+}
+
+Vals broadcastTogether(Vals operands) {
+  Shape shape;
+  for (const Val& operand : operands) shape = ops::broadcastShapes(operand.builder(), shape, operand.shape());
+  for (Val& operand : operands) {
+    // Nodes broadcast only a static 1. A size that may turn out to be 1 needs an explicit broadcast.
+    Shape wanted(shape.end() - operand.rank(), shape.end());
+    for (int axis = 0; axis < operand.rank(); ++axis) {
+      if (operand.dim(axis) == 1) wanted[axis] = 1;
+    }
+    operand = ops::broadcast(operand, wanted);
+  }
+  return operands;
+}
+
 OpDefs elementwiseOps() {
   OpDefs defs = {
       {"cast", Pattern::Elementwise, inferConverted, castElement},
@@ -145,25 +159,13 @@ Shape broadcastShapes(GraphBuilder& g, const Shape& a, const Shape& b) {
 }
 
 Val elementwise(Op op, Vals operands) {
-  GraphBuilder& g = operands[0].builder();
   const bool selects = op == Op::Select;
   if (selects && operands[0].dtype() != DType::Bool)
     fail("a condition must be bool, not {}", nameOf(operands[0].dtype()));
   requireSameDType({operands.begin() + (selects ? 1 : 0), operands.end()});
   if (!accepts(op, operands.back().dtype()))
     fail("{} is not defined on {}", nameOf(op), nameOf(operands.back().dtype()));
-
-  Shape shape;
-  for (const Val& operand : operands) shape = broadcastShapes(g, shape, operand.shape());
-  for (Val& operand : operands) {
-    // Nodes broadcast only a static 1. A size that may turn out to be 1 needs an explicit broadcast.
-    Shape wanted(shape.end() - operand.rank(), shape.end());
-    for (int axis = 0; axis < operand.rank(); ++axis) {
-      if (operand.dim(axis) == 1) wanted[axis] = 1;
-    }
-    operand = broadcast(operand, wanted);
-  }
-  return g.add(nameOf(op), operands);
+  return operands[0].builder().add(nameOf(op), broadcastTogether(operands));
 }
 
 Val binary(Op op, Operand a, Operand b) {

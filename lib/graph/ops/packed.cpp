@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "lib/graph/integer_ops.h"
 #include "lib/graph/ops/families.h"
 #include "lib/graph/packed_ops.h"
 #include "lib/graph/winograd.h"
@@ -101,6 +102,8 @@ Expr weightTransformElement(const Node& node, Operands& in, const Exprs& index) 
   return in.code.read(total);
 }
 
+Types inferPackedProduct(const Node& node) { return {{sumTypeOf(node), node.get<Exprs>("shape")}}; }
+
 // Pads `axis` with zeros to a multiple of `panel`, and splits it into [panels, panel].
 Val cutIntoPanels(Val x, int axis, int64_t panel) {
   Exprs after(x.rank(), 0);
@@ -117,8 +120,8 @@ OpDefs packedOps() {
   return {
       {"winograd_weight_transform", Pattern::Anchor, inferWeightTransform, weightTransformElement},
       {"winograd_conv", Pattern::Anchor, inferFromShapeAttr},
-      {"packed_conv", Pattern::Anchor, inferFromShapeAttr},
-      {"packed_matmul", Pattern::Anchor, inferFromShapeAttr},
+      {"packed_conv", Pattern::Anchor, inferPackedProduct},
+      {"packed_matmul", Pattern::Anchor, inferPackedProduct},
       // Inputs: x; the blocks [count, panel]; each block's input channel; each panel's first block, and the
       // count.
       {"sparse_product", Pattern::Anchor, inferFromShapeAttr},
@@ -127,17 +130,21 @@ OpDefs packedOps() {
 
 namespace ops {
 
-Val packConvWeight(Val weight, int64_t groups, int64_t panel) {
+Val packConvWeight(Val weight, int64_t groups, int64_t panel, int64_t depth) {
   const Expr taps = product({weight.shape().begin() + 2, weight.shape().end()});
-  const Val panels =
-      cutIntoPanels(reshape(weight, {groups, weight.dim(0) / groups, weight.dim(1), taps}), 1, panel);
+  const Val grouped = reshape(weight, {groups, weight.dim(0) / groups, weight.dim(1), taps});
+  const Val cut = cutIntoPanels(cutIntoPanels(grouped, 2, depth), 1, panel);
   return copy(
-      reshape(transpose(panels, {0, 1, 4, 3, 2}), {groups, panels.dim(1), taps * weight.dim(1), panel}));
+      reshape(transpose(cut, {0, 1, 5, 3, 2, 4}), {groups, cut.dim(1), taps * cut.dim(3), panel * depth}));
 }
 
-Val packMatrix(Val matrix, int64_t panel) {
-  return copy(
-      transpose(cutIntoPanels(reshape(matrix, {matrix.dim(-2), matrix.dim(-1)}), 1, panel), {1, 0, 2}));
+Val packMatrix(Val matrix, int64_t panel, int64_t depth) {
+  Shape shape(matrix.shape().begin(), matrix.shape().end() - 2);
+  const Val stack = reshape(matrix, {product(shape), matrix.dim(-2), matrix.dim(-1)});
+  const Val cut = cutIntoPanels(cutIntoPanels(stack, 2, panel), 1, depth);
+  if (stack.dim(0) == 1) shape.clear();
+  shape.insert(shape.end(), {cut.dim(3), cut.dim(1), panel * depth});
+  return copy(reshape(transpose(cut, {0, 3, 1, 4, 2}), shape));
 }
 
 Val winogradWeightTransform(Val weight, Ints tile, int64_t panel) {
@@ -149,7 +156,9 @@ Val withPreparedWeight(std::string_view op, const Node& node, Val weight, Attrs 
   extra.insert(node.attrs.begin(), node.attrs.end());
   extra["shape"] = node.output()->shape();
   GraphBuilder& g = weight.builder();
-  const Val result = g.add(op, {input.defined() ? input : g.wrap(node.inputs[0]), weight}, std::move(extra));
+  Vals inputs = {input.defined() ? input : g.wrap(node.inputs[0]), weight};
+  if (isIntegerProduct(node)) inputs.push_back(g.wrap(node.inputs[2]));
+  const Val result = g.add(op, inputs, std::move(extra));
   result->producer->choice = node.choice;
   return result;
 }

@@ -20,6 +20,7 @@ OnnxOps matrixOps();
 OnnxOps microsoftOps();
 OnnxOps normalizationOps();
 OnnxOps poolingOps();
+OnnxOps qLinearOps();
 OnnxOps quantizationOps();
 OnnxOps randomOps();
 OnnxOps recurrentOps();
@@ -52,17 +53,26 @@ Val convolve(Call& call, Val x, Val weight);
 /// Adds a bias, if there is one, along axis 1.
 Val addBias(Val x, Val bias);
 
+/// An AveragePool of `x`, which has the shape of the first input.
+Val averagePool(Call& call, Val x);
+
 /// Consecutive parts that must cover the axis.
 Vals splitInto(Val x, int64_t axis, const Exprs& sizes);
 
 /// NumPy's matmul, which takes vectors too.
 Val multiplyMatrices(Val a, Val b);
 Val gemm(Call& call);
+/// Gemm's product, with its transposes and its alpha.
+Val gemmProduct(Call& call, Val a, Val b);
 /// x * factor, for integers too.
 Val scaled(Val x, double factor);
 
 Val quantizeLinear(Call& call);
 Val dequantizeLinear(Call& call);
+/// `steps` is a real value over its scale. It is rounded before the zero point, which may be absent, is
+/// added.
+Val quantized(Val steps, Val zeroPoint, DType to, bool saturate = true);
+Val dequantized(Val x, Val scale, Val zeroPoint);
 
 /// The weight of a sample at `distance` in cubic interpolation with coefficient `a`.
 Val cubicWeight(Val distance, double a);

@@ -46,13 +46,14 @@ Val scaled(Val x, double factor) {
                                                             : cast(cast(x, DType::F64) * factor, x.dtype());
 }
 
+Val gemmProduct(Call& call, Val a, Val b) {
+  if (call.flag("transA")) a = swapLastAxes(a);
+  return scaled(matmul(a, call.flag("transB") ? swapLastAxes(b) : b), call.real("alpha", 1));
+}
+
 Val gemm(Call& call) {
-  const auto operand = [&](int index, std::string_view transposes) {
-    return call.flag(transposes) ? swapLastAxes(call.input(index, 2)) : call.input(index, 2);
-  };
   if (call.opset < 7) call.ignore("broadcast");
-  const Val a = operand(0, "transA");
-  const Val product = scaled(matmul(a, operand(1, "transB")), call.real("alpha", 1));
+  const Val product = gemmProduct(call, call.input(0, 2), call.input(1, 2));
   const double beta = call.real("beta", 1);
   if (!call.has(2) || beta == 0) return product;
   return expectShape(product + scaled(call.inputOfRank(2, 0, 2), beta), product.shape(), "the sum with C");

@@ -36,13 +36,6 @@ Val tapCounts(Val x, PaddedWindow window, bool withPadding) {
   return poolSpace(filled(x.builder(), x.dtype(), covered, 1), window, Reducer::Sum);
 }
 
-Outputs averagePool(Call& call) {
-  const PaddedWindow window = poolWindow(call);
-  const Val x = promoted(call.input(0));
-  const Val share = 1 / tapCounts(x, window, call.flag("count_include_pad"));
-  return cast(poolSpace(x, window, Reducer::Sum) * share, call.input(0).dtype());
-}
-
 // The flat position in x of the first tap of each window that holds the window's maximum.
 Val positionsOfMaxima(Val x, Val maxima, const Window& window, bool columnMajor) {
   GraphBuilder& g = x.builder();
@@ -114,9 +107,16 @@ Outputs maxUnpool(Call& call) {
 
 }  // namespace
 
+Val averagePool(Call& call, Val x) {
+  const PaddedWindow window = poolWindow(call);
+  const Val wide = promoted(x);
+  const Val share = 1 / tapCounts(wide, window, call.flag("count_include_pad"));
+  return cast(poolSpace(wide, window, Reducer::Sum) * share, x.dtype());
+}
+
 OnnxOps poolingOps() {
   return {
-      {"AveragePool", 1, averagePool},
+      {"AveragePool", 1, [](Call& call) { return averagePool(call, call.input(0)); }},
       {"GlobalAveragePool", 1, [](Call& call) { return mean(call.input(0), spatialAxes(call)); }},
       {"GlobalLpPool", 2,
        [](Call& call) { return lpNorm(call, [&](Val x) { return sum(x, spatialAxes(call)); }); }},

@@ -1,4 +1,5 @@
 // Linear quantization, and the integer products. Sums of integers are exact, in I32.
+#include "lib/graph/integer_ops.h"
 #include "lib/onnx/ops/families.h"
 
 namespace kiln::frontend {
@@ -17,15 +18,6 @@ Val spread(Call& call, Val parameter, Val x) {
       expectShape(parameter, withDim(x.shape(), axis, ceilDiv(x.dim(axis), block)), what), axis + 1);
   return sliceAxis(mergeAxes(broadcast(blocks, withDim(blocks.shape(), axis + 1, block)), axis, axis + 2),
                    axis, 0, x.dim(axis));
-}
-
-// `steps` is a real value over its scale. It is rounded before the zero point is added.
-Val quantized(Val steps, Val zeroPoint, DType to, bool saturate = true) {
-  if (isFloat(to))
-    return cast(zeroPoint.defined() ? steps + cast(zeroPoint, steps.dtype()) : steps, to, saturate);
-  if (bitsOf(to) > 16) steps = cast(steps, DType::F64);
-  const Val whole = zeroPoint.defined() ? round(steps) + cast(zeroPoint, steps.dtype()) : round(steps);
-  return saturated(whole, to);
 }
 
 // x less its zero point, in a type that holds sums of products.
@@ -79,6 +71,22 @@ Outputs dynamicQuantizeLinear(Call& call) {
 
 }  // namespace
 
+Val quantized(Val steps, Val zeroPoint, DType to, bool saturate) {
+  if (isFloat(to))
+    return cast(zeroPoint.defined() ? steps + cast(zeroPoint, steps.dtype()) : steps, to, saturate);
+  if (isByte(to) && steps.dtype() == DType::F32)
+    return quantize(steps, zeroPoint.defined() ? zeroPoint : steps.builder().scalar(to, 0));
+  if (bitsOf(to) > 16) steps = cast(steps, DType::F64);
+  const Val whole = zeroPoint.defined() ? round(steps) + cast(zeroPoint, steps.dtype()) : round(steps);
+  return saturated(whole, to);
+}
+
+Val dequantized(Val x, Val scale, Val zeroPoint) {
+  if (!isByte(x.dtype()) || (zeroPoint.defined() && zeroPoint.dtype() != x.dtype()))
+    return cast(centered(x, zeroPoint), DType::F32) * scale;
+  return dequantize(x, scale, zeroPoint.defined() ? zeroPoint : x.builder().scalar(x.dtype(), 0));
+}
+
 Val quantizeLinear(Call& call) {
   const Val x = call.input(0);
   const Val scale = spread(call, call.input(1), x);
@@ -94,9 +102,9 @@ Val quantizeLinear(Call& call) {
 Val dequantizeLinear(Call& call) {
   const Val x = call.input(0);
   const Val scale = spread(call, call.input(1), x);
-  const Val steps = centered(x, call.has(2) ? spread(call, call.input(2), x) : Val());
+  const Val zeroPoint = call.has(2) ? spread(call, call.input(2), x) : Val();
   const DType to = call.dtype("output_dtype", scale.dtype() == DType::F8E8M0 ? DType::F32 : scale.dtype());
-  return cast(cast(steps, DType::F32) * cast(scale, DType::F32), to);
+  return cast(dequantized(x, cast(scale, DType::F32), zeroPoint), to);
 }
 
 OnnxOps quantizationOps() {

@@ -1,0 +1,13 @@
+// The integer dot products of dot_product.h, as the CPU's own instruction or as a portable expansion.
+#pragma once
+
+#include <llvm/IR/IRBuilder.h>
+
+#include "backends/cpu/dot_product.h"
+
+namespace kiln::cpu {
+
+llvm::Value* emitDotProduct(llvm::IRBuilder<>& ir, const DotProduct& dot, const CpuSpec& cpu,
+                            llvm::Value* total, llvm::Value* left, llvm::Value* right);
+
+}  // namespace kiln::cpu

@@ -1,0 +1,23 @@
+#include "backends/cpu/dot_product.h"
+
+#include <fmt/core.h>
+
+#include "backends/cpu/intrinsics.h"
+
+namespace kiln::cpu {
+
+Expr DotProduct::multiplyAdd(LoopBuilder& code, Expr total, Expr left, Expr right) const {
+  if (isFloat(sum)) return fma(left, right, total);
+  const Expr result = makeVar("sum", sum, total->lanes);
+  code.emit(stmt::Intrinsic{
+      .name = fmt::format("{}{}", kDotPrefix, name), .results = {result}, .args = {total, left, right}});
+  return result;
+}
+
+std::vector<Dot> integerDots(const CpuSpec& cpu) {
+  if (cpu.has("avx512vnni") || cpu.has("avxvnni")) return {Dot::UnsignedQuads};
+  if (cpu.isX86()) return {Dot::Pairs, Dot::NarrowPairs};
+  return {cpu.has("dotprod") || cpu.has("dsp") ? Dot::SignedQuads : Dot::Singles};
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,1 @@
+kiln_test(quantized_test kiln_harness)
