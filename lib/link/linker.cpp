@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstring>
+#include <map>
 #include <mutex>
 
 #include "kiln/module.h"
@@ -27,14 +28,27 @@ constexpr std::array kLibcFunctions = {"calloc", "clock_gettime",  "dladdr",    
                                        "free",   "getauxval",      "memcmp",       "memcpy", "memmove",
                                        "memset", "pthread_create", "pthread_join", "strcmp", "syscall"};
 
-void writeLibcStub(const std::string& path, const CpuSpec& cpu) {
+bool isAndroid(const CpuSpec& cpu) { return cpu.triple.ends_with("-android"); }
+
+/// The functions of each system library. Android's bionic keeps the loader's in one of their own.
+std::map<std::string, std::vector<const char*>> systemLibraries(const CpuSpec& cpu) {
+  std::map<std::string, std::vector<const char*>> libraries;
+  for (const char* function : kLibcFunctions) {
+    const bool isLoaders = std::string_view(function).starts_with("dl");
+    libraries[!isAndroid(cpu) ? "libc.so.6" : isLoaders ? "libdl.so" : "libc.so"].push_back(function);
+  }
+  return libraries;
+}
+
+void writeStub(const std::string& path, const std::string& library, const std::vector<const char*>& functions,
+               const CpuSpec& cpu) {
   namespace ifs = llvm::ifs;
   ifs::IFSStub stub;
-  stub.SoName = "libc.so.6";
+  stub.SoName = library;
   stub.Target.Arch = cpu.isX86() ? llvm::ELF::EM_X86_64 : llvm::ELF::EM_AARCH64;
   stub.Target.Endianness = ifs::IFSEndiannessType::Little;
   stub.Target.BitWidth = ifs::IFSBitWidthType::IFS64;
-  for (const char* name : kLibcFunctions) {
+  for (const char* name : functions) {
     ifs::IFSSymbol& symbol = stub.Symbols.emplace_back(name);
     symbol.Type = ifs::IFSSymbolType::Func;
     symbol.Undefined = symbol.Weak = false;
@@ -98,8 +112,10 @@ std::string linkLibrary(const std::vector<ModuleVariant>& variants, const std::s
   writeFile(link.addInput("payload.ld"),
             fmt::format("SECTIONS {{ .kiln.payload ALIGN({}) : {{ *(.kiln.payload) }} }} INSERT AFTER .bss;",
                         Library::kHugePage));
-  writeLibcStub(link.addInput("libc.so.6"), variants[0].target.cpu);
-  return link.run({
+  const CpuSpec& cpu = variants[0].target.cpu;
+  for (const auto& [library, functions] : systemLibraries(cpu))
+    writeStub(link.addInput(library), library, functions, cpu);
+  std::vector<std::string> arguments = {
       "-shared",
       "-zdefs",          // A kernel that needs more than the stub offers is a bug to find now.
       "-Bsymbolic",      // Every module defines the same entry point, and must reach its own.
@@ -107,7 +123,11 @@ std::string linkLibrary(const std::vector<ModuleVariant>& variants, const std::s
       "-znoexecstack",   // Loading must not make the host's stack executable.
       "--eh-frame-hdr",  // Lets profilers and debuggers unwind through a kernel.
       fmt::format("--defsym={}={}", alias == KILN_ENTRY_POINT ? alias + "_" : alias, KILN_ENTRY_POINT),
-  });
+  };
+  // Some Android devices have pages of 16 KB, to which each segment and the end of RELRO must be aligned.
+  if (isAndroid(cpu))
+    arguments.insert(arguments.end(), {"-zmax-page-size=16384", "-zcommon-page-size=16384"});
+  return link.run(std::move(arguments));
 }
 
 std::string linkObject(const std::vector<ModuleVariant>& variants, const std::string& alias) {

@@ -9,7 +9,8 @@ set(flags -std=c++20 -O2 -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:
           -fPIC -fvisibility=hidden -ffreestanding -nostdlibinc -fno-exceptions -fno-rtti -fno-ident
           -fno-stack-protector -fasynchronous-unwind-tables
           -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include)
-set(aarch64_flags -mno-outline-atomics)  # Outlined ones live in libgcc.
+set(aarch64_flags -mno-outline-atomics  # Outlined ones live in libgcc.
+                  -ffixed-x18)          # Android keeps its shadow call stack there.
 
 file(GLOB headers CONFIGURE_DEPENDS *.h ${PROJECT_SOURCE_DIR}/include/kiln/module.h)
 foreach(family x86_64 aarch64)

@@ -63,6 +63,12 @@ CpuSpec hostCpu() {
 CpuSpec baselineCpu() { return namedCpu(kHostIsX86 ? "x86-64" : "aarch64"); }
 
 CpuSpec namedCpu(const std::string& name) {
+  if (constexpr std::string_view kAndroid = "-android"; name.ends_with(kAndroid)) {
+    CpuSpec spec = namedCpu(name.substr(0, name.size() - kAndroid.size()));
+    if (spec.isX86()) fail("--arch {}: Android modules are for AArch64 only; use aarch64-android", name);
+    spec.triple = "aarch64-unknown-linux-android";
+    return spec;
+  }
   if (name == "aarch64") return armCpu("generic", false);
   if (llvm::X86::parseArchX86(name, /*Only64Bit=*/true) != llvm::X86::CK_None) {
     llvm::SmallVector<llvm::StringRef> features;
@@ -78,7 +84,7 @@ CpuSpec namedCpu(const std::string& name) {
   if (const auto arm = llvm::AArch64::parseCpu(name)) {
     return armCpu(name, arm->getImpliedExtensions().test(llvm::AArch64::AEK_DOTPROD));
   }
-  llvm::SmallVector<llvm::StringRef> known = {"aarch64"};
+  llvm::SmallVector<llvm::StringRef> known = {"aarch64", "aarch64-android"};
   llvm::X86::fillValidCPUArchList(known, /*Only64Bit=*/true);
   llvm::AArch64::fillValidCPUArchList(known);
   fail("unknown CPU '{}' (--arch takes an LLVM CPU name such as x86-64-v3, cascadelake or neoverse-n1){}",

@@ -8,7 +8,8 @@ namespace kiln {
 CpuSpec hostCpu();
 /// The oldest processor of the host's family.
 CpuSpec baselineCpu();
-/// `name` is an LLVM CPU name, or "aarch64" or "x86-64" for the oldest of that family.
+/// `name` is an LLVM CPU name, or "aarch64" or "x86-64" for the oldest of that family. An AArch64 name
+/// may end in "-android".
 CpuSpec namedCpu(const std::string& name);
 
 }  // namespace kiln
