@@ -25,7 +25,13 @@ GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
 
 void GpuBackend::emitMap(Kernel& kernel, const TensorType& domain, bool vectorize,
                          const MapBody& body) const {
-  if (!tryTiledTranspose(kernel)) mapOver(kernel, "map", domain, vectorize, body);
+  TensorType walked = domain;
+  if (!target.gpu.prefersTextures()) {
+    if (tryTiledTranspose(kernel)) return;
+  } else if (kernel.node.is("copy") && domain.isPlain()) {
+    walked.layout.order = kernel.node.inputs[0]->type.layout.order;  // Which reads whole texels.
+  }
+  mapOver(kernel, "map", walked, vectorize, body);
 }
 
 void GpuBackend::emitRows(Kernel& kernel) const { scheduleRows(kernel); }

@@ -4,6 +4,7 @@
 
 #include "backends/gpu/intrinsics.h"
 #include "backends/gpu/schedules.h"
+#include "lib/kernel/plan.h"
 
 namespace kiln::gpu {
 namespace {
@@ -18,12 +19,6 @@ int lanesFor(const TensorType& domain) {
 
 }  // namespace
 
-int64_t innermostAxis(const TensorType& type) {
-  Ints order = type.axisOrder();
-  std::erase_if(order, [&](int64_t axis) { return type.shape[axis] == 1; });
-  return order.empty() ? -1 : order.back();
-}
-
 Exprs splitCounter(LoopBuilder& code, Expr flat, const Shape& extents,
                    const std::vector<std::string>& names) {
   Exprs index = unflatten(flat, extents);
@@ -37,20 +32,22 @@ Exprs splitCounter(LoopBuilder& code, Expr flat, const Shape& extents,
 
 void mapOver(Kernel& kernel, const std::string& stage, const TensorType& domain, bool vectorize,
              const Backend::MapBody& body) {
-  const int lanes = vectorize ? lanesFor(domain) : 1;
+  const bool usesTexels = kernel.target.gpu.prefersTextures();
   const int64_t inner = innermostAxis(domain);
+  const int lanes = !vectorize ? 1 : usesTexels && texelAxis(domain) >= 0 ? kTexelLanes : lanesFor(domain);
   const Ints order = domain.axisOrder();
-  const Expr items = domain.size() / lanes;
-  const int threads = items->range.max <= kWarpSize ? kWarpSize : kThreads;
+  Shape extents = domain.shape;
+  if (lanes > 1) extents[inner] = ceilDiv(extents[inner], lanes);
+  const Expr items = product(extents);
+  const int threads = items->range.max <= kWarpSize ? kWarpSize : usesTexels ? kTextureThreads : kThreads;
   kernel.stage(stage, ceilDiv(items, threads), threads, [&](LoopBuilder& code, Expr block, Expr thread) {
     const Expr item = block * threads + thread;
     code.when(item < items, [&] {
       const Expr position = splitCounter(code, item, {items}, {"item"})[0];
-      Shape extents = domain.shape;
-      if (lanes > 1) extents[inner] = extents[inner] / lanes;
       Exprs index = permuted(unflatten(position, permuted(extents, order)), inversePermutation(order));
       if (lanes > 1) index[inner] = index[inner] * lanes + laneIndex(lanes);
-      body(code, index, true);
+      const bool isWhole = lanes == 1 || knownDivisor(domain.shape[inner]) % lanes == 0;
+      body(code, index, isWhole ? true : index[inner] < domain.shape[inner]);
     });
   });
 }

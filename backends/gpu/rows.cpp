@@ -4,6 +4,8 @@
 // innermost in memory also varies fastest among the threads. A team combines its partial results by warp
 // shuffles as far as they reach, and then through shared memory, always in the same order. A short row stays
 // in registers between the passes over it; a long one is read again.
+//
+// A GPU with textures is slow at barriers, so there each thread works alone, on a row or on a texel of rows.
 #include <algorithm>
 #include <bit>
 #include <numeric>
@@ -19,6 +21,11 @@ constexpr int64_t kMostKeptElements = 32;
 
 int64_t powerOfTwoAtLeast(int64_t n) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(n, 1))));
+}
+
+void place(Exprs& index, const Ints& axes, Expr flat, const Shape& extents) {
+  const Exprs parts = unflatten(flat, permuted(extents, axes));
+  for (size_t i = 0; i < axes.size(); ++i) index[axes[i]] = parts[i];
 }
 
 struct RowGeometry {
@@ -41,7 +48,7 @@ struct RowGeometry {
       laneAxis = innermostAxis(type);
       lanes = static_cast<int>(std::gcd(knownDivisor(shape[laneAxis]), 4));
     }
-    chooseTeam(gpu);
+    if (!gpu.prefersTextures()) chooseTeam(gpu);
   }
 
   // Teams grow until the GPU is full, or until each thread has little left to do.
@@ -49,9 +56,7 @@ struct RowGeometry {
     constexpr int64_t kThreadsToFill = 1024, kSectorElements = 8;
     const int64_t steps = typicalValue(length) / lanes, count = std::max<int64_t>(typicalValue(rows), 1);
     const int64_t toFill = gpu.multiprocessors * kThreadsToFill / count;
-    if (gpu.prefersTextures()) {
-      team = 1;  // Which needs no barrier.
-    } else if (isRowContiguous) {
+    if (isRowContiguous) {
       const int64_t wanted =
           std::max({int64_t{kWarpSize}, steps * lanes / kMostKeptElements, std::min(toFill, steps / 2)});
       team = std::min(powerOfTwoAtLeast(std::min(wanted, steps)), kThreads);
@@ -70,19 +75,20 @@ struct RowGeometry {
 
 class TeamRow : public Row {
  public:
-  TeamRow(Kernel& kernel, const RowGeometry& geometry, LoopBuilder& code, Expr block, Expr thread)
+  /// `origin` is the index of the row's first element. Where it has lanes, each is a row of its own.
+  TeamRow(Kernel& kernel, const RowGeometry& geometry, LoopBuilder& code, Expr thread, Exprs origin,
+          Expr exists)
       : kernel_(kernel),
         at_(geometry),
         code_(code),
         thread_(thread),
-        member_(thread / at_.memberStride() % at_.team) {
-    const Expr row =
-        block * at_.rowsPerBlock + (at_.isRowContiguous ? thread / at_.team : thread % at_.rowsPerBlock);
-    exists_ = row < at_.rows;
-    origin_ = Exprs(at_.shape.size(), 0);
-    place(origin_, at_.kept, row, at_.shape);
+        member_(thread / at_.memberStride() % at_.team),
+        exists_(exists),
+        origin_(std::move(origin)),
+        lanes_(at_.lanes) {
+    for (const Expr position : origin_) lanes_ = std::max(lanes_, position->lanes);
     const std::optional<int64_t> trips = at_.trips().asInt();
-    if (at_.length == 0 || !trips || *trips * at_.lanes > kMostKeptElements) return;
+    if (at_.length == 0 || !trips || *trips * lanes_ > kMostKeptElements) return;
     for (int64_t trip = 0; trip < *trips; ++trip) kept_.push_back(load(trip));
   }
 
@@ -91,7 +97,7 @@ class TeamRow : public Row {
   Expr reduce(Reducer reducer, const std::function<Expr(Expr, Expr)>& term) override {
     const DType dtype =
         term(makeVar("x", computeType(kernel_.node.inputs[0]->dtype())), makeVar("at", DType::Index))->dtype;
-    const Register partial = code_.declare("partial", identityOf(reducer, dtype), at_.lanes);
+    const Register partial = code_.declare("partial", identityOf(reducer, dtype), lanes_);
     forEach([&](const Element& element) {
       const Expr before = code_.read(partial);
       code_.assign(partial,
@@ -99,7 +105,7 @@ class TeamRow : public Row {
                           combine(reducer, before, term(element.value, positionOf(element.index))), before));
     });
     const Expr lanes = code_.read(partial);
-    Expr total = extract(lanes, 0);
+    Expr total = at_.lanes == 1 ? lanes : extract(lanes, 0);
     for (int lane = 1; lane < at_.lanes; ++lane) total = combine(reducer, total, extract(lanes, lane));
     return combineTeam(reducer, total);
   }
@@ -116,8 +122,9 @@ class TeamRow : public Row {
   }
 
   void storeOnce(const Exprs& results) override {
-    code_.when(exists_ && eq(member_, 0), [&] {
-      for (int i = 0; i < std::ssize(results); ++i) kernel_.ports.store(code_, origin_, results[i], true, i);
+    code_.when(eq(member_, 0), [&] {
+      for (int i = 0; i < std::ssize(results); ++i)
+        kernel_.ports.store(code_, origin_, results[i], exists_, i);
     });
   }
 
@@ -126,11 +133,6 @@ class TeamRow : public Row {
     Exprs index;
     Expr mask, value;
   };
-
-  static void place(Exprs& index, const Ints& axes, Expr flat, const Shape& extents) {
-    const Exprs parts = unflatten(flat, permuted(extents, axes));
-    for (size_t i = 0; i < axes.size(); ++i) index[axes[i]] = parts[i];
-  }
 
   Expr positionOf(const Exprs& index) const {
     const Ints& axes = kernel_.node.get<Ints>("axes");
@@ -183,19 +185,39 @@ class TeamRow : public Row {
   LoopBuilder& code_;
   Expr thread_, member_, exists_;
   Exprs origin_;
+  int lanes_;
   std::vector<Element> kept_;
   std::vector<std::function<Expr(Expr)>> changes_;
 };
+
+void scheduleLoneThreads(Kernel& kernel, const RowGeometry& geometry) {
+  TensorType rows = kernel.node.inputs[0]->type;
+  for (const int64_t axis : geometry.reduced) rows.shape[axis] = 1;
+  mapOver(kernel, "rows", rows, !geometry.isRowContiguous,
+          [&](LoopBuilder& code, const Exprs& origin, Expr exists) {
+            TeamRow row(kernel, geometry, code, 0, origin, exists);
+            kernel.node.op->row(kernel.node, row);
+          });
+}
+
+void scheduleTeams(Kernel& kernel, const RowGeometry& at) {
+  kernel.stage("rows", ceilDiv(at.rows, at.rowsPerBlock), at.threads(),
+               [&](LoopBuilder& code, Expr block, Expr thread) {
+                 const Expr number = block * at.rowsPerBlock +
+                                     (at.isRowContiguous ? thread / at.team : thread % at.rowsPerBlock);
+                 Exprs origin(at.shape.size(), 0);
+                 place(origin, at.kept, number, at.shape);
+                 TeamRow row(kernel, at, code, thread, origin, number < at.rows);
+                 kernel.node.op->row(kernel.node, row);
+               });
+}
 
 }  // namespace
 
 void scheduleRows(Kernel& kernel) {
   const RowGeometry geometry(kernel.node, kernel.target.gpu);
-  kernel.stage("rows", ceilDiv(geometry.rows, geometry.rowsPerBlock), geometry.threads(),
-               [&](LoopBuilder& code, Expr block, Expr thread) {
-                 TeamRow row(kernel, geometry, code, block, thread);
-                 kernel.node.op->row(kernel.node, row);
-               });
+  kernel.target.gpu.prefersTextures() ? scheduleLoneThreads(kernel, geometry)
+                                      : scheduleTeams(kernel, geometry);
 }
 
 }  // namespace kiln::gpu

@@ -2,7 +2,8 @@
 // caching.
 //
 // A thread computes four channels of a few neighbouring outputs along the last axis, and loads each input
-// that their windows share only once.
+// that their windows share only once. It may take several such strips, one below the other, which share their
+// weights.
 #include <map>
 #include <numeric>
 
@@ -16,74 +17,120 @@ namespace {
 
 constexpr int64_t kLanes = 4;
 
-class Strip {
+/// The outputs of one thread. The knobs are `outputs` for one strip, or `rows` and `columns` for several.
+struct Patch {
+  int64_t rows, columns;
+
+  explicit Patch(const Config& config)
+      : rows(config.contains("rows") ? config.at("rows") : 1),
+        columns(config.at(config.contains("rows") ? "columns" : "outputs")) {}
+
+  /// For each axis of an output of `rank`.
+  Ints extents(size_t rank) const {
+    Ints all(rank, 1);
+    all[rank - 2] = rows;
+    all[rank - 1] = columns;
+    return all;
+  }
+
+  Shape countIn(Shape output) const {
+    const Ints sizes = extents(output.size());
+    for (size_t axis = 0; axis < output.size(); ++axis) output[axis] = ceilDiv(output[axis], sizes[axis]);
+    return output;
+  }
+};
+
+class Strips {
  public:
-  /// `first` is the index of its first output.
-  Strip(Kernel& kernel, LoopBuilder& code, Exprs first)
+  /// `first` is the index of the first output, and `exists` says which of its channels there are.
+  Strips(Kernel& kernel, LoopBuilder& code, Exprs first, Expr exists)
       : kernel_(kernel),
         code_(code),
         conv_(kernel.node),
+        patch_(kernel.node.choice.config),
         last_(conv_.window.rank() - 1),
-        first_(std::move(first)) {
-    for (int64_t i = 0; i < kernel.knob("outputs"); ++i)
+        first_(std::move(first)),
+        exists_(exists) {
+    for (int64_t i = 0; i < patch_.rows * patch_.columns; ++i)
       sums_.push_back(code.declare("sum", constant(DType::F32, 0), first_[1]->lanes));
   }
 
   void accumulate() {
-    Shape extents = toShape(conv_.window.kernel);
-    extents.back() = conv_.inPerGroup / inputsAtOnce();
-    code_.loops("k", extents, [&](const Exprs& at) {
-      addRowOfTaps({at.begin(), at.end() - 1}, at.back() * inputsAtOnce());
+    const int64_t rest = conv_.inPerGroup % inputsAtOnce();
+    code_.loops("tap", leadingDims(toShape(conv_.window.kernel), 1), [&](const Exprs& tap) {
+      code_.loop("k", conv_.inPerGroup / inputsAtOnce(),
+                 [&](Expr k) { addRowOfTaps(tap, k * inputsAtOnce(), inputsAtOnce()); });
+      addRowOfTaps(tap, conv_.inPerGroup - rest, rest);
     });
   }
 
   void store() {
     for (int64_t i = 0; i < std::ssize(sums_); ++i) {
-      Exprs index = first_;
-      index.back() = index.back() + i;
-      kernel_.ports.store(code_, index, code_.read(sums_[i]), index.back() < conv_.positions.back());
+      Exprs index = startOf(i / patch_.columns);
+      index.back() = index.back() + i % patch_.columns;
+      kernel_.ports.store(code_, index, code_.read(sums_[i]),
+                          exists_ && hasRow(index) && index.back() < conv_.positions.back());
     }
   }
 
  private:
   bool isDepthwise() const { return conv_.inPerGroup == 1; }
-  int inputsAtOnce() const { return static_cast<int>(std::gcd(conv_.inPerGroup, kLanes)); }
+  int inputsAtOnce() const {
+    return static_cast<int>(conv_.groups == 1 && !isDepthwise() ? kLanes
+                                                                : std::gcd(conv_.inPerGroup, kLanes));
+  }
 
-  /// `channel` counts within the group.
-  void addRowOfTaps(const Exprs& outerTap, Expr channel) {
-    std::map<int64_t, Expr> inputs;  // By distance from the first.
+  Exprs startOf(int64_t row) const {
+    Exprs index = first_;
+    index.end()[-2] = index.end()[-2] + row;
+    return index;
+  }
+  Expr hasRow(const Exprs& output) const {
+    return patch_.rows == 1 ? true : output.end()[-2] < conv_.positions.end()[-2];
+  }
+
+  /// Adds the terms of `count` channels, from `channel` within the group.
+  void addRowOfTaps(const Exprs& outerTap, Expr channel, int64_t count) {
+    std::map<std::pair<int64_t, int64_t>, Expr> inputs;  // By strip, and by distance from its first.
     for (int64_t tap = 0; tap < conv_.window.kernel[last_]; ++tap) {
       const Expr k =
           flatten(joined(outerTap, {tap}), toShape(conv_.window.kernel)) * conv_.inPerGroup + channel;
-      for (int j = 0; j < inputsAtOnce(); ++j) {
+      for (int j = 0; j < count; ++j) {
         const Expr weight = kernel_.ports.load(code_, 1, {0, 0, k + j, first_[1]});
         for (int64_t i = 0; i < std::ssize(sums_); ++i) {
-          const int64_t distance = i * conv_.window.strides[last_] + tap * conv_.window.dilations[last_];
-          if (!inputs.contains(distance)) inputs[distance] = loadInput(outerTap, channel, distance);
-          const Expr input = isDepthwise() ? inputs[distance] : extract(inputs[distance], j);
-          code_.assign(sums_[i], fma(input, weight, code_.read(sums_[i])));
+          const int64_t row = i / patch_.columns;
+          const int64_t distance =
+              i % patch_.columns * conv_.window.strides[last_] + tap * conv_.window.dilations[last_];
+          Expr& input = inputs[{row, distance}];
+          if (!input.defined()) input = loadInput(startOf(row), outerTap, channel, distance);
+          code_.assign(sums_[i],
+                       fma(isDepthwise() ? input : extract(input, j), weight, code_.read(sums_[i])));
         }
       }
     }
   }
 
   /// Depthwise, the lanes follow the output's channels; otherwise they are terms of each sum.
-  Expr loadInput(const Exprs& outerTap, Expr channel, int64_t distance) {
-    const Expr group =
-        (isDepthwise() ? first_[1] : first_[1] - laneIndex(first_[1]->lanes)) / conv_.outPerGroup;
-    Exprs index = {first_[0], group * conv_.inPerGroup + channel + laneIndex(inputsAtOnce())};
+  Expr loadInput(const Exprs& start, const Exprs& outerTap, Expr channel, int64_t distance) {
+    const Expr group = (isDepthwise() ? start[1] : start[1] - laneIndex(start[1]->lanes)) / conv_.outPerGroup;
+    const Expr term = channel + laneIndex(inputsAtOnce());
+    Exprs index = {start[0], group * conv_.inPerGroup + term};
     for (int axis = 0; axis < last_; ++axis)
-      index.push_back(conv_.window.source(axis, first_[axis + 2], outerTap[axis]));
-    index.push_back(conv_.window.source(last_, first_.back(), 0) + distance);
+      index.push_back(conv_.window.source(axis, start[axis + 2], outerTap[axis]));
+    index.push_back(conv_.window.source(last_, start.back(), 0) + distance);
     // The last strip may reach further than any window does.
-    return kernel_.ports.load(code_, 0, index, conv_.isInside(index) && index.back() < conv_.input.back());
+    const Expr isInside = conv_.isInside(index) && hasRow(start) && index.back() < conv_.input.back();
+    return kernel_.ports.load(code_, 0, index,
+                              isInside && (isDepthwise() ? exists_ : term < conv_.inPerGroup));
   }
 
   Kernel& kernel_;
   LoopBuilder& code_;
   ConvShape conv_;
+  Patch patch_;
   int last_;
   Exprs first_;
+  Expr exists_;
   std::vector<Register> sums_;
 };
 
@@ -98,27 +145,29 @@ class StripConv : public Implementation {
     if (!ConvShape::isKnown(node)) return "the number of channels is not fixed";
     if (isDepthwise_ != (weight[1] == 1))
       return isDepthwise_ ? "each group must have one input channel" : "it is depthwise";
-    if (!isDepthwise_ && ConvShape(node).outPerGroup % std::gcd(weight[0].value(), kLanes) != 0)
-      return "a thread's channels would span groups";
     if (weight.back().value() > kWidestKernel) return "the kernel is too wide to unroll";
     return Arithmetic::refusal(Engine::Fma, node.output()->dtype(), target);
   }
 
-  std::vector<Config> configs(const Node&, const Target&) const override {
-    return {{{"outputs", 1}}, {{"outputs", 2}}, {{"outputs", 4}}, {{"outputs", 7}}};
+  std::vector<Config> configs(const Node& node, const Target& target) const override {
+    std::vector<Config> all = {{{"outputs", 1}}, {{"outputs", 2}}, {{"outputs", 4}}, {{"outputs", 7}}};
+    if (!target.gpu.prefersTextures() || node.output()->rank() < 4) return all;
+    for (const auto& [rows, columns] : {std::pair(2, 1), {2, 2}, {2, 4}, {4, 2}})
+      all.push_back({{"rows", rows}, {"columns", columns}});
+    return all;
   }
 
-  // Longer strips load less, but leave fewer threads to hide the latency.
+  // Larger patches load less, but leave fewer threads to hide the latency.
   double seconds(const Node& node, const Config& config, const Target& target) const override {
     constexpr double kThreadsToFill = 1024, kCacheSpeedup = 8;
     const ConvShape conv(node);
-    const auto outputs = static_cast<double>(config.at("outputs")),
+    const Patch patch(config);
+    const auto outputs = static_cast<double>(patch.rows * patch.columns),
                width = static_cast<double>(conv.window.kernel.back());
-    Shape padded = node.output()->shape();
-    padded.back() = roundUp(padded.back(), config.at("outputs"));
-    const auto elements = static_cast<double>(typicalValue(product(padded)));
-    const double loadsPerTap =
-        (2 * width + (outputs - 1) * static_cast<double>(conv.window.strides.back())) / (outputs * width);
+    const double elements =
+        outputs * static_cast<double>(typicalValue(product(patch.countIn(node.output()->shape()))));
+    const int64_t reach = conv.window.kernel.back() + (patch.columns - 1) * conv.window.strides.back();
+    const double loadsPerTap = (width + static_cast<double>(patch.rows * reach)) / (outputs * width);
     const double cached = elements * static_cast<double>(conv.window.taps() * conv.inPerGroup) * loadsPerTap *
                           sizeof(float) / kCacheSpeedup;
     const double idleness =
@@ -126,10 +175,10 @@ class StripConv : public Implementation {
     return streamSeconds(trafficOf(node) + cached * std::min(idleness, outputs * outputs), target);
   }
 
-  Val alter(GraphBuilder& g, const Node& node, const Target&) const override {
+  Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     const Val weight = g.wrap(node.inputs[1]);
-    return ops::withPreparedWeight("packed_conv", node,
-                                   ops::packConvWeight(weight, 1, weight.dim(0).value()));
+    const Expr panel = roundUp(weight.dim(0), target.gpu.prefersTextures() ? kLanes : 1);
+    return ops::withPreparedWeight("packed_conv", node, ops::packConvWeight(weight, 1, panel.value()));
   }
 
   std::optional<Ints> inputOrder(const Node& node, int input) const override {
@@ -140,13 +189,18 @@ class StripConv : public Implementation {
   Layout outputLayout(const Node& node) const override { return channelsLast(node); }
 
   void schedule(Kernel& kernel) const override {
-    TensorType strips{DType::F32, kernel.node.output()->shape(), channelsLast(kernel.node)};
-    strips.shape.back() = ceilDiv(strips.shape.back(), kernel.knob("outputs"));
-    mapOver(kernel, "strips", strips, strips.shape[1] != 1, [&](LoopBuilder& code, Exprs first, Expr) {
-      first.back() = first.back() * kernel.knob("outputs");
-      Strip strip(kernel, code, first);
-      strip.accumulate();
-      strip.store();
+    const ConvShape conv(kernel.node);
+    const Patch patch(kernel.node.choice.config);
+    const TensorType patches{DType::F32, patch.countIn(kernel.node.output()->shape()),
+                             channelsLast(kernel.node)};
+    const bool lanesShareInputs = conv.groups == 1 || conv.outPerGroup % kLanes == 0;
+    const bool vectorize = patches.shape[1] != 1 && (isDepthwise_ || lanesShareInputs);
+    mapOver(kernel, "strips", patches, vectorize, [&](LoopBuilder& code, Exprs first, Expr exists) {
+      const Ints extents = patch.extents(first.size());
+      for (size_t axis = 0; axis < first.size(); ++axis) first[axis] = first[axis] * extents[axis];
+      Strips strips(kernel, code, first, exists);
+      strips.accumulate();
+      strips.store();
     });
   }
 

@@ -141,8 +141,7 @@ class KernelMeter {
       Layout layout = output->type.layout;
       for (Expr& dim : layout.enclosing) dim = substitute(dim, sizes_);
       const Expr offset = substitute(site.outputs[i].offset, sizes_);
-      const bool isReadable = !compiled_.plan.storages[site.outputs[i].storage].image;
-      if (twin == nullptr || !isReadable || !offset.isConst() || !isStatic(layout.enclosing)) continue;
+      if (twin == nullptr || !offset.isConst() || !isStatic(layout.enclosing)) continue;
       probes_.push_back({kernel, twin, site.outputs[i].storage, offset.value(), layout});
       probed_.insert(output);
     }

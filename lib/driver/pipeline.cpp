@@ -4,6 +4,7 @@
 
 #include "lib/support/error.h"
 #include "lib/support/text.h"
+#include "passes/plan/passes.h"
 
 namespace kiln {
 namespace {
@@ -15,7 +16,7 @@ bool isDisabled(const std::string& name, const CompileOptions& options) {
 std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& options) {
   const SelectionOptions selection = selectionOf(options);
   const bool fuses = options.level >= 1 && !isDisabled("fuse", options);
-  return {
+  std::vector<Pass> passes = {
       // Before anything folds quantized weights into floats.
       {"raise-quantized", 1, raiseQuantized},
       // Then the graph is brought to the forms that the later patterns look for.
@@ -43,6 +44,9 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       {"place-concats", 1, placeConcats},
       {fuses ? "fuse" : "group", 0, [&, fuses](Graph& graph) { fuse(graph, backend, fuses); }},
   };
+  // After fusion, which decides what is stored at all.
+  if (backend.target.gpu.prefersTextures()) passes.push_back({"pad-channels", 1, padChannels});
+  return passes;
 }
 
 }  // namespace

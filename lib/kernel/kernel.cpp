@@ -67,4 +67,15 @@ void inferParameters(Function& function) {
   });
 }
 
+int64_t innermostAxis(const TensorType& type) {
+  Ints order = type.axisOrder();
+  std::erase_if(order, [&](int64_t axis) { return type.shape[axis] == 1; });
+  return order.empty() ? -1 : order.back();
+}
+
+int64_t texelAxis(const TensorType& type) {
+  const int64_t axis = innermostAxis(type);
+  return type.rank() > 2 && axis > 0 && type.shape[axis].isConst() ? axis : -1;
+}
+
 }  // namespace kiln

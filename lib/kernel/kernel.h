@@ -45,4 +45,9 @@ class Kernel {
 /// Sets a function's buffers and scalars to those that its body uses.
 void inferParameters(Function& function);
 
+/// The axis along which neighbours lie side by side in memory, or -1 if every extent is 1.
+int64_t innermostAxis(const TensorType& type);
+/// The innermost axis of an image or a volume, NHWC or NCHW, if its extent is fixed; otherwise -1.
+int64_t texelAxis(const TensorType& type);
+
 }  // namespace kiln

@@ -12,6 +12,8 @@
 
 namespace kiln {
 
+constexpr int kTexelLanes = 4;
+
 /// In RGBA texels.
 struct ImageSize {
   int64_t width = 0, height = 0;
@@ -36,10 +38,11 @@ struct Storage {
   std::optional<int64_t> arenaOffset;
   std::optional<int> slot;
 
-  /// A temporary may instead be the top left corner of one of Plan::images.
+  /// A temporary may instead be the top left corner of one of Plan::images. A constant may fill one, and then
+  /// `constant` holds its texels.
   std::optional<ImageSize> image;
   int imageSlot = 0;
-  int64_t rowElements = 0;  ///< Of the tensor's two innermost axes, where known.
+  int64_t rowElements = 0;  ///< What a row of that image should hold; 0 for what must stay out of images.
 };
 
 /// Inputs and outputs are aligned to their element on a CPU. All other storage is aligned to this.

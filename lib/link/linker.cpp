@@ -138,4 +138,13 @@ std::string linkObject(const std::vector<ModuleVariant>& variants, const std::st
   return exportOnly(object, KILN_ENTRY_POINT, alias);
 }
 
+std::vector<std::string> neededLibraries(const Target& target) {
+  std::vector<std::string> names;
+  for (const auto& library : systemLibraries(target.cpu)) names.push_back(library.first);
+  if (target.device == Device::Cuda) names.emplace_back("libcuda.so.1");
+  if (target.device == Device::OpenCl)
+    names.emplace_back(isAndroid(target.cpu) ? "libOpenCL.so" : "libOpenCL.so.1");
+  return names;
+}
+
 }  // namespace kiln

@@ -14,4 +14,7 @@ std::string linkLibrary(const std::vector<ModuleVariant>& variants, const std::s
 /// The same as one relocatable object, whose only global symbol is `alias`.
 std::string linkObject(const std::vector<ModuleVariant>& variants, const std::string& alias);
 
+/// What a module for `target` loads: the C library, and any driver.
+std::vector<std::string> neededLibraries(const Target& target);
+
 }  // namespace kiln

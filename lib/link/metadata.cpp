@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "lib/link/linker.h"
 #include "lib/link/ports.h"
 #include "lib/runtime/format.h"
 
@@ -41,13 +42,10 @@ Json describeOperations(const Plan& plan) {
 }
 
 Json describeRequirements(const Target& target, const ModuleOptions& options) {
-  Json libraries = {"libc.so.6"};
-  if (target.device == Device::Cuda) libraries.push_back("libcuda.so.1");
-  if (target.device == Device::OpenCl) libraries.push_back("libOpenCL.so.1");
   return {{"triple", target.cpu.triple},
           {"cpu_features", target.cpu.features},
           {"cuda_architectures", target.gpu.architectures},
-          {"libraries", libraries},
+          {"libraries", neededLibraries(target)},
           {"weights_file", options.separateWeights}};
 }
 

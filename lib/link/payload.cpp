@@ -66,6 +66,10 @@ struct PayloadEncoder {
 
   format::Storage encodeStorage(int index) const {
     const Storage& storage = plan.storages[index];
+    if (const std::optional<ImageSize> image = storage.image) {
+      const int64_t bytes = image->width * image->height * kTexelLanes * int64_t{sizeof(float)};
+      return {Place::Texture, storage.imageSlot, bytes, image->width};
+    }
     switch (storage.kind) {
       case Storage::Kind::Input: return placeAtPort(Place::Input, plan.inputs, index);
       case Storage::Kind::Output: return placeAtPort(Place::Output, plan.outputs, index);
@@ -73,7 +77,6 @@ struct PayloadEncoder {
       case Storage::Kind::Constant:
         return {Place::Weights, weights.offsetOf(storage.constant), storage.constant.byteSize()};
       default:
-        if (storage.image) return {Place::Texture, storage.imageSlot, 0};
         if (storage.slot) return {Place::Slot, *storage.slot, 0};
         // A temporary that no step uses has no place.
         return {Place::Arena, storage.arenaOffset.value_or(0),
@@ -91,6 +94,10 @@ struct PayloadEncoder {
     std::vector<format::Texture> encoded;
     for (const ImageSize& image : plan.images)
       encoded.push_back({image.width, image.height, target.precision == Precision::Fp16 ? 2 : 4});
+    for (const Storage& storage : plan.storages) {
+      if (storage.image && storage.kind == Storage::Kind::Constant)
+        encoded[storage.imageSlot].contents = weights.offsetOf(storage.constant);
+    }
     return tables.add(encoded);
   }
 

@@ -18,12 +18,15 @@ size_t Weights::Hash::operator()(std::string_view bytes) const {
 }
 
 Weights::Weights(const std::vector<ModuleVariant>& variants, bool isSeparate) {
-  for (const ModuleVariant& variant : variants) {
-    for (const Storage& storage : variant.plan.storages) {
-      if (storage.kind != Storage::Kind::Constant) continue;
-      if (!offsets_.try_emplace(contentsOf(storage.constant), bytes_).second) continue;
-      contents_.push_back(contentsOf(storage.constant));
-      bytes_ += alignStorage(storage.constant.byteSize());
+  // Those of images come last, so that a device's buffer can leave them out.
+  for (const bool inImages : {false, true}) {
+    for (const ModuleVariant& variant : variants) {
+      for (const Storage& storage : variant.plan.storages) {
+        if (storage.kind != Storage::Kind::Constant || storage.image.has_value() != inImages) continue;
+        if (!offsets_.try_emplace(contentsOf(storage.constant), bytes_).second) continue;
+        contents_.push_back(contentsOf(storage.constant));
+        bytes_ += alignStorage(storage.constant.byteSize());
+      }
     }
   }
   if (isSeparate) fingerprint_ = sha256(pieces());

@@ -125,15 +125,16 @@ KilnStatus readStorage(KilnContext* context, int32_t storage, void* to, int64_t 
       return context->error.refuse("there is no storage {}", storage);
     const Region region = context->regions[storage];
     const format::Storage& declared = view(payload().storages)[storage];
-    if (declared.place == format::Place::Texture)
-      return context->error.refuse("storage {} is an image", storage);
     if (declared.place == format::Place::Slot &&
         region.memory.handle != context->slots[declared.where].memory.handle) {
       return context->error.refuse("storage {} is not in use", storage);
     }
     if (bytes != nullptr) *bytes = region.bytes;
     const int64_t wanted = to != nullptr ? min(capacity, region.bytes) : 0;
-    return wanted <= 0 || context->device->download(to, region.memory, wanted);
+    if (wanted <= 0) return true;
+    return declared.place == format::Place::Texture
+               ? context->device->downloadTexture(to, declared.where, declared.texelsInRow, wanted)
+               : context->device->download(to, region.memory, wanted);
   });
 }
 

@@ -37,7 +37,8 @@ bool allocateTables(Context& context) {
 void placeFixedStorages(Context& context) {
   for (int64_t i = 0; i < context.regions.count; ++i) {
     const format::Storage& storage = view(payload().storages)[i];
-    if (storage.place == Place::Texture) context.regions[i] = {context.device->texture(storage.where)};
+    if (storage.place == Place::Texture)
+      context.regions[i] = {context.device->texture(storage.where), storage.bytes};
     if (storage.place != Place::Weights && storage.place != Place::Arena) continue;
     const Memory base = storage.place == Place::Weights ? context.device->weights() : context.arena.memory;
     context.regions[i] = {base + storage.where, storage.bytes};

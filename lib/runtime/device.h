@@ -36,8 +36,12 @@ class Device {
   virtual int threads() const { return 1; }
   virtual int64_t scratchBytes() const { return 0; }
   virtual Memory weights() const = 0;
-  /// One of the payload's textures, which only kernels can read or write.
+  /// One of the payload's textures.
   virtual Memory texture(int64_t /*index*/) const { return {}; }
+  /// The first `bytes` of a texture's top left corner as floats, row after row. Waits for the result.
+  virtual bool downloadTexture(void* /*to*/, int64_t /*index*/, int64_t /*texelsInRow*/, int64_t /*bytes*/) {
+    return false;
+  }
 
   virtual bool allocate(int64_t bytes, Memory& memory) = 0;
   /// Work that was given earlier may still use the memory.

@@ -74,12 +74,15 @@ enum class Place : int64_t { Input, Output, Weights, Arena, Slot, Texture };
 struct Storage {
   Place place;
   int64_t where;  ///< The number of the port, slot or texture, or an offset into the weights or the arena.
-  int64_t bytes;  ///< In the weights or the arena.
+  int64_t bytes;  ///< In the weights or the arena, or of a texture's texels as floats.
+  int64_t texelsInRow = 0;  ///< It may take only the top left corner of its texture.
 };
 
 /// An OpenCL image of RGBA texels.
 struct Texture {
   int64_t width, height, bytesPerChannel;
+  /// Where its texels lie in the weights, or -1 if it holds activations.
+  int64_t contents = -1;
 };
 
 struct Dim {

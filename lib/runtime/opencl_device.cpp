@@ -9,7 +9,23 @@ namespace {
 
 using namespace opencl;
 
+constexpr int64_t kChannels = 4;
+
 Handle bufferOf(Memory memory) { return reinterpret_cast<Handle>(memory.handle); }
+
+/// Turns the halves that fill the first half of `floats` into floats, from the last.
+void widenHalves(Span<float> floats) {
+  for (int64_t i = floats.count; i-- > 0;) {
+    uint16_t half = 0;
+    memcpy(&half, reinterpret_cast<const char*>(floats.items) + i * sizeof(half), sizeof(half));
+    const uint32_t shifted = (half & 0x7fffU) << 13;
+    const bool isFinite = (half & 0x7c00) != 0x7c00;
+    // The factor makes up for the difference in the exponents' biases.
+    const float size = isFinite ? __builtin_bit_cast(float, shifted) * 0x1p112F
+                                : __builtin_bit_cast(float, shifted | 0x7f800000);
+    floats[i] = (half & 0x8000) != 0 ? -size : size;
+  }
+}
 
 class OpenClDevice final : public Device {
  public:
@@ -40,11 +56,14 @@ class OpenClDevice final : public Device {
   DLDevice identity() const override { return {kDLOpenCL, ordinal_}; }
   Memory weights() const override { return {reinterpret_cast<uintptr_t>(gpu_->weights())}; }
 
-  Memory texture(int64_t index) const override { return {reinterpret_cast<uintptr_t>(textures_[index])}; }
+  Memory texture(int64_t index) const override {
+    return {reinterpret_cast<uintptr_t>(textures_[index] != nullptr ? textures_[index]
+                                                                    : gpu_->weightTexture(index))};
+  }
   int64_t scratchBytes() const override {
     int64_t bytes = 0;
-    for (const auto [width, height, bytesPerChannel] : view(payload().textures))
-      bytes += width * height * 4 * bytesPerChannel;
+    for (const auto [width, height, bytesPerChannel, contents] : view(payload().textures))
+      bytes += contents < 0 ? width * height * kChannels * bytesPerChannel : 0;
     return bytes;
   }
 
@@ -61,6 +80,20 @@ class OpenClDevice final : public Device {
   bool download(void* to, Memory from, int64_t bytes) override {
     return ok(cl_.clEnqueueReadBuffer(queue_, bufferOf(from), 1, from.offset, bytes, to, 0, nullptr, nullptr),
               "copy from the device");
+  }
+  bool downloadTexture(void* to, int64_t index, int64_t texelsInRow, int64_t bytes) override {
+    const int64_t rowBytes = texelsInRow * kChannels * sizeof(float);
+    Array<float> floats;
+    if (!floats.allocate(roundUp(bytes, rowBytes) / sizeof(float))) return error_.outOfMemory();
+    const size_t origin[3] = {}, region[3] = {static_cast<size_t>(texelsInRow),
+                                              static_cast<size_t>(roundUp(bytes, rowBytes) / rowBytes), 1};
+    if (!ok(cl_.clEnqueueReadImage(queue_, bufferOf(texture(index)), 1, origin, region, 0, 0, floats.items, 0,
+                                   nullptr, nullptr),
+            "read an image"))
+      return false;
+    if (view(payload().textures)[index].bytesPerChannel == 2) widenHalves(floats);
+    memcpy(to, floats.items, bytes);
+    return true;
   }
   bool copy(Memory to, Memory from, int64_t bytes) override {
     return ok(cl_.clEnqueueCopyBuffer(queue_, bufferOf(from), bufferOf(to), from.offset, to.offset, bytes, 0,
@@ -145,12 +178,8 @@ class OpenClDevice final : public Device {
     if (!textures_.allocate(payload().textures.count)) return error_.outOfMemory();
     for (int64_t i = 0; i < textures_.count; ++i) {
       const format::Texture& texture = view(payload().textures)[i];
-      const ImageFormat texel{kRgba, static_cast<unsigned>(texture.bytesPerChannel == 2 ? kHalf : kFloat)};
-      const ImageDescription size{kImage2d, static_cast<size_t>(texture.width),
-                                  static_cast<size_t>(texture.height)};
-      int result = 0;
-      textures_[i] = cl_.clCreateImage(gpu_->context(), kReadWrite, &texel, &size, nullptr, &result);
-      if (!ok(result, "create an image")) return false;
+      if (texture.contents < 0 && (textures_[i] = gpu_->createImage(texture, error_)) == nullptr)
+        return false;
     }
     return true;
   }

@@ -36,6 +36,8 @@ struct ImageDescription {
     const Handle*, Handle*)                                                                                 \
   X(int, clEnqueueReadBuffer, Handle, Handle, unsigned, size_t, size_t, void*, unsigned, const Handle*,     \
     Handle*)                                                                                                \
+  X(int, clEnqueueReadImage, Handle, Handle, unsigned, const size_t*, const size_t*, size_t, size_t, void*, \
+    unsigned, const Handle*, Handle*)                                                                       \
   X(int, clEnqueueCopyBuffer, Handle, Handle, Handle, size_t, size_t, size_t, unsigned, const Handle*,      \
     Handle*)                                                                                                \
   X(int, clEnqueueFillBuffer, Handle, Handle, const void*, size_t, size_t, size_t, unsigned, const Handle*, \
@@ -70,6 +72,8 @@ struct Driver {
   X(kOutOfHostMemory, CL_OUT_OF_HOST_MEMORY, -6)                 \
   X(kAnyDevice, CL_DEVICE_TYPE_ALL, 0xffffffff)                  \
   X(kLargestBuffer, CL_DEVICE_MAX_MEM_ALLOC_SIZE, 0x1010)        \
+  X(kImageWidth, CL_DEVICE_IMAGE2D_MAX_WIDTH, 0x1011)            \
+  X(kImageHeight, CL_DEVICE_IMAGE2D_MAX_HEIGHT, 0x1012)          \
   X(kHasImages, CL_DEVICE_IMAGE_SUPPORT, 0x1016)                 \
   X(kParameterBytes, CL_DEVICE_MAX_PARAMETER_SIZE, 0x1017)       \
   X(kSingleConfig, CL_DEVICE_SINGLE_FP_CONFIG, 0x101b)           \

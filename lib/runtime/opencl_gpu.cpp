@@ -17,6 +17,10 @@ struct CacheHeader {
   uint32_t bytes, hash;
 };
 
+uint64_t flagsFor(const void* contents) {
+  return contents != nullptr ? kReadOnly | kCopyFromHost : kReadWrite;
+}
+
 /// Android has no ICD loader, only a vendor's library, which may lie off the search path.
 void* openOpenCl() {
   const char* const names[] = {"libOpenCL.so.1", "libOpenCL.so", "/vendor/lib64/libOpenCL.so",
@@ -55,6 +59,9 @@ bool check(int result, const char* action, Error& error) {
 
 Gpu::~Gpu() {
   if (weights_ != nullptr) clReleaseMemObject(weights_);
+  for (const Handle texture : textures_) {
+    if (texture != nullptr) clReleaseMemObject(texture);
+  }
   for (const Handle program : programs_) {
     if (program != nullptr) clReleaseProgram(program);
   }
@@ -82,8 +89,20 @@ bool Gpu::open(Key key, Error& error, const Driver* driver, const char* cacheFol
     if (!buildSource(source, programs_[i], error)) return false;
     if (cacheFolder != nullptr) saveCached(path.text(), programs_[i]);
   }
-  const Span<const char> weights = hostWeights();
-  return weights.count == 0 || (weights_ = createBuffer(weights.count, weights.items, error)) != nullptr;
+  return uploadWeights(error);
+}
+
+bool Gpu::uploadWeights(Error& error) {
+  if (!textures_.allocate(payload().textures.count)) return error.outOfMemory();
+  for (int64_t i = 0; i < textures_.count; ++i) {
+    const format::Texture& texture = view(payload().textures)[i];
+    if (texture.contents >= 0 && (textures_[i] = createImage(texture, error)) == nullptr) return false;
+  }
+  int64_t bytes = 0;
+  for (const format::Storage& storage : view(payload().storages)) {
+    if (storage.place == format::Place::Weights) bytes = max(bytes, storage.where + storage.bytes);
+  }
+  return bytes == 0 || (weights_ = createBuffer(bytes, hostWeights().items, error)) != nullptr;
 }
 
 int64_t Gpu::property(unsigned which) const {
@@ -99,9 +118,26 @@ Handle Gpu::createBuffer(int64_t bytes, const void* contents, Error& error) cons
     return nullptr;
   }
   int result = 0;
-  const uint64_t flags = contents != nullptr ? kReadOnly | kCopyFromHost : kReadWrite;
-  const Handle buffer = clCreateBuffer(context_, flags, bytes, const_cast<void*>(contents), &result);
+  const Handle buffer =
+      clCreateBuffer(context_, flagsFor(contents), bytes, const_cast<void*>(contents), &result);
   return check(result, "allocate a buffer", error) ? buffer : nullptr;
+}
+
+Handle Gpu::createImage(const format::Texture& texture, Error& error) const {
+  if (texture.width > property(kImageWidth) || texture.height > property(kImageHeight)) {
+    error.fail(KILN_UNAVAILABLE,
+               "an image needs {}x{} texels, and this device allows {}x{}; compile for --target opencl",
+               texture.width, texture.height, property(kImageWidth), property(kImageHeight));
+    return nullptr;
+  }
+  const ImageFormat texel{kRgba, static_cast<unsigned>(texture.bytesPerChannel == 2 ? kHalf : kFloat)};
+  const ImageDescription size{kImage2d, static_cast<size_t>(texture.width),
+                              static_cast<size_t>(texture.height)};
+  const char* contents = texture.contents >= 0 ? hostWeights().items + texture.contents : nullptr;
+  int result = 0;
+  const Handle image =
+      clCreateImage(context_, flagsFor(contents), &texel, &size, const_cast<char*>(contents), &result);
+  return check(result, "create an image", error) ? image : nullptr;
 }
 
 int Gpu::build(Handle program) const {

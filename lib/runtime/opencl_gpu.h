@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lib/runtime/error.h"
+#include "lib/runtime/format.h"
 #include "lib/runtime/opencl_driver.h"
 
 namespace kiln::runtime::opencl {
@@ -26,12 +27,16 @@ class Gpu : public Driver {
   Handle context() const { return context_; }
   Handle program(int64_t image) const { return programs_[image]; }
   Handle weights() const { return weights_; }
+  /// Null for a texture that holds no weights.
+  Handle weightTexture(int64_t index) const { return textures_[index]; }
   /// A numeric property of the device.
   int64_t property(unsigned which) const;
   /// Null on failure.
   Handle createBuffer(int64_t bytes, const void* contents, Error& error) const;
+  Handle createImage(const format::Texture& texture, Error& error) const;
 
  private:
+  bool uploadWeights(Error& error);
   int build(Handle program) const;
   bool buildSource(Span<const char> source, Handle& program, Error& error) const;
   void nameCacheEntry(const char* folder, Span<const char> source, Message& path) const;
@@ -39,7 +44,7 @@ class Gpu : public Driver {
   void saveCached(const char* path, Handle program) const;
 
   Handle device_ = nullptr, context_ = nullptr, weights_ = nullptr;
-  Array<Handle> programs_;
+  Array<Handle> programs_, textures_;
 };
 
 }  // namespace kiln::runtime::opencl

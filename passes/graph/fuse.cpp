@@ -8,6 +8,7 @@
 #include <map>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "lib/graph/rewrite.h"
 #include "passes/graph/passes.h"
@@ -15,8 +16,14 @@
 namespace kiln {
 namespace {
 
-// Bounds a kernel's size, its parameters and the depth of recursion in building it.
+// Bounds a kernel's size and the depth of recursion in building it.
 constexpr int kMostMembers = 48;
+
+// OpenCL promises 1,024 bytes of arguments, of which a tensor takes 16, and Adreno silently drops any beyond.
+// CUDA has 4,096 bytes and a tensor takes 8. The rest is left for outputs, workspaces and sizes.
+size_t mostInputsOf(const Target& target) {
+  return target.device == Device::OpenCl ? 48 : target.device == Device::Cuda ? 448 : SIZE_MAX;
+}
 
 Pattern patternOf(const Node& node) { return node.op->pattern; }
 bool isPlaced(const Value* value) { return !value->type.layout.enclosing.empty(); }
@@ -29,6 +36,36 @@ bool computes(const Node& node) {
          !node.attrs.contains("in_place");
 }
 
+bool isScalarConstant(const Value* value) {
+  return value->constant() != nullptr && value->constant()->size() == 1;
+}
+
+using Inputs = std::unordered_set<const Value*>;
+
+/// The tensor behind any views of it, or null if none is.
+const Value* sourceOf(const Value* value) {
+  while (value->producer != nullptr && patternOf(*value->producer) == Pattern::View) {
+    if (value->producer->inputs.empty()) return nullptr;
+    value = value->producer->inputs[0];
+  }
+  return isScalarConstant(value) ? nullptr : value;
+}
+
+/// What a group reads from memory, once it also computes `node`, which comes before its other members.
+Inputs withMember(Inputs inputs, const Node& node) {
+  for (const auto& output : node.outputs) inputs.erase(output.get());
+  for (const Value* input : node.inputs) inputs.insert(sourceOf(input));
+  inputs.erase(nullptr);
+  return inputs;
+}
+
+Inputs inputsOf(const std::vector<const Node*>& members) {
+  Inputs inputs;
+  for (auto node = members.rbegin(); node != members.rend(); ++node)
+    inputs = withMember(std::move(inputs), **node);
+  return inputs;
+}
+
 /// Where in a kernel a value is wanted. Two reads with the same site are at the same index.
 struct Site {
   const Node* root = nullptr;     ///< The last node of the group; null if the value must be in memory.
@@ -39,7 +76,8 @@ struct Site {
 
 class Partition {
  public:
-  Partition(const Graph& graph, const Backend& backend, bool merge) : backend_(backend) {
+  Partition(const Graph& graph, const Backend& backend, bool merge)
+      : backend_(backend), mostInputs_(mostInputsOf(backend.target)) {
     for (const auto& node : graph.nodes) {
       position_[node.get()] = static_cast<int>(position_.size());
       for (const Value* input : node->inputs) users_[input].push_back(node.get());
@@ -74,12 +112,19 @@ class Partition {
       const bool reorders = isReordering(next) && pending.empty() && next.inputs[0] == last;
       if (roots_.contains(&next) || !(elementwise || reorders)) break;
       chain.push_back(&next);
+      if (inputsOf(chain).size() > mostInputs_) break;
       // Bytes are cheaper to store than their real values, which the consumer can work out.
       const bool widens = next.is("dequantize") && !mustBeStored(next.output());
       if (elementwise && pending.empty() && !widens) closed = chain.size();
     }
-    for (size_t i = 0; i < closed; ++i) roots_[chain[i]] = chain[closed - 1];
-    members_[chain[closed - 1]] = static_cast<int>(closed);
+    chain.resize(closed);
+    for (const Node* member : chain) roots_[member] = chain.back();
+    members_[chain.back()] = static_cast<int>(closed);
+    inputs_[chain.back()] = inputsOf(chain);
+  }
+
+  bool hasRoomFor(const Node& node, const Node* root) {
+    return members_[root] < kMostMembers && withMember(inputs_[root], node).size() <= mostInputs_;
   }
 
   bool takesPrologue(const Node& anchor, int input) const {
@@ -122,13 +167,13 @@ class Partition {
       site = {root, site.root == root ? site.through : nullptr};
       inPrologue = false;
     } else if (computes(node)) {
-      if (!merge || site.root == nullptr || !mayJoin(node, inPrologue) ||
-          members_[site.root] >= kMostMembers) {
+      if (!merge || site.root == nullptr || !mayJoin(node, inPrologue) || !hasRoomFor(node, site.root)) {
         site = {&node};
         inPrologue = false;
       }
       roots_[&node] = site.root;
       ++members_[site.root];
+      inputs_[site.root] = withMember(std::move(inputs_[site.root]), node);
     } else if (patternOf(node) != Pattern::View) {
       site = {};
     }
@@ -141,12 +186,14 @@ class Partition {
   }
 
   const Backend& backend_;
+  const size_t mostInputs_;
   std::unordered_map<const Node*, int> position_;
   std::unordered_map<const Value*, std::vector<const Node*>> users_;
   std::unordered_set<const Value*> results_, inPrologue_;
   std::unordered_map<const Value*, std::optional<Site>> wanted_;
   std::unordered_map<const Node*, const Node*> roots_;
   std::unordered_map<const Node*, int> members_;
+  std::unordered_map<const Node*, Inputs> inputs_;
 };
 
 /// Copies the nodes of one group into a graph of their own.
@@ -173,9 +220,9 @@ class GroupBody {
   Value* twinOf(Value* value) {
     if (const auto found = twins_.find(value); found != twins_.end()) return found->second;
     const Node* producer = value->producer;
-    const bool isScalar = value->constant() != nullptr && value->constant()->size() == 1;
-    const bool inside = producer != nullptr && (isScalar || patternOf(*producer) == Pattern::View ||
-                                                partition_.rootOf(*producer) == &root_);
+    const bool inside =
+        producer != nullptr && (isScalarConstant(value) || patternOf(*producer) == Pattern::View ||
+                                partition_.rootOf(*producer) == &root_);
     if (!inside) inputs.push_back(value);
     Value* twin = inside ? add(*producer).output() : graph.addParam(value->type, value->name);
     return twins_[value] = twin;
@@ -186,9 +233,30 @@ class GroupBody {
   std::unordered_map<const Value*, Value*> twins_;
 };
 
+/// A concat that is not done in place may have more parts than one kernel can take.
+void splitWideConcats(Graph& graph, size_t mostParts) {
+  rewrite(graph, [&](GraphBuilder& g, Node& node) {
+    if (!node.is("concat") || !computes(node) || node.inputs.size() <= mostParts) return Vals{};
+    Vals parts;
+    for (Value* input : node.inputs) parts.push_back(g.wrap(input));
+    while (parts.size() > 1) {
+      Vals joined;
+      for (auto first = parts.begin(); first != parts.end();) {
+        const auto end = first + std::min<ptrdiff_t>(static_cast<ptrdiff_t>(mostParts), parts.end() - first);
+        joined.push_back(g.add("concat", {std::exchange(first, end), end}, node.attrs));
+        joined.back()->type.layout.order = node.output()->type.layout.order;
+      }
+      parts = std::move(joined);
+    }
+    parts[0]->type = node.output()->type;
+    return parts;
+  });
+}
+
 }  // namespace
 
 void fuse(Graph& graph, const Backend& backend, bool merge) {
+  splitWideConcats(graph, mostInputsOf(backend.target));
   std::unordered_map<const Graph*, Partition> partitions;
   forEachGraph(graph, [&](Graph& each) { partitions.try_emplace(&each, each, backend, merge); });
   rewrite(graph, [&](GraphBuilder& g, Node& node) {

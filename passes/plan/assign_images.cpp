@@ -11,11 +11,9 @@
 namespace kiln {
 namespace {
 
-constexpr int kTexel = 4;
-
 bool movesOneTexel(const Access& access) {
-  return access.buffer->dtype == DType::F32 && access.lanes == kTexel && access.isContiguous() &&
-         access.mask->lanes == 1 && knownDivisor(access.offset) % kTexel == 0;
+  return access.buffer->dtype == DType::F32 && access.lanes == kTexelLanes && access.isContiguous() &&
+         access.mask->lanes == 1 && knownDivisor(access.offset) % kTexelLanes == 0;
 }
 
 bool suitsAnImage(const Function& kernel, const Buffer& buffer) {
@@ -30,17 +28,26 @@ bool suitsAnImage(const Function& kernel, const Buffer& buffer) {
   return suits;
 }
 
-// With a row of the tensor in each row of the image, the texture cache holds a window's neighbours.
+// With a row of the tensor in each row of the image, the texture cache holds a window's neighbours. A tensor
+// of symbolic size gets room for its largest.
 std::optional<ImageSize> fold(const Storage& storage, int64_t longestSide) {
-  if (storage.kind != Storage::Kind::Temporary || !storage.bytes.isConst() || storage.bytes == 0)
-    return std::nullopt;
-  const int64_t texels = ceilDiv(storage.bytes, kTexel * sizeof(float)).value();
-  for (const int64_t width : {storage.rowElements / kTexel, std::min(texels, longestSide)}) {
+  constexpr int64_t kAllocationOfEveryDevice = 128 << 20;
+  const int64_t bytes = storage.bytes->range.max;
+  if (storage.rowElements == 0 || bytes <= 0 || bytes > kAllocationOfEveryDevice) return std::nullopt;
+  const int64_t texels = ceilDiv(bytes, kTexelLanes * sizeof(float)).value();
+  for (const int64_t width : {storage.rowElements / kTexelLanes, std::min(texels, longestSide)}) {
     if (width < 1 || width > longestSide) continue;
     if (const int64_t height = ceilDiv(texels, width).value(); height <= longestSide)
       return ImageSize{width, height};
   }
   return std::nullopt;
+}
+
+Tensor texelsOf(const Tensor& weights, ImageSize size, Precision precision) {
+  Tensor texels(precision == Precision::Fp16 ? DType::F16 : DType::F32,
+                {size.height, size.width, kTexelLanes});
+  for (int64_t i = 0; i < weights.size(); ++i) texels.setDouble(i, weights.getDouble(i));
+  return texels;
 }
 
 void keepUnsuitedInBuffers(Plan& plan) {
@@ -99,6 +106,10 @@ void assignImages(Plan& plan, const Target& target) {
   if (!target.gpu.prefersTextures()) return;
   for (Storage& storage : plan.storages) storage.image = fold(storage, target.gpu.longestImageSide);
   keepUnsuitedInBuffers(plan);
+  for (Storage& storage : plan.storages) {
+    if (storage.image && storage.kind == Storage::Kind::Constant)
+      storage.constant = texelsOf(storage.constant, *storage.image, target.precision);
+  }
   Specializer(plan).visit(plan.steps);
 }
 

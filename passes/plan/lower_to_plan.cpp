@@ -32,9 +32,15 @@ Expr spanOf(const TensorType& type) {
   return span;
 }
 
-int64_t rowElementsOf(const TensorType& type) {
-  const Shape inMemory = permuted(type.shape, type.axisOrder());
-  return type.rank() < 2 ? 0 : (inMemory.end()[-2] * inMemory.back()).asInt().value_or(0);
+/// With any padding.
+Shape roomOf(const TensorType& type) {
+  return type.layout.enclosing.empty() ? type.shape : type.layout.enclosing;
+}
+
+/// The most elements that the innermost `axes` may hold.
+int64_t rowElementsOf(const TensorType& type, int axes) {
+  const Shape inMemory = permuted(roomOf(type), type.axisOrder());
+  return product({inMemory.end() - std::min(axes, type.rank()), inMemory.end()})->range.max;
 }
 
 step::Guard guardAt(const Node& node, Expr condition, const std::string& message, Exprs values) {
@@ -90,8 +96,11 @@ int PlanBuilder::addStorage(Kind kind, std::string name, Expr bytes) {
 Address PlanBuilder::addressOf(const Value* value) {
   if (const auto found = addresses_.find(value); found != addresses_.end()) return found->second;
   if (value->constant() == nullptr) {
-    const int storage = addStorage(Kind::Temporary, value->name, value->type.byteSize());
-    plan.storages[storage].rowElements = rowElementsOf(value->type);
+    // The parts of a concat have their addresses by now, so any other room around a tensor is its own.
+    if (!value->type.layout.enclosing.empty()) padded_.insert(value);
+    const int storage =
+        addStorage(Kind::Temporary, value->name, product(roomOf(value->type)) * bytesOf(value->dtype()));
+    plan.storages[storage].rowElements = rowElementsOf(value->type, 2);
     return addresses_[value] = {storage};
   }
   const Tensor data = inMemoryOrder(value);
@@ -156,8 +165,30 @@ Buffer PlanBuilder::bufferFor(const Value* value) {
       backend.target.device == Device::Cpu && (kind == Kind::Input || kind == Kind::Output);
   const int alignment =
       callersOwn ? bytesOf(value->dtype()) : static_cast<int>(std::gcd(knownDivisor(address.offset), 16));
+  const Expr size = padded_.contains(value) ? product(roomOf(value->type)) : spanOf(value->type);
   return std::make_shared<BufferDecl>(
-      BufferDecl{value->name, storageType(value->dtype()), Scope::Global, spanOf(value->type), alignment});
+      BufferDecl{value->name, storageType(value->dtype()), Scope::Global, size, alignment});
+}
+
+// An image may hold halves, which suit a schedule's weights but not other constants or a reduction's sums.
+void PlanBuilder::prepareForImages(const Node& group, Kernel& kernel, const std::vector<Buffer>& buffers) {
+  const Node& anchor = kernel.node;
+  Values values = group.inputs;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const bool isWeight = !anchor.choice.impl.empty() && anchor.inputs[1] == group.regions[0].params[i].get();
+    if (isWeight && values[i]->constant() != nullptr)
+      plan.storages[addressOf(values[i]).storage].rowElements = rowElementsOf(values[i]->type, 1);
+  }
+  const bool reduces = anchor.op->row && anchor.output()->shape() != anchor.inputs[0]->shape();
+  for (const auto& output : group.outputs) {
+    if (reduces) plan.storages[addressOf(output.get()).storage].rowElements = 0;
+    values.push_back(output.get());
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!padded_.contains(values[i])) continue;
+    for (Kernel::Stage& stage : kernel.stages)
+      widenToTexels(stage.function.body, buffers[i], values[i]->shape()[texelAxis(values[i]->type)]);
+  }
 }
 
 Address PlanBuilder::faultWord(const std::string& message) {
@@ -170,21 +201,22 @@ Address PlanBuilder::faultWord(const std::string& message) {
 
 void PlanBuilder::lowerGroup(const Node& group) {
   std::unordered_map<const BufferDecl*, Address> addresses;
-  std::vector<Buffer> inputs;
-  std::vector<Buffer> outputs;
+  std::vector<Buffer> buffers;  // The inputs, and then the outputs.
   for (const Value* input : group.inputs)
-    addresses[inputs.emplace_back(bufferFor(input)).get()] = addressOf(input);
+    addresses[buffers.emplace_back(bufferFor(input)).get()] = addressOf(input);
   for (const auto& output : group.outputs) {
     const Address address = addressOf(output.get());
-    addresses[outputs.emplace_back(bufferFor(output.get())).get()] = address;
+    addresses[buffers.emplace_back(bufferFor(output.get())).get()] = address;
     if (!reserved_[address.storage]) reserve(address.storage);
   }
   const Expr isEmpty = eq(group.output()->type.size(), 0);
   if (isEmpty == true) return;
 
-  Ports ports(group, inputs, outputs);
+  const auto outputs = buffers.begin() + std::ssize(group.inputs);
+  Ports ports(group, {buffers.begin(), outputs}, {outputs, buffers.end()});
   Kernel kernel(ports, backend.target);
   backend.schedule(kernel);
+  if (backend.target.gpu.prefersTextures()) prepareForImages(group, kernel, buffers);
   plan.operations.push_back(describe(group, backend, plan.operations.size()));
   sites.push_back({&group});
   for (const auto& output : group.outputs) sites.back().outputs.push_back(addressOf(output.get()));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "passes/plan/passes.h"
 
@@ -34,15 +35,20 @@ class PlanBuilder {
   void lowerGroup(const Node& group);
   void launch(Kernel::Stage& stage, const Substitution& parameters,
               const std::unordered_map<const BufferDecl*, Address>& addresses, Expr isEmpty);
+  void prepareForImages(const Node& group, Kernel& kernel, const std::vector<Buffer>& buffers);
   Buffer bufferFor(const Value* value);
   Address faultWord(const std::string& message);
 
   std::unordered_map<const Value*, Address> addresses_;
   std::unordered_map<std::string, int> kernelsByText_;
   std::unordered_map<const std::byte*, int> constantsByData_;
+  std::unordered_set<const Value*> padded_;
   std::vector<bool> reserved_;
   int faultStorage_ = -1;
 };
+
+/// Makes the accesses to a tensor that `padChannels` has padded move whole texels.
+void widenToTexels(Block& block, const Buffer& padded, Expr channels);
 
 void lowerIf(PlanBuilder& builder, const Node& node);
 void lowerLoop(PlanBuilder& builder, const Node& node);

@@ -172,6 +172,11 @@ void planMemory(Plan& plan) {
     }
   }
   plan.images = images.sizes;
+  for (Storage& storage : plan.storages) {
+    if (!storage.image || storage.kind != Storage::Kind::Constant) continue;
+    storage.imageSlot = static_cast<int>(plan.images.size());
+    plan.images.push_back(*storage.image);
+  }
   plan.arenaBytes = arena.size;
   plan.slotCount = static_cast<int>(slots.sizes.size());
 }

@@ -21,9 +21,10 @@ void expectCleanUnderOclgrind(const Case& c, const CompileOptions& options) {
 
 TEST(Oclgrind, FindsNoFaultWithTextures) {
   Case c;
-  const Val wide = convolve(c.input({1, 3, 7, 9}), c.weight({8, 3, 3, 3}));
-  c.output(convolve(convolve(wide, c.weight({8, 1, 3, 3}), {.groups = 8}), c.weight({4, 8, 3, 3})));
-  expectCleanUnderOclgrind(c, {"adreno"});
+  const Val wide = convolve(c.input({1, 3, 7, 9}), c.weight({6, 3, 3, 3}));
+  c.output(convolve(convolve(wide, c.weight({6, 1, 3, 3}), {.groups = 6}), c.weight({4, 6, 3, 3})));
+  c.output(matmul(reshape(mean(wide, {2, 3}), {1, 6}), c.weight({6, 9})));
+  expectCleanUnderOclgrind(c, {.target = "adreno", .selection = {.forced = {"strips:rows=2,columns=4"}}});
 }
 
 TEST(Oclgrind, FindsNoRaceOrStrayAccessInAnySchedule) {

@@ -47,6 +47,31 @@ TEST_F(OpenClRuntime, NamesWhatIsMissing) {
               ThrowsMessage<UserError>(HasSubstr("has no device 40")));
 }
 
+TEST_F(OpenClRuntime, SaysWhenThereIsNoPlatform) {
+  const TemporaryFolder noVendors;
+  const std::string log = file.folder.file("log");
+  const std::string command =
+      fmt::format("OCL_ICD_VENDORS={} '{}' bench {} 2>{}", noVendors.path(), KILN_PROGRAM, file.path, log);
+  EXPECT_EQ(WEXITSTATUS(std::system(command.c_str())), 1);
+  EXPECT_THAT(readFile(log), HasSubstr("there is no OpenCL platform; install"));
+}
+
+// A library that is loaded first stands in for one of the device's properties.
+TEST(OpenClLimits, ADeviceThatFallsShortIsRefusedByName) {
+  Case c;
+  c.output(softmax(matmul(convolve(c.input({1, 4, 8, 8}), c.weight({64, 4, 3, 3})), c.weight({8, 8})), {3}));
+  const CompiledCase file(c, {"adreno"});
+  const std::string log = file.folder.file("log");
+  for (const auto& [property, message] : {std::pair(CL_DEVICE_IMAGE_SUPPORT, "has no images"),
+                                          {CL_DEVICE_IMAGE2D_MAX_WIDTH, "an image needs"},
+                                          {CL_DEVICE_MAX_PARAMETER_SIZE, "bytes of arguments"}}) {
+    const std::string command = fmt::format("ZERO_PROPERTY={} LD_PRELOAD='{}' '{}' bench {} 2>{}", property,
+                                            KILN_LESSER_DEVICE, KILN_PROGRAM, file.path, log);
+    EXPECT_EQ(WEXITSTATUS(std::system(command.c_str())), 1);
+    EXPECT_THAT(readFile(log), HasSubstr(message));
+  }
+}
+
 TEST_F(OpenClRuntime, AFailedBuildCarriesItsLog) {
   std::string bytes = readFile(file.path);
   bytes.replace(bytes.find("= BLOCK;"), 8, "= BLECK;");

@@ -12,8 +12,8 @@
 
 namespace kiln::test {
 
-Expr Case::symbol(const std::string& name, int64_t value) {
-  const Expr symbol = makeSymbol(name, {0, INT32_MAX}, 32);
+Expr Case::symbol(const std::string& name, int64_t value, int64_t most) {
+  const Expr symbol = makeSymbol(name, {0, most}, std::min<int64_t>(most, 32));
   sizes_[symbol] = value;
   return symbol;
 }

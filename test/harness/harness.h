@@ -19,7 +19,7 @@ class Case {
   explicit Case(uint64_t seed = 0) : seed_(seed * 1000) {}
 
   /// A symbolic size that is `value` when the case runs.
-  Expr symbol(const std::string& name, int64_t value);
+  Expr symbol(const std::string& name, int64_t value, int64_t most = INT32_MAX);
   Val input(const Shape& shape, DType dtype = DType::F32);
   Val input(Tensor data);
   Val weight(const Ints& shape, DType dtype = DType::F32);
