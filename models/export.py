@@ -13,12 +13,12 @@ from pathlib import Path
 
 import onnx
 import torch
-from networks import EXTRAS, NETWORKS, SUITE, Network
+from networks import EXTRAS, LAYERS, NETWORKS, SUITE, Network
 from torch import Tensor, nn
 
 INPUT_NAME = "input"
 OUTPUT_NAME = "output"
-GROUPS = {"suite": list(SUITE), "extras": list(EXTRAS)}
+GROUPS = {"suite": list(SUITE), "extras": list(EXTRAS), "layers": list(LAYERS)}
 DEFAULT_OPSETS = {"torchscript": 17, "dynamo": 18}
 BATCH_NORMS = (nn.BatchNorm2d, nn.BatchNorm3d)
 NORMS = (*BATCH_NORMS, nn.InstanceNorm3d, nn.LayerNorm)

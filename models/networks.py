@@ -226,4 +226,10 @@ EXTRAS = {
     "swin_t": Network(models.swin_t, IMAGE, BATCH_AXIS),
 }
 
-NETWORKS = {**SUITE, **EXTRAS, "demo3d": Network(demo3d, (1, 3, 8, 24, 24), VOLUME_AXES)}
+# Single layers, to compare a schedule with the generic kernel.
+LAYERS = {
+    "dense512": Network(partial(nn.Linear, 512, 512), (512, 512), ("batch", None)),
+    "conv128": Network(partial(nn.Conv2d, 128, 128, 3, padding=1), (1, 128, 28, 28), IMAGE_AXES),
+}
+
+NETWORKS = {**SUITE, **EXTRAS, **LAYERS, "demo3d": Network(demo3d, (1, 3, 8, 24, 24), VOLUME_AXES)}

@@ -3,6 +3,8 @@
 
 A machine's speed drifts and an engine's idle workers spin, so the engines take turns, each in a fresh
 process. A figure is the median over the rounds. `tools/bootstrap python` makes the environment this needs.
+
+With --against-generic the rival is Kiln's own generic kernels, on the target that --kiln-flags names.
 """
 
 import argparse
@@ -28,6 +30,7 @@ import numpy as np
 import onnx
 
 KILN = "Kiln"
+GENERIC = "Generic"
 MEGABYTE = 1e6
 MINIMUM_RUNS = 3
 
@@ -72,7 +75,7 @@ class Result:
         return statistics.median(float(getattr(timing, figure)) for timing in self.rounds[engine])
 
     def speedup(self) -> float:
-        return min(self.median(peer) for peer in PEERS) / self.median(KILN)
+        return min(self.median(rival) for rival in self.rounds if rival != KILN) / self.median(KILN)
 
 
 def in_fresh_process(function: Callable[[], T]) -> T:
@@ -137,7 +140,6 @@ def import_openvino() -> Callable[[Path, int], Inference]:
 
 
 PEERS = {"ONNX Runtime": import_onnx_runtime, "OpenVINO": import_openvino}
-ENGINES = [KILN, *PEERS]
 
 
 def physical_core_count() -> int:
@@ -176,9 +178,9 @@ def time_peer(peer: str, case: Case, threads: int, seconds: float) -> Timing:
     return Timing(statistics.median(samples), load_ms, max(0, resident_bytes() - resident_before))
 
 
-def compile_module(case: Case, module: Path, options: argparse.Namespace) -> tuple[float, int]:
+def compile_module(case: Case, module: Path, options: argparse.Namespace, *flags: str) -> tuple[float, int]:
     """Returns the wall time in seconds and the peak resident bytes."""
-    command = [options.kiln, "compile", case.model, "-o", module, *shlex.split(options.kiln_flags)]
+    command = [options.kiln, "compile", case.model, "-o", module, *flags, *shlex.split(options.kiln_flags)]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=sys.stderr) as process:
         _, status, usage = os.wait4(process.pid, 0)
@@ -212,7 +214,7 @@ def measure_error(case: Case, module: Path, options: argparse.Namespace) -> floa
 
 
 def time_engine(engine: str, case: Case, module: Path, options: argparse.Namespace) -> Timing:
-    if engine != KILN:
+    if engine in PEERS:
         return in_fresh_process(partial(time_peer, engine, case, options.threads, options.seconds))
     report = json.loads(
         run_module("bench", case, module, options, "--json", "--seconds", str(options.seconds))
@@ -224,15 +226,19 @@ def benchmark(folder: Path, options: argparse.Namespace) -> Result:
     # A child's peak memory starts from its parent's, so this process must never hold a model.
     case = in_fresh_process(partial(load_case, folder))
     with tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as scratch:
-        module = Path(scratch) / "model.so"
+        engines = [KILN, GENERIC] if options.against_generic else [KILN, *PEERS]
+        modules = {engine: Path(scratch) / f"{engine}.so" for engine in engines}
+        module = modules[KILN]
+        if options.against_generic:
+            compile_module(case, modules[GENERIC], options, "--force-impl", "generic")
         compile_seconds, compile_peak_bytes = compile_module(case, module, options)
         error = in_fresh_process(partial(measure_error, case, module, options))
-        rounds: dict[str, list[Timing]] = {engine: [] for engine in ENGINES}
+        rounds: dict[str, list[Timing]] = {engine: [] for engine in engines}
         for index in range(options.rounds):
-            first = index % len(ENGINES)
-            for engine in ENGINES[first:] + ENGINES[:first]:
-                rounds[engine].append(time_engine(engine, case, module, options))
-            times = ", ".join(f"{engine} {rounds[engine][-1].median_ms:.2f} ms" for engine in ENGINES)
+            first = index % len(engines)
+            for engine in engines[first:] + engines[:first]:
+                rounds[engine].append(time_engine(engine, case, modules[engine], options))
+            times = ", ".join(f"{engine} {rounds[engine][-1].median_ms:.2f} ms" for engine in engines)
             print(f"{case.name}, round {index + 1}: {times}", file=sys.stderr)
         sizes = case.model.stat().st_size, module.stat().st_size
     return Result(case.name, compile_seconds, compile_peak_bytes, *sizes, error, rounds)
@@ -240,7 +246,7 @@ def benchmark(folder: Path, options: argparse.Namespace) -> Result:
 
 def speed_cells(result: Result) -> dict[str, str]:
     return {
-        **{f"{engine} (ms)": f"{result.median(engine):.2f}" for engine in ENGINES},
+        **{f"{engine} (ms)": f"{result.median(engine):.2f}" for engine in result.rounds},
         "Speed-up": f"{result.speedup():.2f}x",
         "Error": f"{result.relative_error:.1e}",
     }
@@ -256,8 +262,8 @@ def compilation_cells(result: Result) -> dict[str, str]:
 
 
 def footprint_cells(result: Result) -> dict[str, str]:
-    cells = {f"{engine} load (ms)": f"{result.median(engine, 'load_ms'):.1f}" for engine in ENGINES}
-    for engine in ENGINES:
+    cells = {f"{engine} load (ms)": f"{result.median(engine, 'load_ms'):.1f}" for engine in result.rounds}
+    for engine in result.rounds:
         cells[f"{engine} activations (MB)"] = f"{result.median(engine, 'activation_bytes') / MEGABYTE:.1f}"
     return cells
 
@@ -294,7 +300,8 @@ def draw_chart(results: Sequence[Result], path: Path) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.12)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Speed-up over the faster of {' and '.join(PEERS)}")
+    rival = "the generic kernels" if GENERIC in results[0].rounds else f"the faster of {' and '.join(PEERS)}"
+    axes.set_xlabel(f"Speed-up over {rival}")
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
@@ -308,6 +315,7 @@ def parse_options() -> argparse.Namespace:
         "--kiln", type=Path, default=Path(__file__).resolve().parent.parent / "build/bin/kiln"
     )
     parser.add_argument("--kiln-flags", default="", help="for kiln compile, as in --kiln-flags='-O 2'")
+    parser.add_argument("--against-generic", action="store_true", help="instead of the other engines")
     parser.add_argument("--max-error", type=float, default=1e-4, help="fail above this (default: 1e-4)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every round's figures")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speed-ups")
