@@ -42,14 +42,19 @@ Payload payloadAround(const void* pointer) {
     auto& [address, found] = *static_cast<Search*>(data);
     for (const Elf64_Phdr& segment : std::span(library->dlpi_phdr, library->dlpi_phnum)) {
       const uintptr_t start = library->dlpi_addr + segment.p_vaddr;
-      if (segment.p_type == PT_LOAD && address - start < segment.p_memsz)
-        found.header = reinterpret_cast<const format::Header*>(start);
+      if (segment.p_type != PT_LOAD || address - start >= segment.p_memsz) continue;
+      // A static library's payload starts on some page of its program's segment.
+      constexpr uintptr_t kPage = 4096;
+      for (uintptr_t page = address / kPage * kPage; page >= start && found.header == nullptr;
+           page -= kPage) {
+        const auto* header = reinterpret_cast<const format::Header*>(page);
+        if (header->magic == format::kMagic) found.header = header;
+      }
     }
     return 0;
   };
   dl_iterate_phdr(visit, &search);
-  if (search.found.header == nullptr || search.found.header->magic != format::kMagic)
-    fail("it runs only Kiln's modules");
+  if (search.found.header == nullptr) fail("it runs only Kiln's modules");
   return search.found;
 }
 
