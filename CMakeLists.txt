@@ -3,7 +3,9 @@ include(cmake/Toolchain.cmake)
 project(Kiln VERSION 0.1.0 LANGUAGES C CXX)
 
 option(KILN_BUILD_TESTS "Build the tests and the CUDA test driver" ON)
+option(KILN_PORTABLE "Link LLVM in, and install the other libraries beside the program" OFF)
 include(cmake/Components.cmake)
+include(cmake/Llvm.cmake)
 
 # Each folder may include only the folders before it; test/layering holds this order.
 set(KILN_COMPONENTS
@@ -16,6 +18,7 @@ foreach(folder IN LISTS KILN_COMPONENTS)
     add_subdirectory(${folder})
   endif()
 endforeach()
+include(cmake/Install.cmake)
 
 if(KILN_BUILD_TESTS)
   enable_testing()

@@ -28,13 +28,6 @@ function(kiln_component name)
   endif()
 endfunction()
 
-# kiln_use_llvm(TARGET): LLVM's headers and shared library, for that target's own sources.
-function(kiln_use_llvm target)
-  find_package(LLVM 19.1 REQUIRED CONFIG HINTS /usr/lib/llvm-19/lib/cmake/llvm)
-  target_include_directories(${target} SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
-  target_link_libraries(${target} PRIVATE LLVM)
-endfunction()
-
 # kiln_test(NAME target...): one GoogleTest program from the sources in the current folder.
 function(kiln_test name)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)
@@ -43,4 +36,15 @@ function(kiln_test name)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test/bin)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES
     ENVIRONMENT "KILN_SOURCE_DIR=${PROJECT_SOURCE_DIR}" TIMEOUT 900)
+endfunction()
+
+# kiln_python_tests(): a test for each test_*.py in the current folder, with the built `kiln` on its path.
+function(kiln_python_tests)
+  file(GLOB scripts CONFIGURE_DEPENDS test_*.py)
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME folder)
+  foreach(script IN LISTS scripts)
+    cmake_path(GET script STEM name)
+    add_test(NAME ${folder}.${name} COMMAND ${PROJECT_SOURCE_DIR}/test/harness/run_python ${PROJECT_BINARY_DIR} ${script})
+    set_tests_properties(${folder}.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
+  endforeach()
 endfunction()

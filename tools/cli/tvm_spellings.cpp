@@ -49,6 +49,7 @@ std::string takeCpu(TvmTarget& target) {
   std::string arch = target.take("mcpu");
   if (arch == "native" || arch == "generic") arch.clear();
   if (arch.empty() && !triple.empty()) arch = isArm ? "aarch64" : "x86-64";
+  if (triple.find("android") != std::string::npos) arch += "-android";
 
   const CpuSpec cpu = makeTarget("cpu", arch).cpu;
   if (!triple.empty() && cpu.isX86() == isArm) fail("{} is not a CPU for {}", arch, triple);
@@ -69,6 +70,10 @@ void translateTarget(CompileFlags& flags) {
     arch = target.take("arch");
   } else if (target.kind == "opencl" && target.take("device") == "adreno") {
     target.kind = "adreno";
+  } else if (const std::string hint = suggestion(target.kind, {"llvm"}); !hint.empty()) {
+    fail("unknown target '{}'{}", target.kind, hint);
+  } else {
+    makeTarget(target.kind);  // An unknown kind is worth more words than its options.
   }
   for (const char* hint : kHints) target.take(hint);
   if (!target.options.empty())
@@ -100,7 +105,8 @@ std::vector<std::string> translateShapes(std::string_view text) {
 }  // namespace
 
 CompileFlags withoutTvmSpellings(CompileFlags flags) {
-  withContext("--target " + quote(flags.target), [&] { translateTarget(flags); });
+  if (flags.target == "llvm" || flags.target.find(' ') != std::string::npos)
+    withContext("--target " + quote(flags.target), [&] { translateTarget(flags); });
   for (const std::string& text : std::exchange(flags.tvmInputShapes, {})) {
     std::ranges::move(withContext("--input-shapes " + quote(text), [&] { return translateShapes(text); }),
                       std::back_inserter(flags.inputShapes));

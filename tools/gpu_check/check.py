@@ -14,13 +14,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import torch
-from module import UNAVAILABLE, KilnError, Module
 from torch import Tensor
+
+import kiln
 
 BUNDLE = Path(__file__).resolve().parent
 HAS_GPU = torch.cuda.is_available()
@@ -77,11 +77,11 @@ def check_variant(case: Record, variant: Record, x: Tensor, expected: Tensor, sc
     x = x.to("cuda" if on_device else "cpu")
     y = torch.full(expected.shape, torch.nan, device=x.device)
     stream = torch.cuda.current_stream().cuda_stream if on_device else None
-    with closing(Module(unpack(variant["module"], scratch), x, y, stream)) as module:
-        module.open()
+    with kiln.load(unpack(variant["module"], scratch), stream=stream) as module:
+        binding = module.bind({module.inputs[0].name: x}, {module.outputs[0].name: y})
         for _ in range(3 if HAS_GPU else 1):  # From the second run on, a CUDA graph replays.
             y.fill_(torch.nan)
-            module.run()
+            binding.run()
         error = float((y.to(expected) - expected).norm() / expected.norm())
         is_one_layer = variant["precision"] == "fp32" and case["group"] != "suite"
         bound = FP32_LAYER_BOUND if is_one_layer else MODEL_BOUNDS[variant["precision"]]
@@ -89,9 +89,9 @@ def check_variant(case: Record, variant: Record, x: Tensor, expected: Tensor, sc
         if case["group"] == "mma":
             result |= {"input": x.tolist(), "output": y.tolist()}
         if on_device and case["group"] in ("layer", "suite"):
-            result["kiln_ms"] = median_ms(module.run)
+            result["kiln_ms"] = median_ms(binding.run)
             result["kernels"] = [
-                {**k, "ms": ms} for k, ms in zip(module.kernels, module.profile(), strict=True)
+                {**k, "ms": ms} for k, ms in zip(module.metadata["kernels"], binding.profile(), strict=True)
             ]
         return result
 
@@ -105,8 +105,8 @@ def check_case(case: Record, scratch: Path) -> Iterator[Record]:
         result = {"case": case["name"], **variant}
         try:
             result |= check_variant(case, variant, x, expected, scratch)
-        except KilnError as error:
-            is_optional = variant["target"] == "opencl" and error.status == UNAVAILABLE
+        except kiln.KilnError as error:
+            is_optional = variant["target"] == "opencl" and isinstance(error, kiln.UnavailableError)
             result |= {"verdict": "skipped" if is_optional else "FAILED", "message": str(error)}
         if case["group"] == "mma":
             result["weight"] = reference.weight.tolist()

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prepares a bundle that checks and times Kiln on a GPU machine with only a driver and PyTorch.
+"""Prepares a bundle that checks and times Kiln on a GPU machine with only a driver, PyTorch and NumPy.
 
     tools/gpu-check --arch sm_90 -o bundle     here, in the environment of `tools/bootstrap python`
     python bundle/check.py                     there
@@ -100,8 +100,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory(prefix="kiln-gpu-check-") as scratch:
                 manifest.append(prepare_case(case, Path(scratch), options))
     (options.output / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
-    for script in ("check.py", "module.py"):
-        shutil.copy(HERE / script, options.output)
+    shutil.copy(HERE / "check.py", options.output)
+    shutil.copytree(ROOT / "tools/python/kiln", options.output / "kiln", dirs_exist_ok=True)
     size = sum(file.stat().st_size for file in options.output.iterdir())
     print(f"{options.output}: {size / MEGABYTE:.1f} MB; copy it to the GPU machine and run its check.py")
 

@@ -1,0 +1,85 @@
+"""Compiles by running the `kiln` command, so that LLVM and Protobuf stay out of this process."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kiln._errors import CompileError, UnavailableError
+
+File: TypeAlias = str | os.PathLike[str]
+
+
+class ModelProto(Protocol):
+    def SerializeToString(self) -> bytes: ...
+
+
+def find_program() -> Path:
+    package = Path(__file__).resolve().parent
+    # In a wheel, and from PREFIX/lib/python3/dist-packages.
+    for program in (package / "bin/kiln", package / "../../../../bin/kiln"):
+        if program.is_file():
+            return program
+    if found := shutil.which("kiln"):
+        return Path(found)
+    raise UnavailableError("the `kiln` command is not installed; put it on PATH")
+
+
+def _run(words: Sequence[str]) -> None:
+    result = subprocess.run([find_program(), "compile", *words], stderr=subprocess.PIPE)
+    messages = result.stderr.decode(errors="replace").strip()
+    if result.returncode != 0:
+        raise CompileError(messages.removeprefix("error: ") or f"kiln ended with status {result.returncode}")
+    for line in messages.splitlines():
+        if line.startswith("warning: "):
+            warnings.warn(line.removeprefix("warning: "), stacklevel=3)
+
+
+def compile(
+    model: File | bytes | ModelProto,
+    output: File | None = None,
+    *,
+    target: str | None = None,
+    arch: str | None = None,
+    precision: str | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | tuple[int, int, int]] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    tuning_records: File | None = None,
+    flags: Sequence[str] = (),
+) -> Path:
+    """Writes a module and its header as `kiln compile` does, and returns the module's path.
+
+    model: an ONNX file, its bytes, or an onnx.ModelProto.
+    output: by default the file's name with .so, in the working folder.
+    dims: for each symbol a size, or its least, typical and greatest.
+    flags: any other words for the command, such as ["-O", "2"].
+    """
+    options = {"target": target, "arch": arch, "precision": precision, "tuning-records": tuning_records}
+    words = [f"--{name}={os.fspath(value)}" for name, value in options.items() if value]
+    for name, shape in (input_shapes or {}).items():
+        words.append(f"--input-shape={name}={'x'.join(map(str, shape))}")
+    for name, sizes in (dims or {}).items():
+        words.append(f"--dim={name}={':'.join(map(str, np.atleast_1d(sizes)))}")
+
+    with tempfile.TemporaryDirectory(prefix="kiln-") as scratch:
+        for index, (name, value) in enumerate((constants or {}).items()):
+            np.save(f"{scratch}/{index}.npy", np.asarray(value, order="C"))
+            words.append(f"--const={name}={scratch}/{index}.npy")
+        if isinstance(model, str | os.PathLike):
+            source = Path(model)
+        elif output is None:
+            raise CompileError("a model in memory has no name; give an output, such as 'model.so'")
+        else:
+            source = Path(scratch, "model.onnx")
+            source.write_bytes(model if isinstance(model, bytes) else model.SerializeToString())
+        module = Path(f"{source.stem}.so" if output is None else output)
+        _run([*words, *flags, f"--output={module}", "--", str(source)])
+    return module

@@ -1,0 +1,205 @@
+"""A loaded module, and runs of it."""
+
+import ctypes
+import difflib
+import json
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kiln import _abi
+from kiln._errors import InputError, KilnError, UnavailableError
+from kiln._library import Library
+from kiln._tensors import Array, Tensor, View, copy_of, new_array, type_name, view_of
+
+_DEFAULT_CUDA_STREAM = 1  # A module's own stream waits for this one.
+_ERRORS = {
+    _abi.INVALID_ARGUMENT: InputError,
+    _abi.INVALID_DATA: InputError,
+    _abi.UNAVAILABLE: UnavailableError,
+}
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output."""
+
+    name: str
+    dtype: str
+    """NumPy's name for it."""
+    shape: tuple[int | str, ...]
+    """A size that is not fixed is a symbol, or for an output a formula."""
+    depends_on_data: bool
+    """Whether only a run can tell the shape."""
+
+
+def _describe_ports(api: _abi.Api, direction: int) -> Iterator[Port]:
+    port, dim = _abi.Port(), _abi.Dim()
+    for index in range(api.port_count(direction)):
+        api.describe_port(direction, index, port)
+        shape = []
+        for axis in range(port.ndim):
+            api.describe_dim(direction, index, axis, dim)
+            shape.append(dim.name.decode(errors="replace") or dim.min)
+        name = ctypes.string_at(port.name, port.name_length).decode(errors="surrogateescape")
+        yield Port(name, type_name(port.dtype), tuple(shape), bool(port.depends_on_data))
+
+
+def _require_known(given: Iterable[str], ports: Sequence[Port], role: str) -> None:
+    names = [port.name for port in ports]
+    for name in given:
+        if name not in names:
+            hint = "".join(
+                f"; did you mean {close!r}?" for close in difflib.get_close_matches(str(name), names, 1)
+            )
+            raise InputError(f"the model has no {role} {name!r} (its {role}s are {names}){hint}")
+
+
+def _release(library: Library, context: ctypes.c_void_p) -> None:
+    library.api.destroy(context)
+    library.unload()
+
+
+class Module:
+    """What `load` returns. Its runs take turns; to run at once, each thread loads one of its own."""
+
+    def __init__(self, path: Path, options: _abi.Options) -> None:
+        library = Library(path)
+        self._api = library.api
+        self._context = ctypes.c_void_p()
+        self._stream = options.stream or _DEFAULT_CUDA_STREAM
+        self._lock = threading.Lock()
+        self._release = weakref.finalize(self, _release, library, self._context)
+        # At exit, a daemon thread may still be running it.
+        self._release.atexit = False  # type: ignore[misc]
+
+        self.metadata: dict[str, Any] = json.loads(self._api.metadata())
+        self.inputs = tuple(_describe_ports(self._api, _abi.INPUT))
+        self.outputs = tuple(_describe_ports(self._api, _abi.OUTPUT))
+        try:
+            self._check(self._api.create(options, self._context), f"{path}: ")
+        except KilnError:
+            self.close()
+            raise
+
+    def run(
+        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor] | None = None
+    ) -> dict[str, Array]:
+        """Writes into the tensors in `outputs`, and returns the other outputs as new NumPy arrays."""
+        return self.bind(inputs, outputs).run()
+
+    def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor] | None = None) -> "Binding":
+        """Prepares to run on the same memory many times."""
+        return Binding(self, inputs, outputs or {})
+
+    def close(self) -> None:
+        """Frees the module's threads and memory now, rather than when it is collected."""
+        with self._lock:
+            self._release()
+
+    def __enter__(self) -> "Module":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            if not self._release.alive:
+                raise KilnError("the module is closed")
+            yield
+
+    def _check(self, status: int, prefix: str = "") -> None:
+        if status != _abi.OK:
+            message = self._api.last_error(self._context).decode(errors="replace")
+            raise _ERRORS.get(status, KilnError)(prefix + message)
+
+
+class Binding:
+    """A module with the tensors that it reads and writes. Each run overwrites the last one's arrays."""
+
+    def __init__(self, module: Module, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+        if not isinstance(inputs, Mapping):
+            raise InputError(
+                f"give the inputs as a dict with the keys {[port.name for port in module.inputs]}"
+            )
+        _require_known(inputs, module.inputs, "input")
+        _require_known(outputs, module.outputs, "output")
+        if missing := [port.name for port in module.inputs if port.name not in inputs]:
+            raise InputError(f"the inputs lack {missing}")
+        self._module = module
+        self._views: list[View] = []
+        self._arrays: dict[int, Array] = {}
+        self._inputs = (_abi.DLTensor * len(module.inputs))()
+        self._outputs = (_abi.DLTensor * len(module.outputs))()
+        for index, port in enumerate(module.inputs):
+            self._inputs[index] = self._describe(inputs[port.name], f"input {port.name!r}", False)
+        with module._turn():
+            module._check(module._api.set_shapes(module._context, self._inputs))
+            for index, port in enumerate(module.outputs):
+                self._bind_output(index, port, outputs.get(port.name))
+
+    def run(self) -> dict[str, Array]:
+        """As `Module.run`."""
+        return self._run(None)
+
+    def profile(self) -> list[float]:
+        """Runs, and returns the milliseconds of each entry in the metadata's "kernels"."""
+        timings = (_abi.Timing * len(self._module.metadata["kernels"]))()
+        self._run(_abi.RunOptions(ctypes.sizeof(_abi.RunOptions), timings))
+        return [timing.duration_ns / 1e6 for timing in timings]
+
+    def _describe(self, value: Tensor, what: str, is_written: bool) -> _abi.DLTensor:
+        self._views.append(view_of(value, what, self._module._stream, is_written))
+        return self._views[-1].tensor
+
+    def _bind_output(self, index: int, port: Port, value: Tensor | None) -> None:
+        if port.depends_on_data:  # A zeroed tensor becomes a view of the context's memory.
+            if value is not None:
+                raise InputError(f"output {port.name!r} has a shape that depends on data; leave it out")
+            return
+        if value is None:
+            shape = (ctypes.c_int64 * len(port.shape))()
+            self._module._check(self._module._api.output_shape(self._module._context, index, shape))
+            value = self._arrays[index] = new_array(list(shape), port.dtype)
+        self._outputs[index] = self._describe(value, f"output {port.name!r}", True)
+
+    def _run(self, options: _abi.RunOptions | None) -> dict[str, Array]:
+        module = self._module
+        # The run fills in the views, which another binding's run may move.
+        outputs = type(self._outputs).from_buffer_copy(self._outputs)
+        with module._turn():
+            module._check(module._api.run(module._context, self._inputs, outputs, options))
+            return {
+                port.name: copy_of(outputs[index]) if port.depends_on_data else self._arrays[index]
+                for index, port in enumerate(module.outputs)
+                if port.depends_on_data or index in self._arrays
+            }
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    threads: int = 0,
+    device: int = 0,
+    platform: int = 0,
+    stream: int | None = None,
+    weights: str | os.PathLike[str] | None = None,
+) -> Module:
+    """Loads a module. That runs its code, so load only one that you trust.
+
+    threads: for a CPU; 0 is one for each usable core.
+    device, platform: the numbers of the GPU, and of its OpenCL platform.
+    stream: the address of your CUDA stream or OpenCL queue.
+    weights: the file of separate weights, unless it lies beside the module.
+    """
+    options = _abi.Options(ctypes.sizeof(_abi.Options), threads, device, platform, stream)
+    if weights is not None:
+        options.weights_path = os.fsencode(weights)
+    return Module(Path(path), options)
