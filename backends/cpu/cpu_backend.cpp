@@ -14,7 +14,8 @@ class CpuBackend : public Backend {
     static const std::vector<const Implementation*> strategies = {
         cpu::directConv(),        cpu::winogradConv(),         cpu::depthwiseConv(),
         cpu::sparseConv(),        cpu::packedMatmul(),         cpu::sparseMatmul(),
-        cpu::integerDirectConv(), cpu::integerDepthwiseConv(), cpu::integerMatmul(),
+        cpu::integerDirectConv(), cpu::integerDepthwiseConv(), cpu::integerWinogradConv(),
+        cpu::integerMatmul(),
     };
     return strategies;
   }

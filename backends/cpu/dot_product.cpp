@@ -20,4 +20,6 @@ std::vector<Dot> integerDots(const CpuSpec& cpu) {
   return {cpu.has("dotprod") || cpu.has("dsp") ? Dot::SignedQuads : Dot::Singles};
 }
 
+Dot halfwordDot(const CpuSpec& cpu) { return cpu.has("neon") ? Dot::Singles : Dot::Pairs; }
+
 }  // namespace kiln::cpu

@@ -38,5 +38,7 @@ inline const DotProduct& dotProduct(Dot which) { return kDotProducts.at(static_c
 
 /// The ones worth using on bytes, for a contraction.
 std::vector<Dot> integerDots(const CpuSpec& cpu);
+/// The best one for operands of 16 bits.
+Dot halfwordDot(const CpuSpec& cpu);
 
 }  // namespace kiln::cpu

@@ -6,6 +6,7 @@
 
 #include "lib/graph/builder.h"
 #include "lib/graph/window.h"
+#include "lib/graph/winograd.h"
 
 namespace kiln {
 
@@ -17,6 +18,9 @@ struct WinogradAxis {
   bool isTransformed() const { return tile > 1; }
   int64_t points() const { return isTransformed() ? tile + kernel - 1 : 1; }
   int64_t taps() const { return isTransformed() ? 1 : kernel; }
+  const WinogradMatrices& matrices(DType dtype) const {
+    return isFloat(dtype) ? winogradMatrices(tile, kernel) : integerWinogradMatrices(tile, kernel);
+  }
 };
 
 struct WinogradTiling {
@@ -28,6 +32,11 @@ struct WinogradTiling {
   Ints taps() const;
   /// The estimated relative error of one layer whose sums have `depth` terms and round to `unitRoundoff`.
   double error(int64_t depth, double unitRoundoff) const;
+
+  /// On bytes, the sums come out this many times too large, modulo 2^32.
+  int64_t integerDivisor() const;
+  /// Whether transformed bytes fit in 16 bits, and sums of up to `largestSum` in size can be recovered.
+  bool isExactOnBytes(int64_t largestSum) const;
 };
 
 /// The tiles that `window` allows, with at least one axis transformed.
@@ -43,6 +52,9 @@ Val packConvWeight(Val weight, int64_t groups, int64_t panel, int64_t depth = 1)
 Val packMatrix(Val matrix, int64_t panel, int64_t depth = 1);
 /// "winograd_weight_transform" {tile, panel}: [O, C, kernel...] to [panels, points, taps * C, panel].
 Val winogradWeightTransform(Val weight, Ints tile, int64_t panel);
+
+/// [..., K, panel] as [..., K / depth, panel * depth].
+Val interleaveRows(Val panels, int64_t depth);
 
 /// `node` as the op "packed_conv", "packed_matmul" or "winograd_conv", reading `weight` for its own. It keeps
 /// its attributes and its choice, and gains `extra` and its output's "shape". An `input` replaces its first.

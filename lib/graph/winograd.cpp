@@ -52,25 +52,54 @@ std::vector<double> productPolynomial(const std::vector<Rational>& points, size_
   return row;
 }
 
-WinogradMatrices derive(int64_t tile, int64_t taps) {
+// The smallest whole numbers, which keep transformed values within 16 bits.
+std::vector<Rational> wholePoints(int64_t count) {
+  const std::vector<Rational> points = {0, 1, -1, 2, -2};
+  return {points.begin(), points.begin() + count};
+}
+
+Rational slopeAt(const std::vector<Rational>& points, size_t p) {
+  Rational slope = 1;
+  for (size_t other = 0; other < points.size(); ++other) {
+    if (other != p) slope = slope * (points[p] - points[other]);
+  }
+  return slope;
+}
+
+// With `whole`, the division by M'(p) moves from the weight to the output, over a common denominator.
+WinogradMatrices derive(int64_t tile, int64_t taps, bool whole) {
   const size_t count = tile + taps - 1;
-  const std::vector<Rational> points = finitePoints(static_cast<int64_t>(count) - 1);
+  const std::vector<Rational> points = (whole ? wholePoints : finitePoints)(static_cast<int64_t>(count) - 1);
   WinogradMatrices matrices{
       {}, Matrix(count, std::vector<double>(taps)), Matrix(tile, std::vector<double>(count))};
   for (size_t p = 0; p < count; ++p) matrices.input.push_back(productPolynomial(points, p, count));
+  for (size_t p = 0; whole && p < points.size(); ++p)
+    matrices.divisor = std::lcm(matrices.divisor, slopeAt(points, p).numerator);
   for (size_t p = 0; p < points.size(); ++p) {
-    Rational slope = 1;
-    for (size_t other = 0; other < points.size(); ++other) {
-      if (other != p) slope = slope * (points[p] - points[other]);
-    }
+    const Rational share = Rational(matrices.divisor) / slopeAt(points, p);
     Rational power = 1;
     for (int64_t i = 0; i < std::max(tile, taps); ++i, power = power * points[p]) {
-      if (i < tile) matrices.output[i][p] = power.toDouble();
-      if (i < taps) matrices.weight[p][i] = (power / slope).toDouble();
+      if (i < tile) matrices.output[i][p] = (whole ? power * share : power).toDouble();
+      if (i < taps) matrices.weight[p][i] = (whole ? power : power * share).toDouble();
     }
   }
-  matrices.weight.back().back() = matrices.output.back().back() = 1;
+  matrices.weight.back().back() = 1;
+  matrices.output.back().back() = static_cast<double>(matrices.divisor);
   return matrices;
+}
+
+template <bool kWhole>
+const WinogradMatrices& tabulated(int64_t tile, int64_t taps) {
+  constexpr int kMostPoints = kWhole ? kMostIntegerPoints : kMostWinogradPoints;
+  static const auto all = [] {
+    std::map<std::pair<int64_t, int64_t>, WinogradMatrices> bySize;
+    for (int64_t m = 1; m <= kMostPoints; ++m) {
+      for (int64_t r = 1; m + r - 1 <= kMostPoints; ++r) bySize[{m, r}] = derive(m, r, kWhole);
+    }
+    return bySize;
+  }();
+  KILN_CHECK(all.contains({tile, taps}));
+  return all.at({tile, taps});
 }
 
 double sumOfSquares(const std::vector<double>& row) {
@@ -79,16 +108,9 @@ double sumOfSquares(const std::vector<double>& row) {
 
 }  // namespace
 
-const WinogradMatrices& winogradMatrices(int64_t tile, int64_t taps) {
-  static const auto all = [] {
-    std::map<std::pair<int64_t, int64_t>, WinogradMatrices> bySize;
-    for (int64_t m = 1; m <= kMostWinogradPoints; ++m) {
-      for (int64_t r = 1; m + r - 1 <= kMostWinogradPoints; ++r) bySize[{m, r}] = derive(m, r);
-    }
-    return bySize;
-  }();
-  KILN_CHECK(all.contains({tile, taps}));
-  return all.at({tile, taps});
+const WinogradMatrices& winogradMatrices(int64_t tile, int64_t taps) { return tabulated<false>(tile, taps); }
+const WinogradMatrices& integerWinogradMatrices(int64_t tile, int64_t taps) {
+  return tabulated<true>(tile, taps);
 }
 
 double winogradErrorGrowth(int64_t tile, int64_t taps) {

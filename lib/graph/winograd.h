@@ -11,9 +11,10 @@ using Matrix = std::vector<std::vector<double>>;
 /// m outputs of an r-tap correlation are  output * ((weight * taps) . (input * samples)),  from m + r - 1
 /// samples.
 struct WinogradMatrices {
-  Matrix input;   ///< points x points
-  Matrix weight;  ///< points x r
-  Matrix output;  ///< m x points
+  Matrix input;         ///< points x points
+  Matrix weight;        ///< points x r
+  Matrix output;        ///< m x points
+  int64_t divisor = 1;  ///< The outputs come out this many times too large.
 
   int points() const { return static_cast<int>(input.size()); }
 };
@@ -22,6 +23,12 @@ constexpr int kMostWinogradPoints = 8;
 
 /// Derived by Cook-Toom in exact rationals. Needs tile + taps - 1 <= kMostWinogradPoints.
 const WinogradMatrices& winogradMatrices(int64_t tile, int64_t taps);
+
+constexpr int kMostIntegerPoints = 6;
+
+/// The same with whole numbers alone, for exact convs of integers. Needs tile + taps - 1 <=
+/// kMostIntegerPoints.
+const WinogradMatrices& integerWinogradMatrices(int64_t tile, int64_t taps);
 
 /// By how much F(tile, taps) magnifies rounding error, against summing the products directly. The factors of
 /// several axes multiply.

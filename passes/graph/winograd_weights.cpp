@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "lib/graph/packed_ops.h"
-#include "lib/graph/winograd.h"
 #include "lib/support/parallel.h"
 
 namespace kiln {
@@ -75,7 +74,7 @@ Tensor transformWinogradWeight(const Node& node, const Tensor& weight) {
       for (const WinogradAxis& axis : tiling.axes) {
         inner /= axis.kernel;
         if (!axis.isTransformed()) continue;
-        transformAxis(winogradMatrices(axis.tile, axis.kernel).weight, inner, values, next);
+        transformAxis(axis.matrices(weight.dtype()).weight, inner, values, next);
         values.swap(next);
       }
       for (int64_t element = 0; element < std::ssize(rows); ++element) {
@@ -83,6 +82,8 @@ Tensor transformWinogradWeight(const Node& node, const Tensor& weight) {
         const double* from = &values[element * width];
         if (result.dtype() == DType::F32) {
           std::copy_n(from, width, &result.as<float>()[to]);
+        } else if (result.dtype() == DType::I16) {
+          std::copy_n(from, width, &result.as<int16_t>()[to]);
         } else {
           for (int64_t column = 0; column < width; ++column) result.setDouble(to + column, from[column]);
         }

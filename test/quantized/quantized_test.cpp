@@ -8,6 +8,7 @@
 
 #include "lib/driver/compiler.h"
 #include "lib/graph/integer_ops.h"
+#include "lib/support/error.h"
 #include "lib/support/file.h"
 
 namespace kiln::test {
@@ -23,11 +24,17 @@ struct Instruction {
 // An instruction that this machine lacks runs as its portable expansion.
 class Instructions : public testing::TestWithParam<Instruction> {
  protected:
-  static CompileOptions options() { return forcing("int8:dot=" + std::to_string(GetParam().knob)); }
+  static CompileOptions options(const char* impl) {
+    return {.selection = {.forced = {std::string(impl) + ".int8:dot=" + std::to_string(GetParam().knob)}}};
+  }
 };
 
-TEST_P(Instructions, ConvolveExactly) { expectExactConvs(options(), "direct.int8." + GetParam().name); }
-TEST_P(Instructions, MultiplyExactly) { expectExactMatmuls(options(), "packed.int8." + GetParam().name); }
+TEST_P(Instructions, ConvolveExactly) {
+  expectExactConvs(options("direct"), "direct.int8." + GetParam().name);
+}
+TEST_P(Instructions, MultiplyExactly) {
+  expectExactMatmuls(options("packed"), "packed.int8." + GetParam().name);
+}
 
 INSTANTIATE_TEST_SUITE_P(, Instructions,
                          testing::Values(Instruction{1, "i16"}, Instruction{2, "i16x2"},
@@ -36,6 +43,40 @@ INSTANTIATE_TEST_SUITE_P(, Instructions,
                          [](const auto& info) { return info.param.name; });
 
 TEST(Int8, DepthwiseConvsAreExact) { expectExactDepthwiseConvs(forcing("depthwise.int8"), "depthwise.int8"); }
+
+TEST(Int8, WinogradIsExactForEveryKindOfTile) {
+  const std::tuple<const char*, Ints, Ints> layers[] = {{"f4x4", {1, 34, 9, 10}, {19, 34, 3, 3}},
+                                                        {"f3x2", {2, 16, 7, 5}, {8, 16, 3, 3}},
+                                                        {"f2x3x4", {1, 6, 3, 7, 9}, {9, 6, 3, 3, 3}},
+                                                        {"f1x2", {1, 8, 6, 9}, {16, 8, 3, 5}},
+                                                        {"f5", {1, 2, 23}, {3, 2, 2}}};
+  for (const auto& [tile, input, weight] : layers) {
+    Case c;
+    for (const DType dtype : {DType::U8, DType::I8}) {
+      const Val x = centered(c.input(drawBytes(dtype, input, Bytes::Extreme, 1)),
+                             c.input(drawBytes(dtype, {}, Bytes::Extreme, 2)));
+      c.output(convolve(x, cast(c.g.constant(drawBytes(DType::I8, weight, Bytes::Extreme, 3)), DType::I32)));
+    }
+    EXPECT_TRUE(
+        c.matches(forcing(std::string("winograd.int8.") + tile + (tile[1] == '3' ? ":staged=1" : ""))))
+        << tile;
+    EXPECT_EQ(c.kernelsUsing(tile), 2);
+  }
+}
+
+// F(4x4) costs six bits, so it has room for sums of up to 2^25: 114 channels of the largest terms.
+TEST(Int8, WinogradStopsWhereItsSumsCouldNotBeRecovered) {
+  for (const int64_t channels : {114, 116}) {
+    Case c;
+    const auto full = [](DType dtype, const Ints& shape, int64_t value) {
+      return Tensor::ofInts(dtype, shape, Ints(elementCount(shape), value));
+    };
+    c.output(convolve(cast(c.input(full(DType::U8, {1, channels, 8, 8}, 255)), DType::I32),
+                      cast(c.g.constant(full(DType::I8, {8, channels, 3, 3}, -128)), DType::I32)));
+    EXPECT_TRUE(c.matches({.selection = {.forced = {channels == 114 ? "int8.f4x4" : "winograd"}}}));
+    if (channels == 116) EXPECT_THROW(c.run(forcing("int8.f4x4")), UserError);
+  }
+}
 
 TEST(Int8, SymbolicSizesAreExact) {
   Case c;

@@ -40,14 +40,10 @@ Config defaultConfig(const Contraction& problem, TileShape tile, const CpuSpec& 
   const int64_t sumColumns = cpu.l2Bytes * 3 / 8 / (std::min(blockRows, sizes.rows) * kFloat);
   const int64_t blockPanels =
       sizes.depth > depth || !problem.channels.isConst() ? divideUp(sumColumns, tile.columns()) : panels;
-  Config config = {{"rows", tile.rows},
-                   {"vectors", tile.vectors},
-                   {"block_tiles", divideUp(blockRows, tile.rows)},
-                   {"block_panels", blockPanels},
-                   {"depth", depth},
-                   {"rows_outer", rowsOuter ? 1 : 0}};
-  if (tile.which != Dot::Fma) config["dot"] = static_cast<int64_t>(tile.which);
-  return config;
+  return tile.withKnobs({{"block_tiles", divideUp(blockRows, tile.rows)},
+                         {"block_panels", blockPanels},
+                         {"depth", depth},
+                         {"rows_outer", rowsOuter ? 1 : 0}});
 }
 
 }  // namespace

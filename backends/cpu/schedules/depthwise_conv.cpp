@@ -21,8 +21,7 @@ namespace {
 constexpr int64_t kLongestKernel = 64;
 
 const DotProduct& dotOf(const Node& node, const CpuSpec& cpu) {
-  if (!isIntegerProduct(node)) return dotProduct(Dot::Fma);
-  return dotProduct(cpu.has("neon") ? Dot::Singles : Dot::Pairs);
+  return dotProduct(isIntegerProduct(node) ? halfwordDot(cpu) : Dot::Fma);
 }
 
 class StencilSchedule {

@@ -26,6 +26,12 @@ TileShape TileShape::of(const Config& config, const Target& target) {
           config.contains("dot") ? static_cast<Dot>(config.at("dot")) : Dot::Fma};
 }
 
+Config TileShape::withKnobs(Config config) const {
+  config.insert({{"rows", rows}, {"vectors", vectors}});
+  if (which != Dot::Fma) config["dot"] = static_cast<int64_t>(which);
+  return config;
+}
+
 bool TileShape::fits(const Target& target) const {
   const int operands = (rows == 1 ? 2 : vectors + 1) + dot().temporaries;
   return rows >= 1 && rows <= kMostRows && vectors >= 1 && vectors <= 8 &&

@@ -18,6 +18,8 @@ struct TileShape {
   static TileShape of(const Config& config, const Target& target);
   /// The tallest tile of each width that fits the registers and `rows`.
   static std::vector<TileShape> candidates(const Target& target, int64_t rows, Dot which = Dot::Fma);
+  /// `config` with the knobs that `of` reads.
+  Config withKnobs(Config config) const;
   bool fits(const Target& target) const;
 
   const DotProduct& dot() const { return dotProduct(which); }

@@ -13,6 +13,7 @@ const Implementation* sparseConv();
 const Implementation* sparseMatmul();
 const Implementation* integerDirectConv();
 const Implementation* integerDepthwiseConv();
+const Implementation* integerWinogradConv();
 const Implementation* integerMatmul();
 
 void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const Backend::MapBody& body);

@@ -4,6 +4,9 @@
 // with channels in the lanes. Then, for each panel of output channels, it runs one small product at every
 // Winograd point, and at once transforms the sums back and hands them to the epilogue.
 //
+// On bytes it is exact. The matrices hold whole numbers, transformed operands have 16 bits, and the sums wrap
+// modulo 2^32, which does no harm to a result that is known to fit.
+//
 // Knobs:
 //   tile0, tile1...  the outputs in a tile along each spatial axis; 1 leaves the axis untransformed
 //   rows, vectors    the register tile, whose rows are Winograd tiles

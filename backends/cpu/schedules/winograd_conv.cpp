@@ -5,6 +5,7 @@
 #include "backends/cpu/schedules/register_tile.h"
 #include "backends/cpu/schedules/schedules.h"
 #include "backends/cpu/schedules/winograd.h"
+#include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
 #include "lib/support/text.h"
 
@@ -20,11 +21,28 @@ constexpr double kStartingCycles = 3000;
 
 constexpr TileKnobs kTile{"tile"};
 
+// No input can take a sum of the constant I8 weight further from zero than this.
+int64_t largestSum(const Tensor& weight) {
+  const int64_t length = weight.size() / weight.shape()[0];
+  int64_t largest = 0;
+  for (int64_t filter = 0; filter < weight.shape()[0]; ++filter) {
+    std::array<int64_t, 2> bySign{};
+    for (const int8_t w : weight.as<int8_t>().subspan(filter * length, length)) {
+      bySign[0] += std::max<int>(w, 0);
+      bySign[1] -= std::min<int>(w, 0);
+    }
+    largest = std::max({largest, bySign[0], bySign[1]});
+  }
+  return largest * 255;
+}
+
 std::vector<Ints> accurateTiles(const Node& node) {
   const Window window = Window::of(node);
+  const int64_t largest = isIntegerProduct(node) ? largestSum(*node.inputs[1]->constant()) : 0;
   std::vector<Ints> tiles = winogradTiles(window);
   std::erase_if(tiles, [&](const Ints& tile) {
     const WinogradTiling tiling(tile, window.kernel);
+    if (isIntegerProduct(node)) return !tiling.isExactOnBytes(largest);
     return tiling.error(node.inputs[1]->shape()[1].value() * elementCount(tiling.taps()), kFloatRoundoff) >
            kMostError;
   });
@@ -57,11 +75,16 @@ struct Layer {
 
 class WinogradConv : public Implementation {
  public:
-  WinogradConv() : Implementation("cpu.conv.winograd", "conv") {}
+  using Implementation::Implementation;
 
   std::string refusal(const Node& node, const Target&) const override {
     const Window window = Window::of(node);
-    if (node.output()->dtype() != DType::F32) return "transformed weights need the precision of f32";
+    if (isIntegerProduct(node)) {
+      if (node.inputs[1]->constant() == nullptr) return "only a constant weight bounds the sums";
+      if (node.inputs[1]->shape()[1] % 2 != 0) return "the input channels do not pair up";
+    } else if (node.output()->dtype() != DType::F32) {
+      return "transformed weights need the precision of f32";
+    }
     if (node.integer("groups") != 1) return "the conv is grouped";
     if (!isStatic(node.inputs[1]->shape())) return "the weight's shape is symbolic";
     if (window.rank() > 4) return "the conv has more than four spatial axes";
@@ -71,17 +94,15 @@ class WinogradConv : public Implementation {
   }
 
   std::vector<Config> configs(const Node& node, const Target& target) const override {
+    const Dot dot = isIntegerProduct(node) ? halfwordDot(target.cpu) : Dot::Fma;
     std::vector<Config> configs;
     for (const Ints& tile : accurateTiles(node)) {
-      for (const TileShape shape : TileShape::candidates(target, INT32_MAX)) {
+      for (const TileShape shape : TileShape::candidates(target, INT32_MAX, dot)) {
         if (shape.rows < 4) continue;
         for (const int64_t blockTiles : {2, 3, 4, 6, 9, 16}) {
           for (const int64_t staged : {0, 1}) {
-            configs.push_back(kTile.with({{"rows", shape.rows},
-                                          {"vectors", shape.vectors},
-                                          {"block_tiles", blockTiles},
-                                          {"staged", staged}},
-                                         tile));
+            configs.push_back(
+                kTile.with(shape.withKnobs({{"block_tiles", blockTiles}, {"staged", staged}}), tile));
           }
         }
       }
@@ -92,6 +113,8 @@ class WinogradConv : public Implementation {
   double seconds(const Node& node, const Config& config, const Target& target) const override {
     const Layer layer(node, kTile.of(config));
     const TileShape tile = TileShape::of(config, target);
+    const double steps = layer.depth / tile.dot().depth;
+    const double operandBytes = bytesOf(tile.dot().left);
     const double panels = std::ceil(layer.outputChannels / tile.columns());
     const double rowTiles = std::ceil(layer.tiles / tile.rows);
     const bool staged = config.at("staged") != 0;
@@ -100,13 +123,14 @@ class WinogradConv : public Implementation {
     const double idle = blocks > rowTiles ? 2 : 1;
 
     const double multiplying =
-        layer.points * panels * (layer.depth * tile.cyclesPerStep(layer.tiles) + rowTiles * 25);
+        layer.points * panels * (steps * tile.cyclesPerStep(layer.tiles) + rowTiles * 25);
     const double transforming =
         layer.tiles * 2 *
-        (layer.inputMoves * std::ceil(layer.depth / tile.lanes) + layer.outputMoves * panels * tile.vectors);
+        (layer.inputMoves * std::ceil(layer.depth * operandBytes / target.cpu.vectorBytes) +
+         layer.outputMoves * panels * tile.vectors);
 
-    const double weightBytes = layer.points * layer.depth * panels * tile.columns() * kFloat;
-    const double inputBytes = layer.points * layer.tiles * layer.depth * kFloat;
+    const double weightBytes = layer.points * layer.depth * panels * tile.columns() * operandBytes;
+    const double inputBytes = layer.points * layer.tiles * layer.depth * operandBytes;
     const double sumBytes = layer.points * layer.tiles * tile.columns() * kFloat;
     const auto spilled = [&](double bytes) {
       return std::clamp(bytes / blocks / target.cpu.l2Bytes * 2 - 1, 0.0, 1.0);
@@ -142,10 +166,12 @@ class WinogradConv : public Implementation {
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     const Ints tile = kTile.of(node.choice.config);
-    const int panel = TileShape::of(node.choice.config, target).columns();
-    return ops::withPreparedWeight("winograd_conv", node,
-                                   ops::winogradWeightTransform(g.wrap(node.inputs[1]), tile, panel),
-                                   {{"tile", tile}});
+    const TileShape shape = TileShape::of(node.choice.config, target);
+    const DotProduct& dot = shape.dot();
+    Val weight =
+        ops::winogradWeightTransform(ops::cast(g.wrap(node.inputs[1]), dot.right), tile, shape.columns());
+    if (dot.depth > 1) weight = ops::interleaveRows(weight, dot.depth);
+    return ops::withPreparedWeight("winograd_conv", node, weight, {{"tile", tile}});
   }
 
   std::optional<Ints> inputOrder(const Node& node, int input) const override {
@@ -161,7 +187,12 @@ class WinogradConv : public Implementation {
 }  // namespace
 
 const Implementation* winogradConv() {
-  static const WinogradConv implementation;
+  static const WinogradConv implementation("cpu.conv.winograd", "conv");
+  return &implementation;
+}
+
+const Implementation* integerWinogradConv() {
+  static const WinogradConv implementation("cpu.conv.winograd.int8", "integer_conv");
   return &implementation;
 }
 

@@ -1,9 +1,9 @@
+#include <algorithm>
 #include <cmath>
 
 #include "lib/graph/integer_ops.h"
 #include "lib/graph/ops/families.h"
 #include "lib/graph/packed_ops.h"
-#include "lib/graph/winograd.h"
 
 namespace kiln {
 
@@ -30,6 +30,36 @@ double WinogradTiling::error(int64_t depth, double unitRoundoff) const {
     if (axis.isTransformed()) error *= winogradErrorGrowth(axis.tile, axis.kernel);
   }
   return error;
+}
+
+int64_t WinogradTiling::integerDivisor() const {
+  int64_t divisor = 1;
+  for (const WinogradAxis& axis : axes)
+    divisor *= axis.isTransformed() ? axis.matrices(DType::I32).divisor : 1;
+  return divisor;
+}
+
+bool WinogradTiling::isExactOnBytes(int64_t largestSum) const {
+  const auto gain = [](const Matrix& matrix) {
+    double most = 0;
+    for (const auto& row : matrix) {
+      double total = 0;
+      for (const double entry : row) total += std::fabs(entry);
+      most = std::max(most, total);
+    }
+    return most;
+  };
+  double input = 255;
+  double weight = 128;
+  for (const WinogradAxis& axis : axes) {
+    if (!axis.isTransformed()) continue;
+    if (axis.points() > kMostIntegerPoints) return false;
+    input *= gain(axis.matrices(DType::I32).input);
+    weight *= gain(axis.matrices(DType::I32).weight);
+  }
+  // The divisor's odd part has an inverse modulo 2^32. Each factor of two costs a bit.
+  const int64_t twos = integerDivisor() & -integerDivisor();
+  return std::max(input, weight) <= INT16_MAX && largestSum * twos <= INT32_MAX;
 }
 
 std::vector<Ints> winogradTiles(const Window& window) {
@@ -66,7 +96,7 @@ Types inferWeightTransform(const Node& node) {
 }
 
 Expr weightCoefficient(const WinogradAxis& axis, Expr point, Expr tap, DType dtype) {
-  const Matrix& matrix = winogradMatrices(axis.tile, axis.kernel).weight;
+  const Matrix& matrix = axis.matrices(dtype).weight;
   Expr coefficient = constant(dtype, 0);
   for (int64_t p = 0; p < axis.points(); ++p) {
     for (int64_t t = 0; t < axis.kernel; ++t) {
@@ -119,7 +149,7 @@ Val cutIntoPanels(Val x, int axis, int64_t panel) {
 OpDefs packedOps() {
   return {
       {"winograd_weight_transform", Pattern::Anchor, inferWeightTransform, weightTransformElement},
-      {"winograd_conv", Pattern::Anchor, inferFromShapeAttr},
+      {"winograd_conv", Pattern::Anchor, inferPackedProduct},
       {"packed_conv", Pattern::Anchor, inferPackedProduct},
       {"packed_matmul", Pattern::Anchor, inferPackedProduct},
       // Inputs: x; the blocks [count, panel]; each block's input channel; each panel's first block, and the
@@ -145,6 +175,14 @@ Val packMatrix(Val matrix, int64_t panel, int64_t depth) {
   if (stack.dim(0) == 1) shape.clear();
   shape.insert(shape.end(), {cut.dim(3), cut.dim(1), panel * depth});
   return copy(reshape(transpose(cut, {0, 3, 1, 4, 2}), shape));
+}
+
+Val interleaveRows(Val panels, int64_t depth) {
+  Shape shape = panels.shape();
+  shape.end()[-2] = shape.end()[-2] / depth;
+  shape.back() = shape.back() * depth;
+  const Val groups = reshape(panels, {product({shape.begin(), shape.end() - 1}), depth, panels.dim(-1)});
+  return copy(reshape(transpose(groups, {0, 2, 1}), shape));
 }
 
 Val winogradWeightTransform(Val weight, Ints tile, int64_t panel) {

@@ -52,7 +52,7 @@ OpDefs quantizedOps() {
 }
 
 bool isIntegerProduct(const Node& node) {
-  const bool packed = node.is("packed_conv") || node.is("packed_matmul");
+  const bool packed = node.is("packed_conv") || node.is("packed_matmul") || node.is("winograd_conv");
   return node.is("integer_conv") || node.is("integer_matmul") || (packed && node.inputs.size() == 3);
 }
 
