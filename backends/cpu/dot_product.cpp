@@ -14,10 +14,12 @@ Expr DotProduct::multiplyAdd(LoopBuilder& code, Expr total, Expr left, Expr righ
   return result;
 }
 
-std::vector<Dot> integerDots(const CpuSpec& cpu) {
-  if (cpu.has("avx512vnni") || cpu.has("avxvnni")) return {Dot::UnsignedQuads};
-  if (cpu.isX86()) return {Dot::Pairs, Dot::NarrowPairs};
-  return {cpu.has("dotprod") || cpu.has("dsp") ? Dot::SignedQuads : Dot::Singles};
+Dot byteDot(const CpuSpec& cpu, int64_t rows) {
+  // Widening a weight at each load costs less than fetching twice the bytes, until it is used this often.
+  constexpr int64_t kManyRows = 2048;
+  if (cpu.has("avx512vnni") || cpu.has("avxvnni")) return Dot::UnsignedQuads;
+  if (cpu.isX86()) return rows < kManyRows ? Dot::NarrowPairs : Dot::Pairs;
+  return cpu.has("dotprod") || cpu.has("dsp") ? Dot::SignedQuads : Dot::Singles;
 }
 
 Dot halfwordDot(const CpuSpec& cpu) { return cpu.has("neon") ? Dot::Singles : Dot::Pairs; }

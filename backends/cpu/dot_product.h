@@ -36,8 +36,8 @@ enum class Dot : uint8_t { Fma, Singles, Pairs, NarrowPairs, UnsignedQuads, Sign
 
 inline const DotProduct& dotProduct(Dot which) { return kDotProducts.at(static_cast<size_t>(which)); }
 
-/// The ones worth using on bytes, for a contraction.
-std::vector<Dot> integerDots(const CpuSpec& cpu);
+/// The best one for a product of bytes in which each weight meets `rows` inputs.
+Dot byteDot(const CpuSpec& cpu, int64_t rows);
 /// The best one for operands of 16 bits.
 Dot halfwordDot(const CpuSpec& cpu);
 

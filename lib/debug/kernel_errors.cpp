@@ -74,6 +74,24 @@ void locateErrors(KernelError& found, const Tensor& expected) {
   found.worst = elementAt(worst);
 }
 
+bool containsQuantize(const Node& group) {
+  return std::ranges::any_of(group.regions[0].nodes, [](const auto& node) { return node->is("quantize"); });
+}
+
+// Where the unrounded `steps` lie at a tie, to within what F32 can tell, the integer on either side is right.
+Tensor withTiesAs(const Tensor& actual, const Tensor& expected, const Tensor& steps) {
+  constexpr double kNear = 1e-3;
+  Tensor result(expected.dtype(), expected.shape());
+  for (int64_t i = 0; i < result.size(); ++i) {
+    const double exact = steps.getDouble(i);
+    const double otherSide = std::nearbyint(exact) > exact ? -1 : 1;
+    const bool isTie = std::fabs(exact - std::floor(exact) - 0.5) < kNear;
+    const bool tipped = isTie && actual.getDouble(i) - expected.getDouble(i) == otherSide;
+    result.setInt(i, (tipped ? actual : expected).getInt(i));
+  }
+  return result;
+}
+
 Tensor convertedTo(DType dtype, const Tensor& tensor) {
   if (tensor.dtype() == dtype) return tensor;
   Tensor result(dtype, tensor.shape());
@@ -108,6 +126,7 @@ class KernelMeter {
 
   std::vector<KernelError> compare() {
     const auto observer = [&](const Value& value, Tensor& expected) {
+      if (const auto found = steps_.find(&value); found != steps_.end()) found->second = expected;
       for (Probe& probe : probes_) {
         if (probe.twin == &value && expected.size() > 0 && !probe.snapshots.empty()) check(probe, expected);
       }
@@ -144,6 +163,7 @@ class KernelMeter {
       if (twin == nullptr || !offset.isConst() || !isStatic(layout.enclosing)) continue;
       probes_.push_back({kernel, twin, site.outputs[i].storage, offset.value(), layout});
       probed_.insert(output);
+      if (const Node* rounding = twin->producedBy("quantize")) steps_.try_emplace(rounding->inputs[0]);
     }
   }
 
@@ -160,11 +180,18 @@ class KernelMeter {
     probe.snapshots.pop_front();
     const std::optional<Tensor> actual = probe.unpack(bytes, expected.shape());
     if (!actual) return;
+    if (const Node* rounding = probe.twin->producedBy("quantize")) {
+      const Tensor& steps = steps_.at(rounding->inputs[0]);
+      if (steps.shape() == expected.shape()) expected = withTiesAs(*actual, expected, steps);
+    }
+    const Node& group = *compiled_.sites[probe.kernel].group;
     std::set<int> unseen;
-    collectUnseen(*compiled_.sites[probe.kernel].group, unseen);
+    collectUnseen(group, unseen);
+    const auto quantizes = [&](int kernel) { return containsQuantize(*compiled_.sites[kernel].group); };
     KernelError found{.kernel = probe.kernel,
                       .tensor = probe.twin->name,
                       .dtype = actual->dtype(),
+                      .quantizes = quantizes(probe.kernel) || std::ranges::any_of(unseen, quantizes),
                       .error = relativeError(*actual, expected),
                       .unseen = {unseen.begin(), unseen.end()},
                       .actual = *actual};
@@ -180,6 +207,7 @@ class KernelMeter {
   Substitution sizes_;
   std::unordered_map<const Node*, int> kernelOf_;
   std::set<const Value*> probed_;
+  std::unordered_map<const Value*, Tensor> steps_;  ///< What each probed `quantize` last rounded.
   std::deque<Probe> probes_;
   std::multimap<int64_t, KernelError> errors_;
 };

@@ -23,6 +23,8 @@ struct KernelError {
   int kernel = 0;      ///< Into Plan::operations.
   std::string tensor;  ///< The ONNX name of its result.
   DType dtype = DType::F32;
+  /// Whether it quantizes. Its error then leaves out the ties that it rounded the other way.
+  bool quantizes = false;
   double error = 0;
   WrongElement worst;
   /// The first NaN or infinity where the reference has none.

@@ -40,14 +40,35 @@ OutputError compare(const std::string& name, const Tensor& actual, const Tensor&
   return result;
 }
 
+// Every kernel is right on its own inputs, so the distance from the reference shows how far ties move this
+// model. Expected outputs from another engine may be about as far, and no further.
+void excuseTies(Verdict& verdict, const std::vector<Tensor>& actual, const std::vector<Tensor>& reference) {
+  constexpr double kSpread = 3;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    OutputError& output = verdict.outputs[i];
+    const bool measured = std::ranges::any_of(
+        verdict.kernels, [&](const KernelError& kernel) { return kernel.actual == actual[i]; });
+    if (output.passes || !measured || !std::isfinite(output.error) ||
+        actual[i].shape() != reference[i].shape())
+      continue;
+    output.passes = output.differsByTies = output.error <= kSpread * relativeError(actual[i], reference[i]);
+  }
+}
+
 }  // namespace
 
 bool Verdict::passes() const { return std::ranges::all_of(outputs, &OutputError::passes); }
 
+double Verdict::allowedOf(const KernelError& kernel) const {
+  // For the ties within a kernel, which cannot be seen. One step everywhere is ten times as much.
+  constexpr double kHiddenTies = 1e-3;
+  if (kernel.quantizes) return std::max(tolerance, kHiddenTies);
+  return isFloat(kernel.dtype) ? tolerance : 0;
+}
+
 const KernelError* Verdict::firstWrong() const {
-  const auto found = std::ranges::find_if(kernels, [&](const KernelError& kernel) {
-    return kernel.error > (isFloat(kernel.dtype) ? tolerance : 0);
-  });
+  const auto found = std::ranges::find_if(
+      kernels, [&](const KernelError& kernel) { return kernel.error > allowedOf(kernel); });
   return found == kernels.end() ? nullptr : &*found;
 }
 
@@ -65,6 +86,9 @@ Verdict Verifier::check(const DataSet& data, bool alwaysMeasureKernels) const {
     verdict.outputs.push_back(compare(module.info().outputs[i].name, actual[i], expected[i], tolerance));
   if (alwaysMeasureKernels || !verdict.passes())
     verdict.kernels = measureKernels(imported, compiled, module, data.inputs);
+  if (!verdict.passes() && verdict.firstWrong() == nullptr &&
+      std::ranges::any_of(verdict.kernels, &KernelError::quantizes))
+    excuseTies(verdict, actual, data.expected.empty() ? expected : evaluate(imported, data.inputs));
   return verdict;
 }
 

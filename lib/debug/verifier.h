@@ -12,6 +12,8 @@ struct OutputError {
   double error = 0;       ///< See relativeError. Infinite if the shapes differ.
   int64_t nonFinite = 0;  ///< NaNs and infinities, whether or not they are expected.
   bool passes = false;
+  /// It passes only because a quantized model magnifies the ties that its kernels rounded the other way.
+  bool differsByTies = false;
 };
 
 struct Verdict {
@@ -20,6 +22,7 @@ struct Verdict {
   std::vector<KernelError> kernels;  ///< Measured after a mismatch, or on request.
 
   bool passes() const;
+  double allowedOf(const KernelError& kernel) const;
   /// The first kernel whose own error is past the tolerance, or null.
   const KernelError* firstWrong() const;
 };

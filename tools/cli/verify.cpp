@@ -30,20 +30,20 @@ void printOutputs(const std::string& title, const Verdict& verdict) {
     if (output.shape != output.expectedShape)
       finding =
           fmt::format("shape [{}], not [{}]", join(output.shape, ", "), join(output.expectedShape, ", "));
+    if (output.differsByTies) finding += ", from rounding ties; each kernel is right on its own inputs";
     if (output.nonFinite > 0) finding += fmt::format(", and {} NaNs or infinities", output.nonFinite);
     fmt::print("{} {}: output {} has {}\n", output.passes ? "ok  " : "FAIL", title, displayName(output.name),
                finding);
   }
 }
 
-void printFirstWrong(const KernelError& wrong, const Operations& operations, double tolerance) {
+void printFirstWrong(const KernelError& wrong, const Operations& operations, double allowed) {
   const Operation& operation = operations[wrong.kernel];
   std::vector<Row> rows = {{"  impl", operation.impl + " " + operation.config},
                            {"  ONNX nodes", join(operation.nodes, ", ", displayName)},
                            {"  result", fmt::format("{} {}[{}]", displayName(wrong.tensor),
                                                     nameOf(wrong.dtype), join(wrong.actual.shape(), ", "))},
-                           {"  own error", fmt::format("{:.2g}, of {:.2g} allowed", wrong.error,
-                                                       isFloat(wrong.dtype) ? tolerance : 0)},
+                           {"  own error", fmt::format("{:.2g}, of {:.2g} allowed", wrong.error, allowed)},
                            wrong.firstNonFinite ? Row{"  first NaN or inf", describe(*wrong.firstNonFinite)}
                                                 : Row{"  worst element", describe(wrong.worst)}};
   for (const int kernel : wrong.unseen)
@@ -73,7 +73,7 @@ void printDiagnosis(const Verdict& verdict, const Operations& operations, const 
   const KernelError* wrong = verdict.firstWrong();
   const bool isLowered = arguments.flags.precision != "fp32";
   if (wrong != nullptr) {
-    printFirstWrong(*wrong, operations, verdict.tolerance);
+    printFirstWrong(*wrong, operations, verdict.allowedOf(*wrong));
   } else if (!verdict.passes()) {
     fmt::print(
         "\nNo kernel alone is further than {:.2g} from the reference evaluator. Either small errors\n"
@@ -119,6 +119,7 @@ Json toJson(const Verdict& verdict, const Operations& operations) {
     result["outputs"].push_back({{"name", output.name},
                                  {"passed", output.passes},
                                  {"error", figure(output.error)},
+                                 {"from_ties", output.differsByTies},
                                  {"non_finite", output.nonFinite}});
   }
   if (const KernelError* wrong = verdict.firstWrong())

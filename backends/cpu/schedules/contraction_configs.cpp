@@ -53,11 +53,10 @@ std::vector<Config> ContractionImplementation::configs(const Node& node, const T
   // A symbolic number of rows is planned for as many, since one module also serves larger inputs.
   const int64_t rows = problem->rows.isConst() ? problem->rows.value() : problem->rows->range.max;
   std::vector<Config> configs;
-  for (const Dot dot : isIntegerProduct(node) ? integerDots(target.cpu) : std::vector{Dot::Fma}) {
-    for (const TileShape tile : TileShape::candidates(target, rows, dot)) {
-      if (problem->rows.isConst() || tile.rows >= std::min<int64_t>(rows, 4))
-        configs.push_back(defaultConfig(*problem, tile, target.cpu));
-    }
+  const Dot dot = isIntegerProduct(node) ? byteDot(target.cpu, typicalValue(problem->rows)) : Dot::Fma;
+  for (const TileShape tile : TileShape::candidates(target, rows, dot)) {
+    if (problem->rows.isConst() || tile.rows >= std::min<int64_t>(rows, 4))
+      configs.push_back(defaultConfig(*problem, tile, target.cpu));
   }
   return configs;
 }

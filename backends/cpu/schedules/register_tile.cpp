@@ -53,7 +53,7 @@ double TileShape::cyclesPerStep(int64_t total) const {
   const auto tiles = static_cast<double>(divideUp(total, rows));
   const double height = static_cast<double>(total) / std::max(tiles, 1.0);
   // The right operand streams from a slower cache than the left, so a short, wide tile pays a little more.
-  const double widening = dot().right == dot().left || dot().depth == 4 ? 0 : kWideningCycles;
+  const double widening = which == Dot::NarrowPairs ? kWideningCycles : 0;
   return tiles *
          (std::max({height * vectors / kFmasPerCycle, (height + vectors) / kLoadsPerCycle, kFmaLatency}) +
           (0.15 + widening) * vectors);

@@ -161,7 +161,9 @@ class WinogradConv : public Implementation {
 
   double weightGrowth(const Node& node, const Config& config) const override {
     const Layer layer(node, kTile.of(config));
-    return layer.points * layer.depth * layer.outputChannels / typical(node.inputs[1]->type.size());
+    const double widening = isIntegerProduct(node) ? 2 : 1;
+    return widening * layer.points * layer.depth * layer.outputChannels /
+           typical(node.inputs[1]->type.size());
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {

@@ -14,6 +14,17 @@ Expr operand(const Node& node, Operands& in, int input, const Exprs& index) {
   return in.load(input, broadcastIndex(index, node.inputs[input]->shape()));
 }
 
+Expr toByte(Expr rounded, Expr zero, DType dtype) { return cast(dtype, bitcast(DType::I32, rounded) + zero); }
+
+// The reverse, for a byte that the same kernel has just made. Its float is then still at hand.
+std::optional<Expr> roundedBehind(Expr byte, Expr zero) {
+  Expr inner = byte;
+  while (!inner->args.empty() && !isFloat(inner->dtype)) inner = inner->args[0];
+  const bool matches = inner->dtype == DType::F32 && inner->op == Op::Add &&
+                       inner == inner->args[0] + kRounder && toByte(inner, zero, byte->dtype) == byte;
+  return matches ? std::optional(inner) : std::nullopt;
+}
+
 Expr quantizeElement(const Node& node, Operands& in, const Exprs& index) {
   const DType dtype = node.output()->dtype();
   const Expr zero = cast(DType::I32, operand(node, in, 1, index));
@@ -22,13 +33,15 @@ Expr quantizeElement(const Node& node, Operands& in, const Exprs& index) {
   };
   const int lowest = dtype == DType::I8 ? -128 : 0;
   const Expr clamped = min(max(operand(node, in, 0, index), limit(lowest)), limit(lowest + 255));
-  return cast(dtype, bitcast(DType::I32, clamped + kRounder) + zero);
+  return toByte(clamped + kRounder, zero, dtype);
 }
 
 Expr dequantizeElement(const Node& node, Operands& in, const Exprs& index) {
-  const Expr x = cast(DType::I32, operand(node, in, 0, index));
+  const Expr x = operand(node, in, 0, index);
   const Expr zero = cast(DType::I32, operand(node, in, 2, index));
-  return cast(DType::F32, x - zero) * operand(node, in, 1, index);
+  const std::optional<Expr> rounded = roundedBehind(x, zero);
+  const Expr steps = rounded ? *rounded - kRounder : cast(DType::F32, cast(DType::I32, x) - zero);
+  return steps * operand(node, in, 1, index);
 }
 
 // asOperand, on a whole tensor, widened to I32.
