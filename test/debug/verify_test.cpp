@@ -84,6 +84,28 @@ TEST_F(Verify, BlamesAKernelThatDoesNotRun) {
   }
 }
 
+// 0.75 / s is a hair below a tie in float64 and on it in F32, so the two round differently.
+constexpr const char* kTie = R"((float[1] unused) => (uint8 bytes, float y) {
+  x = Constant <value = float[2] {0.75, 0.3}> ()
+  s = Constant <value = float {0.1}> ()
+  nought = Sub(unused, unused)  real = Add(x, nought)
+  bytes = QuantizeLinear(real, s)  y = DequantizeLinear(bytes, s)
+})";
+
+TEST_F(Verify, ExcusesARoundingTieButNotAWrongStep) {
+  const TextModel model(kTie);
+  const Verdict tied = Sabotage(model.path()).check();
+  EXPECT_GT(tied.outputs[0].error, 0.1);
+  EXPECT_TRUE(tied.passes());
+  EXPECT_TRUE(tied.outputs[0].differsByTies);
+
+  Sabotage sabotage(model.path());
+  for (const Storage& storage : sabotage.compiled.plan.storages) {
+    if (storage.constant.size() == 2) storage.constant.as<float>()[1] = 0.4F;
+  }
+  EXPECT_FALSE(sabotage.check().passes());
+}
+
 TEST_F(Verify, FindsAnFp16OverflowAndSavesIt) {
   write("m.onnx", serialize(kOverflow));
   EXPECT_THAT(kiln("verify m.onnx -O0 --save-case small"),
