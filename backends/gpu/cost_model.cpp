@@ -161,6 +161,25 @@ double gemmSeconds(const GemmProblem& problem, const Config& config, const Targe
   return secondsOf(problem, {config, problem.arithmetic}, target);
 }
 
+double sparseSeconds(const SparseProblem& problem, const SparseTiling& t, const Target& target) {
+  // The panels of a warp differ in length, and it waits for the longest.
+  constexpr double kImbalance = 1.5, kAddressesPerClock = 4, kClocksPerTrip = kLoadLatencyClocks / 4;
+  const int64_t panels = divideUp(problem.outputs, t.block), parts = t.block / t.lanes();
+  const int64_t warps = divideUp(divideUp(problem.rows, t.rows) * panels * parts * t.team, kWarpSize);
+  const double trips = kImbalance * std::ceil(problem.blocks / real(panels * t.team));
+  // Only the threads of one panel read the same input.
+  const double gather = std::max(1.0, kWarpSize / real(parts) / kAddressesPerClock);
+  const double sums = real(t.rows * t.lanes());
+  const double issue =
+      trips * (real(t.rows + 1) * gather + t.lanes() + sums / 2) + 2 * sums * std::log2(real(2 * t.team));
+  const double clocks =
+      std::hypot(real(divideUp(warps, target.gpu.multiprocessors)) * issue, (trips + 4) * kClocksPerTrip);
+  const double bytes =
+      (real(problem.rows * (problem.inputs + problem.outputs)) + problem.blocks * real(t.block + 1)) *
+      sizeof(float);
+  return std::hypot(kLaunchSeconds + clocks / kClocksPerSecond, streamSeconds(bytes, target));
+}
+
 double streamSeconds(double bytes, const Target& target) {
   return kLaunchSeconds + bytes / (kMemoryBytesPerClock * target.gpu.multiprocessors * kClocksPerSecond);
 }

@@ -1,4 +1,5 @@
-// Chooses a GEMM's knobs, by a rough model of a GPU. Its rates come from data sheets, not from measurements.
+// Chooses the schedules' knobs, by a rough model of a GPU. Its rates come from data sheets, not from
+// measurements.
 #pragma once
 
 #include "backends/gpu/gemm.h"
@@ -23,6 +24,19 @@ double gemmSeconds(const GemmProblem& problem, const Config& config, const Targe
 
 /// For the multiprocessors alone, as if global memory kept up.
 double tileSeconds(const GemmProblem& problem, const GemmTiling& tiling, const Target& target);
+/// A product with a pruned weight, at typical sizes.
+struct SparseProblem {
+  int64_t rows, inputs, outputs;
+  double blocks;
+};
+struct SparseTiling {
+  int64_t block, rows, team;
+
+  /// The columns of one thread.
+  int lanes() const { return block < 4 ? static_cast<int>(block) : 4; }
+};
+double sparseSeconds(const SparseProblem& problem, const SparseTiling& tiling, const Target& target);
+
 /// For a launch that is bound by memory.
 double streamSeconds(double bytes, const Target& target);
 /// Of a node's inputs and outputs, at typical sizes.

@@ -5,8 +5,8 @@
 namespace kiln::gpu {
 
 GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
-  const auto offer = [&](auto make, const char* name, auto... engine) {
-    strategies_.push_back(owned_.emplace_back(make(target.name + "." + name, engine...)).get());
+  const auto offer = [&](auto make, const std::string& name, auto... rest) {
+    strategies_.push_back(owned_.emplace_back(make(target.name + "." + name, rest...)).get());
   };
   if (target.gpu.prefersTextures()) {
     offer(stripConv, "conv.strips");
@@ -17,6 +17,10 @@ GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
   offer(depthwiseConv, "conv.depthwise");
   offer(tiledMatmul, "matmul.tiled", Engine::Fma);
   offer(fusedAttention, "attention.fused");
+  for (const std::string op : {"conv", "matmul"}) {
+    offer(sparseByThreads, op + ".bsr.threads", op);
+    if (!target.gpu.prefersTextures()) offer(sparseByTeams, op + ".bsr.split", op);
+  }
   if (target.device != Device::Cuda) return;
   offer(implicitGemmConv, "conv.mma.direct", Engine::TensorCores);
   offer(winogradConv, "conv.mma.winograd", Engine::TensorCores);

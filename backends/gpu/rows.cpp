@@ -1,8 +1,7 @@
 // The generic row emitter: softmax, norms and reductions.
 //
 // A team of threads shares each row, and a block holds several teams. Whichever of row and position lies
-// innermost in memory also varies fastest among the threads. A team combines its partial results by warp
-// shuffles as far as they reach, and then through shared memory, always in the same order. A short row stays
+// innermost in memory also varies fastest among the threads. A short row stays
 // in registers between the passes over it; a long one is read again.
 //
 // A GPU with textures is slow at barriers, so there each thread works alone, on a row or on a texel of rows.
@@ -12,6 +11,7 @@
 
 #include "backends/gpu/intrinsics.h"
 #include "backends/gpu/schedules.h"
+#include "backends/gpu/team.h"
 
 namespace kiln::gpu {
 namespace {
@@ -81,8 +81,7 @@ class TeamRow : public Row {
       : kernel_(kernel),
         at_(geometry),
         code_(code),
-        thread_(thread),
-        member_(thread / at_.memberStride() % at_.team),
+        team_{thread, at_.threads(), at_.team, at_.memberStride()},
         exists_(exists),
         origin_(std::move(origin)),
         lanes_(at_.lanes) {
@@ -107,7 +106,7 @@ class TeamRow : public Row {
     const Expr lanes = code_.read(partial);
     Expr total = at_.lanes == 1 ? lanes : extract(lanes, 0);
     for (int lane = 1; lane < at_.lanes; ++lane) total = combine(reducer, total, extract(lanes, lane));
-    return combineTeam(reducer, total);
+    return team_.combineAll(code_, kernel_.target, reducer, total);
   }
 
   void update(std::function<Expr(Expr)> change) override {
@@ -122,7 +121,7 @@ class TeamRow : public Row {
   }
 
   void storeOnce(const Exprs& results) override {
-    code_.when(eq(member_, 0), [&] {
+    code_.when(eq(team_.member(), 0), [&] {
       for (int i = 0; i < std::ssize(results); ++i)
         kernel_.ports.store(code_, origin_, results[i], exists_, i);
     });
@@ -140,7 +139,7 @@ class TeamRow : public Row {
   }
 
   Element load(Expr trip) {
-    const Expr step = trip * at_.team + member_;
+    const Expr step = trip * at_.team + team_.member();
     Shape extents = at_.shape;
     if (at_.lanes > 1) extents[at_.laneAxis] = extents[at_.laneAxis] / at_.lanes;
     Element element{origin_, exists_ && step < at_.length / at_.lanes};
@@ -158,32 +157,11 @@ class TeamRow : public Row {
     if (kept_.empty()) code_.loop("trip", at_.trips(), [&](Expr trip) { visit(load(trip)); }, kLoadsInFlight);
   }
 
-  Expr combineTeam(Reducer reducer, Expr value) {
-    constexpr int64_t kMostAtOnce = 16;
-    int64_t stride = at_.memberStride();
-    const int64_t end = stride * at_.team;
-    for (; kernel_.target.device == Device::Cuda && stride < std::min<int64_t>(end, kWarpSize); stride *= 2) {
-      value = code_.let("partial", value);
-      value = combine(reducer, value, shuffleXor(code_, value, static_cast<int>(stride)));
-    }
-    while (stride < end) {
-      const int64_t group = std::min(end / stride, kMostAtOnce);
-      const Buffer partials = code_.allocate("partials", value->dtype, Scope::Shared, at_.threads());
-      code_.store(partials, thread_, value);
-      code_.barrier();
-      const Expr first = thread_ / (stride * group) * (stride * group) + thread_ % stride;
-      value = code_.load(partials, first);
-      for (int64_t i = 1; i < group; ++i)
-        value = combine(reducer, value, code_.load(partials, first + i * stride));
-      stride *= group;
-    }
-    return code_.let("total", value);
-  }
-
   Kernel& kernel_;
   const RowGeometry& at_;
   LoopBuilder& code_;
-  Expr thread_, member_, exists_;
+  Team team_;
+  Expr exists_;
   Exprs origin_;
   int lanes_;
   std::vector<Element> kept_;

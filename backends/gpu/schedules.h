@@ -17,6 +17,8 @@ std::unique_ptr<Implementation> depthwiseConv(std::string name);
 std::unique_ptr<Implementation> stripConv(std::string name);
 std::unique_ptr<Implementation> fusedAttention(std::string name);
 std::unique_ptr<Implementation> tiledMatmul(std::string name, Engine engine);
+std::unique_ptr<Implementation> sparseByThreads(std::string name, std::string op);
+std::unique_ptr<Implementation> sparseByTeams(std::string name, std::string op);
 
 /// A stage with a thread for each index of `domain`, or with `vectorize`, for each few along its innermost
 /// axis. On a target with textures, channels go by whole texels, and `body` gets a mask for the last.

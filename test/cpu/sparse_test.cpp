@@ -1,20 +1,9 @@
-#include "lib/module/inputs.h"
-#include "test/harness/harness.h"
+#include "test/harness/pruned.h"
 
 namespace kiln::test {
 namespace {
 
 using namespace ops;
-
-// Keeps one in `keepOneIn` blocks of a matrix, or none if that is 0.
-Tensor pruned(const Ints& shape, int64_t blockRows, int64_t blockColumns, int64_t keepOneIn) {
-  Tensor weight = seededTensor(DType::F32, shape, 5);
-  for (int64_t i = 0; i < weight.size(); ++i) {
-    const int64_t block = i / shape[1] / blockRows * 7 + i % shape[1] / blockColumns * 3;
-    if (keepOneIn == 0 || block % keepOneIn != 0) weight.setDouble(i, 0);
-  }
-  return weight;
-}
 
 TEST(CpuSparse, IsChosenForPrunedWeightsAndFusesItsEpilogue) {
   for (const auto& [rows, columns, keepOneIn] : {std::tuple(1, 16, 10), {4, 4, 20}, {32, 32, 8}, {1, 1, 0}}) {

@@ -1,0 +1,31 @@
+#include "backends/gpu/team.h"
+
+#include <algorithm>
+
+#include "backends/gpu/intrinsics.h"
+
+namespace kiln::gpu {
+
+Expr Team::combineAll(LoopBuilder& code, const Target& target, Reducer reducer, Expr value) const {
+  constexpr int64_t kMostAtOnce = 16;
+  int64_t reach = stride;
+  const int64_t end = stride * size;
+  for (; target.device == Device::Cuda && reach < std::min<int64_t>(end, kWarpSize); reach *= 2) {
+    value = code.let("partial", value);
+    value = combine(reducer, value, shuffleXor(code, value, static_cast<int>(reach)));
+  }
+  while (reach < end) {
+    const int64_t group = std::min(end / reach, kMostAtOnce);
+    const Buffer partials = code.allocate("partials", value->dtype, Scope::Shared, threadsPerBlock);
+    code.store(partials, thread, value);
+    code.barrier();
+    const Expr first = thread / (reach * group) * (reach * group) + thread % reach;
+    value = code.load(partials, first);
+    for (int64_t i = 1; i < group; ++i)
+      value = combine(reducer, value, code.load(partials, first + i * reach));
+    reach *= group;
+  }
+  return code.let("total", value);
+}
+
+}  // namespace kiln::gpu
