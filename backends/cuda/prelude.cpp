@@ -114,6 +114,40 @@ DEVICE void mma_f16(MMA_PARAMETERS) {
   mma_half_depth(d0, d1, d2, d3, a2, a3, b1);
 }
 #endif
+
+#define DOT(byte, type) \
+  DEVICE void dot_##byte(i32& result, u32 left, u32 right, i32 sum) { \
+    asm("dp4a." type ".s32 %0, %1, %2, %3;" : "=r"(result) : "r"(left), "r"(right), "r"(sum)); \
+  }
+DOT(u8, "u32")
+DOT(i8, "s32")
+
+#define BYTE_MMA_PARAMETERS \
+  i32& d0, i32& d1, i32& d2, i32& d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, i32 c0, i32 c1, i32 c2, i32 c3
+#if __CUDA_ARCH__ >= 800
+#define BYTE_MMA(byte, type) \
+  DEVICE void mma_##byte(BYTE_MMA_PARAMETERS) { \
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." type ".s8.s32 " \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};" \
+                 : "=r"(d0), "=r"(d1), "=r"(d2), "=r"(d3) \
+                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "r"(c0), "r"(c1), "r"(c2), "r"(c3)); \
+  }
+#else
+#define BYTE_MMA(byte, type) \
+  DEVICE void mma_quarter_##byte(i32& d0, i32& d1, u32 a, u32 b) { \
+    asm volatile("mma.sync.aligned.m8n8k16.row.col.s32." type ".s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
+                 : "+r"(d0), "+r"(d1) : "r"(a), "r"(b)); \
+  } \
+  DEVICE void mma_##byte(BYTE_MMA_PARAMETERS) { \
+    d0 = c0, d1 = c1, d2 = c2, d3 = c3; \
+    mma_quarter_##byte(d0, d1, a0, b0); \
+    mma_quarter_##byte(d2, d3, a1, b0); \
+    mma_quarter_##byte(d0, d1, a2, b1); \
+    mma_quarter_##byte(d2, d3, a3, b1); \
+  }
+#endif
+BYTE_MMA(u8, "u8")
+BYTE_MMA(i8, "s8")
 #endif
 )cuda";
 

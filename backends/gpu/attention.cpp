@@ -202,8 +202,7 @@ class FusedAttention : public Implementation {
   explicit FusedAttention(std::string name) : Implementation(std::move(name), "attention") {}
 
   std::string refusal(const Node& node, const Target& target) const override {
-    const DType dtype = node.output()->dtype();
-    if (target.device == Device::Cuda && Arithmetic::refusal(Engine::TensorCores, dtype, target).empty()) {
+    if (target.device == Device::Cuda && Arithmetic::refusal(Engine::TensorCores, node, target).empty()) {
       return "separate products can use tensor cores";
     }
     for (const int input : {0, 2}) {
@@ -212,7 +211,7 @@ class FusedAttention : public Implementation {
         return fmt::format("the head size must be fixed, and at most {}", kLargestHead);
     }
     return configs(node, target).empty() ? "its tiles do not fit in shared memory"
-                                         : Arithmetic::refusal(Engine::Fma, dtype, target);
+                                         : Arithmetic::refusal(Engine::Fma, node, target);
   }
 
   std::vector<Config> configs(const Node& node, const Target& target) const override {

@@ -6,22 +6,51 @@
 #include "backends/gpu/conv_shape.h"
 #include "backends/gpu/gemm_implementation.h"
 #include "backends/gpu/schedules.h"
+#include "lib/kernel/knobs.h"
 
 namespace kiln::gpu {
 namespace {
 
+int64_t depthOf(const ConvShape& conv, Arithmetic arithmetic) {
+  return conv.window.taps() * divideUp(conv.inPerGroup, arithmetic.depth());
+}
+
+/// Bytes are padded with their zero point. Where that is 0, the load stays a plain copy.
+Expr withPadding(Kernel& kernel, LoopBuilder& code, Expr loaded, Expr isInside) {
+  if (!isIntegerProduct(kernel.node) || isInside == true) return loaded;
+  const Expr zero = kernel.ports.load(code, 2, {});
+  return zero.asInt() == 0 ? loaded : select(isInside, loaded, wordsOf(zero, 1));
+}
+
+GemmOperand unfoldedInput(Kernel& kernel, const ConvShape& conv, Arithmetic arithmetic) {
+  const int64_t perTap = divideUp(conv.inPerGroup, arithmetic.depth());
+  const auto load = [=, &kernel](LoopBuilder& code, Expr group, Expr row, Expr k, Expr lane, Expr mask) {
+    const Exprs output = unflatten(row, conv.positions),
+                tap = unflatten(k / perTap, toShape(conv.window.kernel));
+    const Expr channel = k % perTap * arithmetic.depth() + arithmetic.elementLanes(lane);
+    Exprs index = {output[0], group * conv.inPerGroup + channel};
+    for (int axis = 0; axis < conv.window.rank(); ++axis)
+      index.push_back(conv.window.source(axis, output[axis + 1], tap[axis]));
+    if (conv.inPerGroup % arithmetic.depth() != 0) mask = mask && channel < conv.inPerGroup;
+    const Expr elements = kernel.ports.load(code, 0, index, mask && conv.isInside(index));
+    return withPadding(kernel, code, arithmetic.joined(elements, lane), conv.isInside(index));
+  };
+  return {true, arithmetic.run(conv.inPerGroup), load};
+}
+
 class ImplicitGemmConv : public GemmImplementation {
  public:
-  ImplicitGemmConv(std::string name, Engine engine) : GemmImplementation(std::move(name), "conv", engine) {}
+  using GemmImplementation::GemmImplementation;
 
   std::string refusal(const Node& node, const Target& target) const override {
     if (!ConvShape::isKnown(node)) return "the number of channels is not fixed";
-    return Arithmetic::refusal(engine_, node.output()->dtype(), target);
+    return Arithmetic::refusal(engine_, node, target);
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
-    const Val weight = arithmeticOf(node, target).narrow(g.wrap(node.inputs[1]));
-    const Val panels = ops::packConvWeight(weight, node.integer("groups"), node.choice.config.at("tile_n"));
+    const Arithmetic arithmetic = arithmeticOf(node, target);
+    const Val panels = ops::packConvWeight(arithmetic.narrow(g.wrap(node.inputs[1])), node.integer("groups"),
+                                           node.choice.config.at("tile_n"), arithmetic.depth());
     return withWeight("packed_conv", node, panels, Window::of(node).taps(), target);
   }
 
@@ -34,47 +63,40 @@ class ImplicitGemmConv : public GemmImplementation {
 
   void schedule(Kernel& kernel) const override {
     const ConvShape conv(kernel.node);
-    const auto loadInput = [&](LoopBuilder& code, Expr group, Expr row, Expr k, Expr lane, Expr mask) {
-      const Exprs output = unflatten(row, conv.positions),
-                  tap = unflatten(k / conv.inPerGroup, toShape(conv.window.kernel));
-      Exprs index = {output[0], group * conv.inPerGroup + k % conv.inPerGroup + lane};
-      for (int axis = 0; axis < conv.window.rank(); ++axis)
-        index.push_back(conv.window.source(axis, output[axis + 1], tap[axis]));
-      return kernel.ports.load(code, 0, index, mask && conv.isInside(index));
-    };
+    const Arithmetic arithmetic = arithmeticOf(kernel.node, kernel.target);
     const auto store = [&](LoopBuilder& code, Expr group, Expr row, Expr channel, Expr value, Expr mask) {
       Exprs index = unflatten(row, conv.positions);
       index.insert(index.begin() + 1, group * conv.outPerGroup + channel);
       kernel.ports.store(code, index, value, mask);
     };
     const GemmOperand weights = panelsOfWeights(
-        kernel, [](Expr group, Expr panel, Expr k, Expr column) { return Exprs{group, panel, k, column}; });
+        kernel, arithmetic,
+        [](Expr group, Expr panel, Expr k, Expr column) { return Exprs{group, panel, k, column}; });
     scheduleGemm(kernel,
-                 {conv.groups,
-                  product(conv.positions),
-                  conv.outPerGroup,
-                  conv.window.taps() * conv.inPerGroup,
-                  {true, conv.inPerGroup, loadInput},
-                  weights,
-                  store},
-                 arithmeticOf(kernel.node, kernel.target));
+                 {conv.groups, product(conv.positions), conv.outPerGroup, depthOf(conv, arithmetic),
+                  unfoldedInput(kernel, conv, arithmetic), weights, store},
+                 arithmetic);
   }
 
  private:
   GemmProblem problemOf(const Node& node, const Target& target) const override {
     const ConvShape conv(node);
     const Arithmetic arithmetic = arithmeticOf(node, target);
-    return {conv.groups,      typicalValue(product(conv.positions)),
-            conv.outPerGroup, conv.window.taps() * conv.inPerGroup,
-            arithmetic,       trafficOf(node),
-            conv.inPerGroup,  arithmetic.chunk()};
+    return {conv.groups,
+            typicalValue(product(conv.positions)),
+            conv.outPerGroup,
+            depthOf(conv, arithmetic),
+            arithmetic,
+            trafficOf(node),
+            arithmetic.run(conv.inPerGroup),
+            arithmetic.chunk()};
   }
 };
 
 }  // namespace
 
-std::unique_ptr<Implementation> implicitGemmConv(std::string name, Engine engine) {
-  return std::make_unique<ImplicitGemmConv>(std::move(name), engine);
+std::unique_ptr<Implementation> implicitGemmConv(std::string name, std::string op, Engine engine) {
+  return std::make_unique<ImplicitGemmConv>(std::move(name), std::move(op), engine);
 }
 
 }  // namespace kiln::gpu

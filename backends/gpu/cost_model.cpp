@@ -70,7 +70,8 @@ bool isSafeDefault(const GemmProblem& problem, const GemmTiling& t, const Target
 double multiplyRate(const GemmTiling& t, const Target& target) {
   const double reuse = real(t.partM * t.partN) / real(t.partM + t.partN);
   const int architecture = target.gpu.architectures.empty() ? 0 : target.gpu.architectures.back();
-  if (!t.arithmetic.usesTensorCores()) return (architecture > 80 ? 128 : 64) * reuse / (reuse + 1.5);
+  if (!t.arithmetic.usesTensorCores())
+    return (architecture > 80 && !t.arithmetic.isInteger() ? 128 : 64) * reuse / (reuse + 1.5);
   return 2048.0 / bytesOf(t.arithmetic.staged) * reuse / (reuse + 12);
 }
 

@@ -4,6 +4,7 @@
 #include "backends/gpu/multiplier.h"
 #include "backends/gpu/schedules.h"
 #include "backends/gpu/stager.h"
+#include "lib/graph/integer_ops.h"
 #include "lib/graph/ops.h"
 
 namespace kiln::gpu {
@@ -67,7 +68,7 @@ class TileProgram {
 
 void mergeParts(Kernel& kernel, const Gemm& gemm, const Buffer& parts, const Shape& extents) {
   const auto addParts = [&](LoopBuilder& code, const Exprs& at, Expr) {
-    const Register sum = code.declare("sum", constant(DType::F32, 0), at[2]->lanes);
+    const Register sum = code.declare("sum", constant(parts->dtype, 0), at[2]->lanes);
     const auto add = [&](Expr part) {
       const Expr value = code.load(parts, flatten({part, at[0], at[1], at[2]}, extents));
       code.assign(sum, code.read(sum) + value);
@@ -88,7 +89,14 @@ Arithmetic Arithmetic::of(Engine engine, DType dtype, const Target& target) {
                                                         : DType::F32};
 }
 
-std::string Arithmetic::refusal(Engine engine, DType dtype, const Target& target) {
+Arithmetic Arithmetic::of(Engine engine, const Node& product, const Target& target) {
+  if (isIntegerProduct(product)) return {engine, DType::U32, product.inputs[0]->dtype()};
+  return of(engine, product.output()->dtype(), target);
+}
+
+std::string Arithmetic::refusal(Engine engine, const Node& product, const Target& target) {
+  if (isIntegerProduct(product)) return "";
+  const DType dtype = product.output()->dtype();
   if (dtype != DType::F32 && dtype != DType::F16 && dtype != DType::BF16)
     return "it takes only f32, f16 and bf16";
   if (engine == Engine::Fma) return "";
@@ -122,11 +130,12 @@ int GemmTiling::threads() const {
   return static_cast<int>(tileM / partM * (tileN / partN) * (arithmetic.usesTensorCores() ? kWarpSize : 1));
 }
 
-GemmOperand panelsOfWeights(Kernel& kernel, std::function<Exprs(Expr, Expr, Expr, Expr)> index) {
+GemmOperand panelsOfWeights(Kernel& kernel, Arithmetic arithmetic,
+                            std::function<Exprs(Expr, Expr, Expr, Expr)> index) {
   const int64_t panel = kernel.knob("tile_n");
-  const auto load = [&kernel, panel, index](LoopBuilder& code, Expr batch, Expr n, Expr k, Expr lane,
-                                            Expr mask) {
-    return kernel.ports.load(code, 1, index(batch, n / panel, k, n % panel + lane), mask);
+  const auto load = [=, &kernel](LoopBuilder& code, Expr batch, Expr n, Expr k, Expr lane, Expr mask) {
+    const Expr column = n % panel * arithmetic.depth() + arithmetic.elementLanes(lane);
+    return arithmetic.joined(kernel.ports.load(code, 1, index(batch, n / panel, k, column), mask), lane);
   };
   return {.runsAlongK = false, .run = panel, .load = load, .isPadded = true};
 }
@@ -135,7 +144,7 @@ void scheduleGemm(Kernel& kernel, const Gemm& gemm, Arithmetic arithmetic) {
   const GemmTiling tiling(kernel.node.choice.config, arithmetic);
   const Shape partExtents = {tiling.splitK, gemm.batch, gemm.m, gemm.n};
   const Buffer parts =
-      tiling.splitK > 1 ? kernel.workspace("parts", DType::F32, product(partExtents)) : nullptr;
+      tiling.splitK > 1 ? kernel.workspace("parts", arithmetic.sum(), product(partExtents)) : nullptr;
   // Blocks that run together share their rows of A, which then come from the L2 cache.
   const Shape grid = {gemm.batch, tiling.splitK, ceilDiv(gemm.m, tiling.tileM),
                       ceilDiv(gemm.n, tiling.tileN)};

@@ -5,26 +5,44 @@
 // ahead of the one that it multiplies. The operands are functions of an index, so a conv's im2col matrix
 // never exists. When there are too few tiles to fill the GPU, k is split, and a second stage adds the parts
 // in a fixed order.
+//
+// An integer product is the same GEMM on 32-bit words, each of which holds four bytes that are neighbours
+// along the sum. So its k counts words, and only the instruction that multiplies them differs.
 #pragma once
 
+#include "backends/gpu/words.h"
 #include "lib/kernel/implementation.h"
 
 namespace kiln::gpu {
 
 enum class Engine : uint8_t { Fma, TensorCores };
 
-/// How operands are held in shared memory and multiplied. Sums are always F32.
+/// How operands are held in shared memory and multiplied.
 struct Arithmetic {
   Engine engine;
-  DType staged = DType::F32;  ///< On tensor cores, F32 means TF32.
+  DType staged = DType::F32;  ///< On tensor cores, F32 means TF32. U32 means words of bytes.
+  DType byte = DType::I8;     ///< Of A's words. B's are I8.
 
   /// For tensors of `dtype`.
   static Arithmetic of(Engine engine, DType dtype, const Target& target);
-  /// Why `engine` cannot multiply tensors of `dtype`, or nothing.
-  static std::string refusal(Engine engine, DType dtype, const Target& target);
+  static Arithmetic of(Engine engine, const Node& product, const Target& target);
+  /// Why `engine` cannot multiply the node's tensors, or nothing.
+  static std::string refusal(Engine engine, const Node& product, const Target& target);
 
   bool usesTensorCores() const { return engine == Engine::TensorCores; }
-  /// The elements in 16 bytes.
+  bool isInteger() const { return staged == DType::U32; }
+  DType sum() const { return isInteger() ? DType::I32 : DType::F32; }
+  /// The terms of a sum that one staged element holds.
+  int depth() const { return isInteger() ? kWordBytes : 1; }
+  /// The lanes of the tensor's elements behind those of the staged ones.
+  Expr elementLanes(Expr lane) const { return laneIndex(lane->lanes * depth()); }
+  /// Those elements as the staged ones.
+  Expr joined(Expr elements, Expr lane) const {
+    return isInteger() ? wordsOf(elements, lane->lanes) : elements;
+  }
+  /// An operand's `run` along k, given that of its tensor's elements.
+  int64_t run(int64_t elements) const { return elements % depth() == 0 ? elements / depth() : 1; }
+  /// The staged elements in 16 bytes.
   int64_t chunk() const { return 16 / bytesOf(staged); }
   double unitRoundoff() const;
   /// An operand in the staged type, if that is narrower.
@@ -67,7 +85,8 @@ struct Gemm {
 
 /// B as an anchor's input 1, prepared as panels of one tile's width. `index` orders (batch, panel, k,
 /// column).
-GemmOperand panelsOfWeights(Kernel& kernel, std::function<Exprs(Expr, Expr, Expr, Expr)> index);
+GemmOperand panelsOfWeights(Kernel& kernel, Arithmetic arithmetic,
+                            std::function<Exprs(Expr, Expr, Expr, Expr)> index);
 
 /// Adds the stages, under the kernel's knobs.
 void scheduleGemm(Kernel& kernel, const Gemm& gemm, Arithmetic arithmetic);

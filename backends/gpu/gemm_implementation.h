@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/gpu/cost_model.h"
+#include "lib/graph/integer_ops.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
 
@@ -25,7 +26,7 @@ class GemmImplementation : public Implementation {
  protected:
   virtual GemmProblem problemOf(const Node& node, const Target& target) const = 0;
   Arithmetic arithmeticOf(const Node& node, const Target& target) const {
-    return Arithmetic::of(engine_, node.output()->dtype(), target);
+    return Arithmetic::of(engine_, node, target);
   }
 
   /// `node` as `op` on a prepared weight. Where precision is lowered, the input is converted beforehand if
@@ -35,6 +36,8 @@ class GemmImplementation : public Implementation {
     constexpr int64_t kReadsThatRepayAKernel = 4;
     const GemmProblem problem = problemOf(node, target);
     const Val x = weight.builder().wrap(node.inputs[0]);
+    if (isIntegerProduct(node))
+      return ops::withoutZeroPoint(ops::withPreparedWeight(op, node, weight), node, x.dtype());
     const int64_t reads = readsPerPanel * ceilDiv(problem.n, node.choice.config.at("tile_n")).value();
     const bool isFree = x->uses == 1 && x->producer != nullptr;
     const bool converts =

@@ -8,23 +8,28 @@ GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
   const auto offer = [&](auto make, const std::string& name, auto... rest) {
     strategies_.push_back(owned_.emplace_back(make(target.name + "." + name, rest...)).get());
   };
+  const auto offerWithInt8 = [&](auto make, const std::string& op, const std::string& algorithm,
+                                 auto... engine) {
+    offer(make, op + "." + algorithm, op, engine...);
+    offer(make, op + "." + algorithm + ".int8", "integer_" + op, engine...);
+  };
   if (target.gpu.prefersTextures()) {
-    offer(stripConv, "conv.strips");
+    offerWithInt8(stripConv, "conv", "strips");
   } else {
-    offer(implicitGemmConv, "conv.direct", Engine::Fma);
+    offerWithInt8(implicitGemmConv, "conv", "direct", Engine::Fma);
     offer(winogradConv, "conv.winograd", Engine::Fma);
   }
-  offer(depthwiseConv, "conv.depthwise");
-  offer(tiledMatmul, "matmul.tiled", Engine::Fma);
+  offerWithInt8(depthwiseConv, "conv", "depthwise");
+  offerWithInt8(tiledMatmul, "matmul", "tiled", Engine::Fma);
   offer(fusedAttention, "attention.fused");
   for (const std::string op : {"conv", "matmul"}) {
     offer(sparseByThreads, op + ".bsr.threads", op);
     if (!target.gpu.prefersTextures()) offer(sparseByTeams, op + ".bsr.split", op);
   }
   if (target.device != Device::Cuda) return;
-  offer(implicitGemmConv, "conv.mma.direct", Engine::TensorCores);
+  offerWithInt8(implicitGemmConv, "conv", "mma.direct", Engine::TensorCores);
   offer(winogradConv, "conv.mma.winograd", Engine::TensorCores);
-  offer(tiledMatmul, "matmul.mma.tiled", Engine::TensorCores);
+  offerWithInt8(tiledMatmul, "matmul", "mma.tiled", Engine::TensorCores);
 }
 
 void GpuBackend::emitMap(Kernel& kernel, const TensorType& domain, bool vectorize,

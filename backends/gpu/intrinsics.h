@@ -1,4 +1,4 @@
-// What only CUDA offers. Each is a function of that name in backends/cuda/prelude.cpp.
+// Each is a function of that name in backends/cuda/prelude.cpp. OpenCL has only the first.
 #pragma once
 
 #include "lib/ir/loop_builder.h"
@@ -12,6 +12,11 @@ inline Expr callIntrinsic(LoopBuilder& code, const std::string& name, DType dtyp
   const Expr result = makeVar(name, dtype, lanes);
   code.emit(stmt::Intrinsic{name, {result}, std::move(args), std::move(reads)});
   return result;
+}
+
+/// `sum` plus the four products of the bytes in two words. Those of `right` are I8.
+inline Expr dotBytes(LoopBuilder& code, DType leftByte, Expr left, Expr right, Expr sum) {
+  return callIntrinsic(code, "dot_" + std::string(nameOf(leftByte)), DType::I32, 1, {left, right, sum});
 }
 
 /// `value` as the thread has it whose number differs from this one's in the bits of `mask`.

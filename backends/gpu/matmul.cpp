@@ -1,4 +1,5 @@
-// Dense and batched matrix products. A constant right side is packed; any other is read where it lies.
+// Dense and batched matrix products. A constant right side is packed, and so is one of bytes, if need be by a
+// kernel of its own. Any other is read where it lies.
 #include "backends/gpu/gemm_implementation.h"
 #include "backends/gpu/matrix_operand.h"
 
@@ -16,7 +17,7 @@ struct MatmulShape {
         depth(node.inputs[0]->shape().back()),
         isPacked(node.is("packed_matmul")) {
     const Shape& output = node.output()->shape();
-    if (isPacked || product(leadingDims(node.inputs[1]->shape(), 2)) == 1) {
+    if (product(leadingDims(node.inputs[1]->shape(), isPacked ? 3 : 2)) == 1) {
       rows = leadingDims(output, 1);
     } else {
       batch = leadingDims(output, 2);
@@ -30,44 +31,68 @@ struct MatmulShape {
   }
 };
 
-bool hasWeights(const Node& node) {
+bool needsPacking(const Node& node) {
+  if (isIntegerProduct(node)) return true;
   return node.inputs[1]->constant() != nullptr && product(leadingDims(node.inputs[1]->shape(), 2)) == 1;
 }
 
 class TiledMatmul : public GemmImplementation {
  public:
-  TiledMatmul(std::string name, Engine engine) : GemmImplementation(std::move(name), "matmul", engine) {}
+  using GemmImplementation::GemmImplementation;
 
   std::string refusal(const Node& node, const Target& target) const override {
-    return Arithmetic::refusal(engine_, node.output()->dtype(), target);
+    return Arithmetic::refusal(engine_, node, target);
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
-    if (!hasWeights(node)) return {};
-    const Val weight = arithmeticOf(node, target).narrow(g.wrap(node.inputs[1]));
-    return withWeight("packed_matmul", node, ops::packMatrix(weight, node.choice.config.at("tile_n")), 1,
+    if (!needsPacking(node)) return {};
+    const Arithmetic arithmetic = arithmeticOf(node, target);
+    const Val weight = arithmetic.narrow(g.wrap(node.inputs[1]));
+    return withWeight("packed_matmul", node,
+                      ops::packMatrix(weight, node.choice.config.at("tile_n"), arithmetic.depth()), 1,
                       target);
   }
 
   void schedule(Kernel& kernel) const override {
     const MatmulShape shape(kernel.node);
-    const GemmOperand left = matrixOperand(kernel, 0, Side::Left, [&](Expr matrix, Expr row, Expr k) {
-      return joined(shape.rowIndex(matrix, row), {k});
-    });
+    const Arithmetic arithmetic = arithmeticOf(kernel.node, kernel.target);
     const auto store = [&](LoopBuilder& code, Expr matrix, Expr row, Expr column, Expr value, Expr mask) {
       kernel.ports.store(code, joined(shape.rowIndex(matrix, row), {column}), value, mask);
     };
-    scheduleGemm(kernel,
-                 {product(shape.batch), product(shape.rows), shape.columns, shape.depth, left,
-                  rightOperand(kernel, shape), store},
-                 arithmeticOf(kernel.node, kernel.target));
+    scheduleGemm(
+        kernel,
+        {product(shape.batch), product(shape.rows), shape.columns, ceilDiv(shape.depth, arithmetic.depth()),
+         leftOperand(kernel, shape, arithmetic), rightOperand(kernel, shape, arithmetic), store},
+        arithmetic);
   }
 
  private:
-  static GemmOperand rightOperand(Kernel& kernel, const MatmulShape& shape) {
-    if (shape.isPacked)
-      return panelsOfWeights(kernel,
-                             [](Expr, Expr panel, Expr k, Expr column) { return Exprs{panel, k, column}; });
+  /// Words always run along k, so bytes that lie the other way are gathered.
+  static int64_t leftRun(const Node& node, Arithmetic arithmetic) {
+    return arithmetic.isInteger() && isTransposed(node.inputs[0]) ? 1 : arithmetic.run(runOf(node.inputs[0]));
+  }
+
+  static GemmOperand leftOperand(Kernel& kernel, const MatmulShape& shape, Arithmetic arithmetic) {
+    const auto index = [&shape](Expr matrix, Expr row, Expr k) {
+      return joined(shape.rowIndex(matrix, row), {k});
+    };
+    if (!arithmetic.isInteger()) return matrixOperand(kernel, 0, Side::Left, index);
+    const auto load = [=, &kernel](LoopBuilder& code, Expr matrix, Expr row, Expr k, Expr lane, Expr mask) {
+      const Expr byte = k * arithmetic.depth() + arithmetic.elementLanes(lane);
+      if (shape.depth % arithmetic.depth() != 0) mask = mask && byte < shape.depth;
+      const Exprs at = broadcastIndex(index(matrix, row, byte), kernel.node.inputs[0]->shape());
+      return arithmetic.joined(kernel.ports.load(code, 0, at, mask), lane);
+    };
+    return {true, leftRun(kernel.node, arithmetic), load};
+  }
+
+  static GemmOperand rightOperand(Kernel& kernel, const MatmulShape& shape, Arithmetic arithmetic) {
+    if (shape.isPacked) {
+      return panelsOfWeights(kernel, arithmetic, [&](Expr matrix, Expr panel, Expr k, Expr column) {
+        return broadcastIndex(joined(leadingDims(shape.rowIndex(matrix, 0), 1), {panel, k, column}),
+                              kernel.node.inputs[1]->shape());
+      });
+    }
     return matrixOperand(kernel, 1, Side::Right, [&](Expr matrix, Expr column, Expr k) {
       return joined(leadingDims(shape.rowIndex(matrix, 0), 1), {k, column});
     });
@@ -79,18 +104,18 @@ class TiledMatmul : public GemmImplementation {
     return {typicalValue(product(shape.batch)),
             typicalValue(product(shape.rows)),
             typicalValue(shape.columns),
-            typicalValue(shape.depth),
+            typicalValue(ceilDiv(shape.depth, arithmetic.depth())),
             arithmetic,
             trafficOf(node),
-            runOf(node.inputs[0]),
-            hasWeights(node) ? arithmetic.chunk() : runOf(node.inputs[1])};
+            leftRun(node, arithmetic),
+            needsPacking(node) ? arithmetic.chunk() : runOf(node.inputs[1])};
   }
 };
 
 }  // namespace
 
-std::unique_ptr<Implementation> tiledMatmul(std::string name, Engine engine) {
-  return std::make_unique<TiledMatmul>(std::move(name), engine);
+std::unique_ptr<Implementation> tiledMatmul(std::string name, std::string op, Engine engine) {
+  return std::make_unique<TiledMatmul>(std::move(name), std::move(op), engine);
 }
 
 }  // namespace kiln::gpu

@@ -9,16 +9,18 @@ namespace {
 constexpr int kLanes = 4;
 
 /// Registers of four lanes, by row and column.
-std::vector<std::vector<Register>> declareSums(LoopBuilder& code, int64_t rows, int64_t columns) {
+std::vector<std::vector<Register>> declareSums(LoopBuilder& code, DType dtype, int64_t rows,
+                                               int64_t columns) {
   std::vector<std::vector<Register>> sums(rows);
   for (std::vector<Register>& row : sums) {
-    for (int64_t j = 0; j < columns; ++j) row.push_back(code.declare("sum", constant(DType::F32, 0), kLanes));
+    for (int64_t j = 0; j < columns; ++j) row.push_back(code.declare("sum", constant(dtype, 0), kLanes));
   }
   return sums;
 }
 
 // `mma.sync` multiplies 16 rows by 8 columns, over 32 bytes of k. Thread 4 * g + t of the warp holds the sums
-// of rows g and g + 8 in columns 2 * t and 2 * t + 1.
+// of rows g and g + 8 in columns 2 * t and 2 * t + 1. Words of bytes lie in its operands just as TF32 values
+// do.
 class TensorCoreMultiplier : public Multiplier {
  public:
   TensorCoreMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling)
@@ -28,17 +30,20 @@ class TensorCoreMultiplier : public Multiplier {
         lane_(thread % kWarpSize),
         firstRow_(thread / kWarpSize / (tiling.tileN / tiling.partN) * tiling.partM),
         firstColumn_(thread / kWarpSize % (tiling.tileN / tiling.partN) * tiling.partN),
-        sums_(declareSums(code, tiling.partM / kRows, tiling.partN / kColumns)) {}
+        sums_(declareSums(code, tiling.arithmetic.sum(), tiling.partM / kRows, tiling.partN / kColumns)) {}
 
   void multiply(const Slice& a, const Slice& b) override {
     const int64_t depth = 2 * tiling_.arithmetic.chunk();
-    const std::string name = fmt::format("mma_{}", isTf32_ ? "tf32" : nameOf(tiling_.arithmetic.staged));
+    const Arithmetic& arithmetic = tiling_.arithmetic;
+    const std::string name = fmt::format(
+        "mma_{}", isTf32_ ? "tf32" : nameOf(arithmetic.isInteger() ? arithmetic.byte : arithmetic.staged));
     const auto multiplyOnce = [&](Expr step) {
-      const Exprs right = isTf32_ ? loadTf32Columns(b, step * depth) : loadHalfColumns(b, step * depth);
+      const Exprs right = isNarrowFloat(arithmetic.staged) ? loadHalfColumns(b, step * depth)
+                                                           : loadWordColumns(b, step * depth);
       for (size_t i = 0; i < sums_.size(); ++i) {
         const Expr left = loadRows(a, i, step * depth);
         for (size_t j = 0; j < right.size(); ++j) {
-          code_.assign(sums_[i][j], callIntrinsic(code_, name, DType::F32, kLanes,
+          code_.assign(sums_[i][j], callIntrinsic(code_, name, arithmetic.sum(), kLanes,
                                                   {left, right[j], code_.read(sums_[i][j])}));
         }
       }
@@ -90,13 +95,13 @@ class TensorCoreMultiplier : public Multiplier {
     return fragments;
   }
 
-  Exprs loadTf32Columns(const Slice& b, Expr k) {
+  Exprs loadWordColumns(const Slice& b, Expr k) {
     Exprs fragments;
     for (int64_t column = 0; column < tiling_.partN; column += kColumns) {
       Exprs halves;
       for (const int row : {0, 4}) {
         const Expr value = code_.load(b.buffer, b.at(k + row + lane_ % 4, firstColumn_ + column + lane_ / 4));
-        halves.push_back(roundToTf32(bitcast(DType::U32, value)));
+        halves.push_back(isTf32_ ? roundToTf32(bitcast(DType::U32, value)) : value);
       }
       fragments.push_back(pack(halves));
     }
@@ -113,11 +118,22 @@ class TensorCoreMultiplier : public Multiplier {
 }  // namespace
 
 FmaMultiplier::FmaMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling)
-    : code_(code), depth_(tiling.tileK), sums_(declareSums(code, tiling.partM, tiling.partN / kLanes)) {
+    : code_(code),
+      arithmetic_(tiling.arithmetic),
+      depth_(tiling.tileK),
+      sums_(declareSums(code, tiling.arithmetic.sum(), tiling.partM, tiling.partN / kLanes)) {
   const int64_t down = tiling.tileM / tiling.partM, across = tiling.tileN / tiling.partN;
   for (int64_t i = 0; i < tiling.partM; ++i) rows_.push_back(i * down + thread / across);
   for (int64_t j = 0; j < tiling.partN / kLanes; ++j)
     columns_.push_back((j * across + thread % across) * kLanes + laneIndex(kLanes));
+}
+
+Expr FmaMultiplier::multiplyAdd(Expr left, Expr right, Expr sums) {
+  if (!arithmetic_.isInteger()) return fma(left, right, sums);
+  Exprs results;
+  for (int lane = 0; lane < sums->lanes; ++lane)
+    results.push_back(dotBytes(code_, arithmetic_.byte, left, extract(right, lane), extract(sums, lane)));
+  return pack(results);
 }
 
 void FmaMultiplier::multiply(const Slice& a, const Slice& b) {
@@ -130,7 +146,7 @@ void FmaMultiplier::multiply(const Slice& a, const Slice& b) {
       for (size_t j = 0; j < columns_.size(); ++j) {
         const Expr right = code_.load(b.buffer, b.at(quad * kLanes + k, columns_[j]));
         for (size_t i = 0; i < rows_.size(); ++i)
-          code_.assign(sums_[i][j], fma(extract(left[i], k), right, code_.read(sums_[i][j])));
+          code_.assign(sums_[i][j], multiplyAdd(extract(left[i], k), right, code_.read(sums_[i][j])));
       }
     }
   };

@@ -30,7 +30,10 @@ class FmaMultiplier : public Multiplier {
   void scaleRows(const Exprs& factors);
 
  private:
+  Expr multiplyAdd(Expr left, Expr right, Expr sums);
+
   LoopBuilder& code_;
+  Arithmetic arithmetic_;
   int64_t depth_;
   std::vector<std::vector<Register>> sums_;
   Exprs rows_, columns_;

@@ -2,32 +2,12 @@
 
 #include <numeric>
 
+#include "backends/gpu/words.h"
 #include "lib/ir/loop_builder.h"
 #include "lib/support/error.h"
 
 namespace kiln::gpu {
 namespace {
-
-constexpr int kWordBytes = 4;
-
-Expr unpack(Expr word, DType dtype, int position) {
-  if (word->dtype == dtype) return word;
-  const Expr bits =
-      cast(unsignedTypeOf(dtype), position == 0 ? word : word >> (position * bytesOf(dtype) * 8));
-  return dtype == DType::Bool ? cast(dtype, bits) : bitcast(dtype, bits);
-}
-
-Expr packWord(const Exprs& elements) {
-  if (elements.size() == 1) return elements[0];
-  const DType dtype = elements[0]->dtype;
-  Expr word;
-  for (int i = 0; i < std::ssize(elements); ++i) {
-    const Expr bits =
-        cast(DType::U32, dtype == DType::Bool ? elements[i] : bitcast(unsignedTypeOf(dtype), elements[i]));
-    word = i == 0 ? bits : word | bits << (i * bytesOf(dtype) * 8);
-  }
-  return word;
-}
 
 int elementsPerWord(DType dtype) { return bytesOf(wordType(dtype)) / bytesOf(dtype); }
 
@@ -62,7 +42,13 @@ class Scalarizer {
     }
     Exprs args;
     for (const Expr arg : e->args) args.push_back(lane(arg, i));
-    return withArgs(e, std::move(args));
+    return asLoaded(withArgs(e, std::move(args)));
+  }
+
+  /// A word that is put together from the elements of a loaded one is that one.
+  Expr asLoaded(Expr e) const {
+    const auto found = loadedWords_.find(e);
+    return found == loadedWords_.end() ? e : found->second;
   }
 
   Exprs allLanes(const Exprs& vectors) {
@@ -116,8 +102,12 @@ class Scalarizer {
       const Expr words = makeVar(s.var->name, wordType(dtype), width / perWord);
       code_.emit(stmt::Load{words, part(s.from, first, width)});
       Exprs& known = lanes_.try_emplace(s.var, s.var->lanes).first->second;
-      for (int i = 0; i < width; ++i)
-        known[first + i] = unpack(extract(words, i / perWord), dtype, i % perWord);
+      for (int word = 0; word < words->lanes; ++word) {
+        Exprs elements;
+        for (int i = 0; i < perWord; ++i)
+          elements.push_back(known[first + word * perWord + i] = unpackWord(extract(words, word), dtype, i));
+        if (perWord > 1) loadedWords_[packWord(elements)] = extract(words, word);
+      }
     }
   }
 
@@ -129,7 +119,7 @@ class Scalarizer {
       for (int word = first; word < first + width; word += perWord) {
         Exprs elements;
         for (int i = 0; i < perWord; ++i) elements.push_back(lane(s.value, word + i));
-        words.push_back(packWord(elements));
+        words.push_back(asLoaded(packWord(elements)));
       }
       const Access to = part(s.to, first, width);
       if (to.mask != false) code_.emit(stmt::Store{to, pack(words)});
@@ -158,6 +148,7 @@ class Scalarizer {
   bool keepsVectorFma_;
   LoopBuilder code_;
   std::unordered_map<Expr, Exprs> lanes_;
+  Substitution loadedWords_;
 };
 
 }  // namespace

@@ -58,9 +58,10 @@ std::optional<Access> Stager::asPlainCopy(const Piece& piece, Expr firstK, Expr 
   Expr value;
   const Block emitted = code_.collect([&] { value = load(piece, firstK, isNeeded); });
   const auto* only = emitted.size() == 1 ? std::get_if<stmt::Load>(&emitted[0]) : nullptr;
-  if (only == nullptr || only->var != value || lanesPerInstruction(only->from) != tiling_.arithmetic.chunk())
+  const Arithmetic& arithmetic = tiling_.arithmetic;
+  if (only == nullptr || lanesPerInstruction(only->from) != arithmetic.chunk() * arithmetic.depth())
     return std::nullopt;
-  return only->from;
+  return value == arithmetic.joined(only->var, value) ? std::optional(only->from) : std::nullopt;
 }
 
 void Stager::fetch(Expr step, Expr firstK, Expr isNeeded) {

@@ -3,13 +3,14 @@
 //
 // A thread computes four channels of a few neighbouring outputs along the last axis, and loads each input
 // that their windows share only once. It may take several such strips, one below the other, which share their
-// weights.
+// weights. Bytes lose their zero point as they are loaded, and are multiplied in 32 bits.
 #include <map>
 #include <numeric>
 
 #include "backends/gpu/conv_shape.h"
 #include "backends/gpu/cost_model.h"
 #include "backends/gpu/matrix_operand.h"
+#include "lib/graph/integer_ops.h"
 #include "lib/graph/packed_ops.h"
 
 namespace kiln::gpu {
@@ -52,7 +53,7 @@ class Strips {
         first_(std::move(first)),
         exists_(exists) {
     for (int64_t i = 0; i < patch_.rows * patch_.columns; ++i)
-      sums_.push_back(code.declare("sum", constant(DType::F32, 0), first_[1]->lanes));
+      sums_.push_back(code.declare("sum", constant(sumType(), 0), first_[1]->lanes));
   }
 
   void accumulate() {
@@ -74,6 +75,7 @@ class Strips {
   }
 
  private:
+  DType sumType() const { return computeType(kernel_.node.output()->dtype()); }
   bool isDepthwise() const { return conv_.inPerGroup == 1; }
   int inputsAtOnce() const {
     return static_cast<int>(conv_.groups == 1 && !isDepthwise() ? kLanes
@@ -96,7 +98,7 @@ class Strips {
       const Expr k =
           flatten(joined(outerTap, {tap}), toShape(conv_.window.kernel)) * conv_.inPerGroup + channel;
       for (int j = 0; j < count; ++j) {
-        const Expr weight = kernel_.ports.load(code_, 1, {0, 0, k + j, first_[1]});
+        const Expr weight = cast(sumType(), kernel_.ports.load(code_, 1, {0, 0, k + j, first_[1]}));
         for (int64_t i = 0; i < std::ssize(sums_); ++i) {
           const int64_t row = i / patch_.columns;
           const int64_t distance =
@@ -120,8 +122,10 @@ class Strips {
     index.push_back(conv_.window.source(last_, start.back(), 0) + distance);
     // The last strip may reach further than any window does.
     const Expr isInside = conv_.isInside(index) && hasRow(start) && index.back() < conv_.input.back();
-    return kernel_.ports.load(code_, 0, index,
-                              isInside && (isDepthwise() ? exists_ : term < conv_.inPerGroup));
+    const Expr x =
+        kernel_.ports.load(code_, 0, index, isInside && (isDepthwise() ? exists_ : term < conv_.inPerGroup));
+    if (!isIntegerProduct(kernel_.node)) return x;
+    return select(isInside, cast(DType::I32, x) - cast(DType::I32, kernel_.ports.load(code_, 2, {})), 0);
   }
 
   Kernel& kernel_;
@@ -136,8 +140,8 @@ class Strips {
 
 class StripConv : public Implementation {
  public:
-  StripConv(std::string name, bool isDepthwise)
-      : Implementation(std::move(name), "conv"), isDepthwise_(isDepthwise) {}
+  StripConv(std::string name, std::string op, bool isDepthwise)
+      : Implementation(std::move(name), std::move(op)), isDepthwise_(isDepthwise) {}
 
   std::string refusal(const Node& node, const Target& target) const override {
     constexpr int64_t kWidestKernel = 32;
@@ -146,7 +150,7 @@ class StripConv : public Implementation {
     if (isDepthwise_ != (weight[1] == 1))
       return isDepthwise_ ? "each group must have one input channel" : "it is depthwise";
     if (weight.back().value() > kWidestKernel) return "the kernel is too wide to unroll";
-    return Arithmetic::refusal(Engine::Fma, node.output()->dtype(), target);
+    return Arithmetic::refusal(Engine::Fma, node, target);
   }
 
   std::vector<Config> configs(const Node& node, const Target& target) const override {
@@ -210,11 +214,11 @@ class StripConv : public Implementation {
 
 }  // namespace
 
-std::unique_ptr<Implementation> depthwiseConv(std::string name) {
-  return std::make_unique<StripConv>(std::move(name), true);
+std::unique_ptr<Implementation> depthwiseConv(std::string name, std::string op) {
+  return std::make_unique<StripConv>(std::move(name), std::move(op), true);
 }
-std::unique_ptr<Implementation> stripConv(std::string name) {
-  return std::make_unique<StripConv>(std::move(name), false);
+std::unique_ptr<Implementation> stripConv(std::string name, std::string op) {
+  return std::make_unique<StripConv>(std::move(name), std::move(op), false);
 }
 
 }  // namespace kiln::gpu

@@ -87,7 +87,8 @@ class WinogradStages {
       code.store(products_, (point * tiles_ + tile) * conv_.outPerGroup + channel, value, mask);
     };
     const GemmOperand weights = panelsOfWeights(
-        kernel_, [](Expr point, Expr panel, Expr k, Expr column) { return Exprs{panel, point, k, column}; });
+        kernel_, arithmetic_,
+        [](Expr point, Expr panel, Expr k, Expr column) { return Exprs{panel, point, k, column}; });
     scheduleGemm(
         kernel_,
         {conv_.points, tiles_, conv_.outPerGroup, conv_.depth, {true, conv_.depth, load}, weights, store},
@@ -145,7 +146,7 @@ class WinogradConv : public Implementation {
     if (node.output()->dtype() != DType::F32) return "it takes only f32";
     if (node.integer("groups") != 1) return "it takes no groups";
     if (!ConvShape::isKnown(node)) return "the number of channels is not fixed";
-    if (std::string reason = Arithmetic::refusal(engine_, DType::F32, target); !reason.empty()) return reason;
+    if (std::string reason = Arithmetic::refusal(engine_, node, target); !reason.empty()) return reason;
     return legalTiles(node, target).empty()
                ? "no axis has a small kernel with stride and dilation 1, or no tile is accurate enough"
                : "";

@@ -55,6 +55,13 @@ DEVICE f16 f32_to_f16(f32 x) {
   vstore_half_rte(x, 0, (half*)&y);
   return y;
 }
+
+DEVICE i32 add_products(int4 left, u32 right, i32 sum) {
+  const int4 terms = left * convert_int4(as_char4(right));
+  return as_int(as_uint(sum) + as_uint(terms.x + terms.y + terms.z + terms.w));
+}
+#define dot_u8(result, left, right, sum) result = add_products(convert_int4(as_uchar4(left)), right, sum)
+#define dot_i8(result, left, right, sum) result = add_products(convert_int4(as_char4(left)), right, sum)
 )";
 
 constexpr std::string_view kDoublePrelude = R"(

@@ -164,6 +164,41 @@ MMA(f16, 2, f16_to_f32(bits >> 16 * position));
 MMA(bf16, 2, BITCAST(f32, bits >> 16 * position << 16));
 MMA(tf32, 1, BITCAST(f32, bits & ~0x1fffu));
 
+// dp4a. Like the integer mma without .satfinite, it wraps.
+template <typename Byte>
+DEVICE i32 addProducts(u32 left, u32 right, i32 sum) {
+  u32 total = sum;
+  for (int i = 0; i < 4; ++i) total += (Byte)(left >> 8 * i) * (i8)(right >> 8 * i);
+  return (i32)total;
+}
+
+// m16n8k32. Of A, lane 4 * g + t has columns 4 * t to 4 * t + 3 of row g (register 0) and of row g + 8
+// (register 1), and then the columns 16 further on. Of B, it has those places of column g.
+template <typename Byte>
+__attribute__((noinline)) static i32x4 multiplyByteTile(const kiln::sim::Offer& mine, i32x4 c, int site) {
+  const kiln::sim::Offer* all = self->exchange(mine, site);
+  const auto a = [&](int row, int k) { return all[row % 8 * 4 + k % 16 / 4].words[k / 16 * 2 + row / 8]; };
+  const auto b = [&](int k, int column) { return all[column * 4 + k % 16 / 4].words[4 + k / 16]; };
+  i32 sums[] = {c.x, c.y, c.z, c.w};
+  for (int i = 0; i < 4; ++i) {
+    const int row = laneOfThread() / 4 + i / 2 * 8, column = laneOfThread() % 4 * 2 + i % 2;
+    for (int k = 0; k < 32; k += 4) sums[i] = addProducts<Byte>(a(row, k), b(k, column), sums[i]);
+  }
+  return {sums[0], sums[1], sums[2], sums[3]};
+}
+
+#define BYTE_PRODUCTS(byte)                                                                                  \
+  DEVICE void dot_##byte(i32& result, u32 left, u32 right, i32 sum) {                                        \
+    result = addProducts<byte>(left, right, sum);                                                            \
+  }                                                                                                          \
+  DEVICE void mma_##byte(i32& d0, i32& d1, i32& d2, i32& d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, \
+                         i32 c0, i32 c1, i32 c2, i32 c3, SITE) {                                             \
+    const i32x4 d = multiplyByteTile<byte>({.words = {a0, a1, a2, a3, b0, b1}}, {c0, c1, c2, c3}, site);     \
+    d0 = d.x, d1 = d.y, d2 = d.z, d3 = d.w;                                                                  \
+  }
+BYTE_PRODUCTS(u8);
+BYTE_PRODUCTS(i8);
+
 template <auto kernel, typename... Parameters>
 constexpr kiln::sim::Entry entryOf(void (*)(Parameters...)) {
   const auto run = [](void** parameters, const kiln::sim::Thread* thread) {

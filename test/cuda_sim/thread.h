@@ -8,6 +8,7 @@ constexpr int kWarpSize = 32;
 /// One lane's part in a warp-wide operation.
 union Offer {
   float values[12];
+  unsigned words[6];
   const void* address;
   unsigned long bits;
 };

@@ -2,6 +2,8 @@
 #include <fmt/core.h>
 
 #include "test/gpu/gpu_test.h"
+#include "test/harness/pruned.h"
+#include "test/harness/quantized.h"
 
 namespace kiln::test {
 namespace {
@@ -38,6 +40,27 @@ TEST(Oclgrind, FindsNoRaceOrStrayAccessInAnySchedule) {
   c.output(transpose(c.input({9, 40}), {1, 0}));
   expectCleanUnderOclgrind(
       c, {.target = "opencl", .selection = {.forced = {"f4x4x4", "depthwise", "direct:split_k=2"}}});
+}
+
+TEST(Oclgrind, FindsNoFaultWithPrunedWeights) {
+  Case c;
+  c.output(matmul(c.input({3, 40}), c.g.constant(pruned({40, 22}, 1, 4, 3))));
+  c.output(convolve(c.input({1, 9, 3, 3}), c.g.constant(pruned({10, 9, 1, 1}, 4, 1, 3))));
+  expectCleanUnderOclgrind(c, {.target = "opencl",
+                               .selection = {.forced = {"matmul.bsr.split:block=4,rows=2,team=32",
+                                                        "conv.bsr.threads:block=8,rows=4"}}});
+}
+
+TEST(Oclgrind, FindsNoFaultWithBytes) {
+  Case c;
+  const Val x = centered(c.input({1, 6, 4, 5}, DType::U8), c.input({}, DType::U8));
+  const auto weight = [&](const Ints& shape) { return cast(c.weight(shape, DType::I8), DType::I32); };
+  c.output(convolve(x, weight({7, 6, 3, 3})));
+  c.output(convolve(x, weight({6, 1, 3, 3}), {.groups = 6}));
+  c.output(matmul(x, weight({5, 9})));
+  expectCleanUnderOclgrind(c,
+                           {.target = "opencl", .selection = {.forced = {"depthwise", "direct:split_k=2"}}});
+  expectCleanUnderOclgrind(c, {"adreno"});
 }
 
 }  // namespace
