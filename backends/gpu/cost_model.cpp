@@ -170,9 +170,10 @@ double sparseSeconds(const SparseProblem& problem, const SparseTiling& t, const 
   const double trips = kImbalance * std::ceil(problem.blocks / real(panels * t.team));
   // Only the threads of one panel read the same input.
   const double gather = std::max(1.0, kWarpSize / real(parts) / kAddressesPerClock);
+  const double fetch = real(kWarpSize * t.lanes()) * sizeof(float) / kCacheBytesPerClock;
   const double sums = real(t.rows * t.lanes());
   const double issue =
-      trips * (real(t.rows + 1) * gather + t.lanes() + sums / 2) + 2 * sums * std::log2(real(2 * t.team));
+      trips * (real(t.rows + 1) * gather + fetch + sums / 2) + 2 * sums * std::log2(real(2 * t.team));
   const double clocks =
       std::hypot(real(divideUp(warps, target.gpu.multiprocessors)) * issue, (trips + 4) * kClocksPerTrip);
   const double bytes =

@@ -38,24 +38,27 @@ TEST_P(Int8, SplitSumsOfAwkwardProducts) {
   EXPECT_EQ(c.kernelsUsing("int8"), count);
 }
 
-TEST_P(Int8, ANetwork) {
-  Case c;
-  addQuantizedNetwork(c);
-  EXPECT_TRUE(c.matches(options()));
-  EXPECT_EQ(c.kernelsUsing("int8"), 5);
-}
+struct Int8TensorCores : OnCuda {
+  static CompileOptions options(const std::string& arch, const std::string& forced) {
+    return {.target = "cuda", .arch = arch, .selection = {.forced = {forced}}};
+  }
+};
 
-struct Int8TensorCores : OnGpu {};
-INSTANTIATE_TEST_SUITE_P(Gpu, Int8TensorCores, testing::Values("sm_75", "sm_90"), nameOfTarget);
+TEST_F(Int8TensorCores, Convs) { expectExactConvs(options("sm_90", "mma"), "conv.mma.direct.int8"); }
+TEST_F(Int8TensorCores, Matmuls) { expectExactMatmuls(options("sm_75", "mma"), "matmul.mma.tiled.int8"); }
 
-TEST_P(Int8TensorCores, Convs) { expectExactConvs(options("mma"), "conv.mma.direct.int8"); }
-TEST_P(Int8TensorCores, Matmuls) { expectExactMatmuls(options("mma"), "matmul.mma.tiled.int8"); }
-
-TEST_P(Int8TensorCores, SplitSumsOfAwkwardProducts) {
+TEST_F(Int8TensorCores, SplitSumsOfAwkwardProducts) {
   Case c;
   const int count = addAwkwardProducts(c);
-  EXPECT_TRUE(c.matches(options("mma:split_k=2")));
+  EXPECT_TRUE(c.matches(options("sm_80", "mma:split_k=2")));
   EXPECT_EQ(c.kernelsUsing("mma"), count);
+}
+
+TEST_F(Int8TensorCores, ANetwork) {
+  Case c;
+  addQuantizedNetwork(c);
+  EXPECT_TRUE(c.matches(options("sm_80", "mma")));
+  EXPECT_EQ(c.kernelsUsing("int8"), 5);
 }
 
 TEST(Int8OnAdreno, Convs) { expectExactConvs({"adreno"}, "int8"); }

@@ -14,7 +14,7 @@ using namespace ops;
 int addPrunedProducts(Case& c) {
   const Val x = c.input({2, c.symbol("m", 5), 150});
   c.output(max(matmul(x, c.g.constant(pruned({150, 43}, 4, 4, 5))) + c.weight({43}), 0));
-  c.output(matmul(x, c.g.constant(pruned({150, 200}, 150, 32, 3))));
+  c.output(matmul(x, c.g.constant(pruned({150, 200}, 150, 32, 2))));
   c.output(matmul(x, c.g.constant(pruned({150, 9}, 1, 1, 0))) + c.weight({9}));
   c.output(tanh(convolve(c.input({1, 70, 3, 5}), c.g.constant(pruned({38, 70, 1, 1}, 16, 1, 4))) / 4));
   return 4;

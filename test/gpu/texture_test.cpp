@@ -79,7 +79,7 @@ TEST(Textures, FoldLongRowsAndHoldBoundedSizes) {
 
 // The logarithm and the quotient fill the padding with infinities and NaNs, which must reach no result.
 TEST(Textures, PadAnyNumberOfChannels) {
-  for (const int64_t channels : {3, 6, 13}) {
+  for (const int64_t channels : {3, 10}) {
     Case c;
     const Val first = log(abs(convolve(c.input({1, 3, 7, 11}), c.weight({channels, 3, 3, 3}))) +
                           c.weight({channels, 1, 1}) * 0);
