@@ -1,6 +1,8 @@
 #include "lib/kernel/sparse.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numbers>
 #include <utility>
 
 #include "lib/graph/window.h"
@@ -55,11 +57,14 @@ bool SparseWeight::hasBlock(int64_t input, int64_t panel, int64_t width) const {
 }
 
 double SparseWeight::blockCount(int64_t width) const {
-  constexpr int64_t kMostSamples = 2048, kScatter = 1000003;
+  constexpr int64_t kMostSamples = 2048;
   const int64_t places = inputs * divideUp(outputs, width), samples = std::min(places, kMostSamples);
   int64_t found = 0;
   for (int64_t i = 0; i < samples; ++i) {
-    const int64_t place = i * kScatter % places;
+    // Steps of the golden ratio cover any length evenly, and fall in with no period of the pattern.
+    const double fraction = std::fmod(static_cast<double>(i) * std::numbers::phi, 1);
+    const int64_t place =
+        samples == places ? i : static_cast<int64_t>(fraction * static_cast<double>(places));
     found += hasBlock(place % inputs, place / inputs, width) ? 1 : 0;
   }
   return static_cast<double>(found * places) / static_cast<double>(samples);
