@@ -61,11 +61,13 @@ void Tuner::importTrials() {
           fail("{} lists a variant that is not legal; export again", path);
         }
       }
-      const Measurement measurement = readMeasurement(module);
-      if (const std::string failure = failureOf(measurement); !failure.empty()) {
-        // Finding the one at fault would take another trip, so all that this trial tried are discarded.
-        for (const auto& change : changes) blame({change}, failure);
-      } else {
+      for (const Measurement& measurement : readMeasurements(module)) {
+        noticeSimulator(measurement);
+        if (const std::string failure = failureOf(measurement); !failure.empty()) {
+          // Finding the one at fault would take another trip, so all that this trial tried are discarded.
+          for (const auto& change : changes) blame({change}, failure);
+          break;
+        }
         record(changes, trial.at("owners").get<Owners>(), measurement);
       }
       std::filesystem::rename(module + ".json",

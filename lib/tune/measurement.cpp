@@ -12,13 +12,14 @@
 
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/text.h"
 
 namespace kiln::tune {
+namespace {
 
-Measurement readMeasurement(const std::string& trialPath) {
-  const std::string path = trialPath + ".json";
+Measurement parseMeasurement(const std::string& line, const std::string& path) {
   try {
-    const auto json = nlohmann::json::parse(readFile(path));
+    const auto json = nlohmann::json::parse(line);
     if (json.contains("failure")) return {.failure = json.at("failure")};
     Measurement measurement{"",
                             json.at("start_error"),
@@ -32,6 +33,18 @@ Measurement readMeasurement(const std::string& trialPath) {
   } catch (const nlohmann::json::exception& error) {
     fail("{} is not a result of kiln-measure: {}", path, error.what());
   }
+}
+
+}  // namespace
+
+std::vector<Measurement> readMeasurements(const std::string& trialPath) {
+  const std::string path = trialPath + ".json";
+  std::vector<Measurement> all;
+  for (const std::string& line : split(readFile(path), '\n')) {
+    if (!line.empty()) all.push_back(parseMeasurement(line, path));
+  }
+  if (all.empty()) fail("{} is empty; run kiln-measure again", path);
+  return all;
 }
 
 Measurement measure(const std::string& runner, const std::string& trialPath, int threads) {
@@ -49,7 +62,7 @@ Measurement measure(const std::string& runner, const std::string& trialPath, int
   if (WIFSIGNALED(status)) return {.failure = "the runner was stopped"};
   if (WEXITSTATUS(status) != 0)
     fail("cannot measure on this machine; export the trials with --export and measure them on the device");
-  return readMeasurement(trialPath);
+  return readMeasurements(trialPath)[0];
 }
 
 double median(std::vector<double> values) {

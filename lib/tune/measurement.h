@@ -16,8 +16,8 @@ struct Measurement {
   std::vector<std::vector<double>> start, trial;
 };
 
-/// Reads the file that `kiln-measure` writes beside a trial module.
-Measurement readMeasurement(const std::string& trialPath);
+/// Reads the file that `kiln-measure` writes beside a trial module, which has a line for each repeat.
+std::vector<Measurement> readMeasurements(const std::string& trialPath);
 
 /// Runs the program at `runner` on one trial.
 Measurement measure(const std::string& runner, const std::string& trialPath, int threads);

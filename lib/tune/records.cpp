@@ -69,9 +69,14 @@ bool endsInMidLine(const std::string& path) {
 }  // namespace
 
 std::vector<Record> readRecords(const std::string& path, const std::string& target, const Warn& warn) {
+  return parseRecords(readFile(path), path, target, warn);
+}
+
+std::vector<Record> parseRecords(const std::string& text, const std::string& source,
+                                 const std::string& target, const Warn& warn) {
   std::vector<Record> records;
   std::map<std::string, int> skipped;
-  for (const std::string& line : split(readFile(path), '\n')) {
+  for (const std::string& line : split(text, '\n')) {
     if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
     try {
       // Concatenation joins a cut last line to the next file's first.
@@ -84,7 +89,7 @@ std::vector<Record> readRecords(const std::string& path, const std::string& targ
     }
   }
   for (const auto& [reason, count] : skipped)
-    warn(fmt::format("{}: skipped {} record(s): {}", path, count, reason));
+    warn(fmt::format("{}: skipped {} record(s): {}", source, count, reason));
   return records;
 }
 
@@ -94,6 +99,12 @@ void appendRecords(const std::string& path, const std::vector<Record>& records) 
     text += toJson(record).dump(-1, ' ', true, Json::error_handler_t::replace) + "\n";
   std::ofstream file(path, std::ios::binary | std::ios::app);
   if (!(file << text << std::flush)) fail("cannot write '{}': {}", path, std::strerror(errno));
+}
+
+std::string builtInRecords() {
+  return
+#include "built_in_records.inc"
+      ;
 }
 
 }  // namespace kiln::tune

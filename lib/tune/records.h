@@ -44,6 +44,12 @@ using Warn = std::function<void(const std::string&)>;
 
 /// The records for `target`. Lines that are damaged, stale or for another target are skipped with a warning.
 std::vector<Record> readRecords(const std::string& path, const std::string& target, const Warn& warn);
+/// The same of a file's text. Warnings begin with `source`.
+std::vector<Record> parseRecords(const std::string& text, const std::string& source,
+                                 const std::string& target, const Warn& warn);
 void appendRecords(const std::string& path, const std::vector<Record>& records);
+
+/// The text of built_in_records.jsonl.
+std::string builtInRecords();
 
 }  // namespace kiln::tune

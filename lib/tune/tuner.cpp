@@ -54,12 +54,15 @@ Tuner::Tuner(Model model, TuneOptions options)
       compile.disabledPasses.push_back(pass->name);
   }
   compile.selection.forced.clear();
+  compile.selection.recorded = nullptr;
   compile.module.writeHeader = false;
   findWorkloads();
   resume();
 }
 
 void Tuner::findWorkloads() {
+  std::vector<std::string>& keptInFp32 = options_.compile.selection.keptInFp32;
+  const std::vector<std::string> keptNodes = std::exchange(keptInFp32, {});
   forEachGraph(model_.graph, [&](Graph& graph) {
     for (const auto& node : graph.nodes) {
       const std::vector<std::string> origins = std::exchange(node->origins, {});
@@ -77,6 +80,8 @@ void Tuner::findWorkloads() {
           backend_->implementationOf(*node)->seconds(*node, node->choice.config, backend_->target);
       // Origins follow a node through every pass, so they tell which kernels a workload became.
       node->origins = {std::to_string(workload - workloads_.begin())};
+      if (std::ranges::find_first_of(origins, keptNodes) != origins.end())
+        keptInFp32.push_back(node->origins[0]);
     }
   });
 }
@@ -198,13 +203,16 @@ void Tuner::blame(const Changes& changes, const std::string& failure) {
   learnAndSave({{workload, failed}});
 }
 
+void Tuner::noticeSimulator(const Measurement& measurement) {
+  if (!measurement.simulated || target_.ends_with(" simulated")) return;
+  options_.warn(
+      "the device is a simulator, so these records are marked as such and no compile will use them");
+  target_ += " simulated";
+}
+
 void Tuner::record(const Changes& changes, const Owners& owners, const Measurement& measurement) {
+  noticeSimulator(measurement);
   if (const std::string failure = failureOf(measurement); !failure.empty()) return blame(changes, failure);
-  if (measurement.simulated && !target_.ends_with(" simulated")) {
-    options_.warn(
-        "the device is a simulator, so these records are marked as such and no compile will use them");
-    target_ += " simulated";
-  }
   std::vector<std::pair<size_t, Record>> findings;
   for (size_t i = 0; i < workloads_.size(); ++i) {
     const std::vector<double> before = secondsOf(measurement.start, startOwners_, static_cast<int>(i));

@@ -59,6 +59,7 @@ class Tuner {
   Changes propose();
   Owners build(const Changes& changes, const std::string& name);
   std::string failureOf(const Measurement& measurement) const;
+  void noticeSimulator(const Measurement& measurement);
   void record(const Changes& changes, const Owners& owners, const Measurement& measurement);
   void blame(const Changes& changes, const std::string& failure);
   void learnAndSave(std::vector<std::pair<size_t, Record>> findings);

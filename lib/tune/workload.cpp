@@ -21,6 +21,14 @@ struct AttrText {
   std::string operator()(const auto& value) const { return fmt::format("{}", value); }
 };
 
+std::map<std::string, Variant> keptVariants(const std::vector<Record>& records) {
+  std::map<std::string, Variant> kept;
+  for (const Record& record : records) {
+    if (record.kind == Record::Kind::Kept) kept[record.workload] = record.variant;
+  }
+  return kept;
+}
+
 }  // namespace
 
 std::string workloadKey(const Node& node) {
@@ -46,6 +54,8 @@ bool isLegal(const Variant& variant, const Node& node, const Backend& backend,
   copy.choice = {};
   SelectionOptions forcing = selection;
   forcing.forced = {toString(variant)};
+  std::erase_if(forcing.keptInFp32,
+                [&](const std::string& name) { return std::ranges::count(node.origins, name) == 0; });
   try {
     selectImplementations(alone, backend, forcing);
   } catch (const UserError&) {
@@ -54,15 +64,24 @@ bool isLegal(const Variant& variant, const Node& node, const Backend& backend,
   return copy.choice.impl == variant.impl && copy.choice.config == variant.config;
 }
 
+void followBuiltInRecords(CompileOptions& options, const std::string& text) {
+  const std::shared_ptr<const Backend> backend = makeBackend(options);
+  const auto kept =
+      keptVariants(parseRecords(text, "", targetKey(backend->target), [](const std::string&) {}));
+  options.selection.recorded = [backend, kept, selection = selectionOf(options)](const Node& node) {
+    const auto found = kept.find(workloadKey(node));
+    const bool usable = found != kept.end() && isLegal(found->second, node, *backend, selection);
+    return usable ? std::optional(Choice{found->second.impl, found->second.config}) : std::nullopt;
+  };
+}
+
 RecordedChoices::RecordedChoices(const std::string& path, bool required, CompileOptions& options, Warn warn)
     : path_(path),
       required_(required),
       warn_(std::move(warn)),
       backend_(makeBackend(options)),
-      selection_(selectionOf(options)) {
-  for (const Record& record : readRecords(path, targetKey(backend_->target), warn_)) {
-    if (record.kind == Record::Kind::Kept) kept_[record.workload] = record.variant;
-  }
+      selection_(selectionOf(options)),
+      kept_(keptVariants(readRecords(path, targetKey(backend_->target), warn_))) {
   options.selection.recorded = [this](const Node& node) { return find(node); };
 }
 
@@ -81,7 +100,7 @@ std::optional<Choice> RecordedChoices::find(const Node& node) {
   if (required_)
     fail("{} has no usable record for {}; run `kiln tune` with the same flags, or drop --require-records",
          path_, key);
-  return std::nullopt;
+  return selection_.recorded ? selection_.recorded(node) : std::nullopt;
 }
 
 }  // namespace kiln::tune

@@ -18,7 +18,11 @@ std::string targetKey(const Target& target);
 bool isLegal(const Variant& variant, const Node& node, const Backend& backend,
              const SelectionOptions& selection);
 
-/// Makes a compile follow a file of records.
+/// Makes a compile prefer the records that ship with Kiln to its estimates. Those that do not apply are
+/// passed over in silence, since the user never asked for them.
+void followBuiltInRecords(CompileOptions& options, const std::string& text = builtInRecords());
+
+/// Makes a compile follow a file of records, and for other workloads whatever it followed before.
 class RecordedChoices {
  public:
   /// `options` then refers to this object. With `required`, a workload with no record is an error.

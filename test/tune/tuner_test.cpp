@@ -6,9 +6,11 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "lib/driver/compiler.h"
 #include "lib/module/module_info.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/text.h"
 #include "test/harness/harness.h"
 
 namespace kiln::tune {
@@ -124,6 +126,68 @@ TEST_F(Tuning, RecordsOfFormatOneLoadAmidDamagedAndForeignLines) {
   EXPECT_THAT(warnings.back(), HasSubstr("not legal"));
 }
 
+TEST_F(Tuning, BuiltInRecordsComeAfterTheUsersAndBeforeTheEstimates) {
+  const std::string large =
+      "conv(f32[1x16x12x12], const f32[16x16x3x3]) dilations=1x1 groups=1 kernel=3x3 pads=1x1 size=12x12 "
+      "strides=1x1";
+  const std::string small =
+      "conv(f32[1x16x12x12], const f32[8x16x1x1]) dilations=1x1 groups=1 kernel=1x1 pads=0x0 size=12x12 "
+      "strides=1x1";
+  const auto kept = [](const std::string& target, const std::string& workload, int64_t outputs) {
+    return Record{Record::Kind::Kept, target, workload, {"adreno.conv.strips", {{"outputs", outputs}}}};
+  };
+  const auto configsWith = [&](const std::vector<Record>& builtIn, const std::vector<Record>& users) {
+    const TemporaryFolder files;
+    appendRecords(files.file("built_in"), builtIn);
+    appendRecords(files.file("users"), users);
+    CompileOptions options{"adreno"};
+    followBuiltInRecords(options, readFile(files.file("built_in")));
+    const RecordedChoices choices(files.file("users"), false, options, warn);
+    std::vector<std::string> configs;
+    for (const Operation& kernel :
+         compile({clone(c.model.graph), c.model.outputNames}, options, files.file("m.so")).operations) {
+      if (!kernel.config.empty()) configs.push_back(kernel.config);
+    }
+    return configs;
+  };
+  const std::vector<std::string> estimated = configsWith({}, {});
+  const std::vector<Record> shipped = {kept("adreno fp32", large, 7), kept("adreno fp32", small, 7)};
+  EXPECT_THAT(estimated, testing::Each(testing::Ne("outputs=7")));
+  EXPECT_THAT(configsWith(shipped, {}), ElementsAre("outputs=7", "outputs=7"));
+  EXPECT_THAT(configsWith(shipped, {kept("adreno fp32", small, 4)}), ElementsAre("outputs=7", "outputs=4"));
+  EXPECT_EQ(configsWith({kept("adreno fp32 simulated", large, 7), kept("adreno fp32", small, 99)}, {}),
+            estimated);
+  EXPECT_THAT(warnings, ElementsAre());
+}
+
+TEST(BuiltInRecords, AreTheFilesAndHoldOnlyCurrentWinnersOfRealGpus) {
+  EXPECT_EQ(builtInRecords(), readFile(sourceFile("lib/tune/built_in_records.jsonl")));
+  const std::string pattern =
+      fmt::format(R"(^\{{"format":{},"schedules":{},"target":"cuda:[a-z_0-9,]+ [a-z0-9]+",.*"kind":"kept")",
+                  kRecordFormat, kScheduleVersion);
+  for (const std::string& line : split(builtInRecords(), '\n')) {
+    if (!line.empty()) EXPECT_THAT(line, testing::ContainsRegex(pattern));
+  }
+}
+
+TEST(TuningWithKeptNodes, OffersTensorCoresOnlyToTheOthers) {
+  test::Case c;
+  for (const int64_t columns : {64, 128}) {
+    c.g.origins = {"dense" + std::to_string(columns)};
+    c.output(ops::matmul(c.input({64, 64}), c.weight({64, columns})));
+  }
+  const TemporaryFolder folder;
+  const CompileOptions options{
+      .target = "cuda", .arch = "sm_80", .precision = "fp16", .selection = {.keptInFp32 = {"dense64"}}};
+  Tuner tuner(std::move(c.model), {options, folder.file("records.jsonl"), folder.path()});
+  tuner.writeBaselines();
+  tuner.exportTrials(1);
+  const std::vector<KernelInfo> start = readModuleInfo(folder.file("start.so")).kernels;
+  const std::vector<KernelInfo> trial = readModuleInfo(folder.file("trial0.so")).kernels;
+  EXPECT_EQ(trial.front().impl, "cuda.matmul.tiled");
+  EXPECT_NE(trial.back().config, start.back().config);
+}
+
 int runInShell(const std::string& words) {
   return std::system(fmt::format("PATH='{0}/bin':$PATH; MODEL='{1}'; {2}", KILN_BUILD,
                                  sourceFile("models/demo3d/model.onnx"), words)
@@ -132,11 +196,16 @@ int runInShell(const std::string& words) {
 
 TEST_F(Tuning, TrialsGoOutToARunnerAndComeBack) {
   const std::string tune = fmt::format("kiln tune \"$MODEL\" -o {} ", records);
-  ASSERT_EQ(
-      runInShell(fmt::format("{0} --export {1} --trials 2 && kiln-measure {1}/trial*.so && {0} --import {1}",
-                             tune, folder.path())),
-      0);
-  EXPECT_THAT(readFile(records), HasSubstr(R"("kind":"trial")"));
+  ASSERT_EQ(runInShell(fmt::format(
+                "{0} --export {1} --trials 2 && kiln-measure --repeat 3 {1}/trial*.so && {0} --import {1}",
+                tune, folder.path())),
+            0);
+  std::map<std::pair<std::string, Variant>, int> measurements;
+  for (const Record& record : readRecords(records, targetKey(makeTarget("cpu")), warn)) {
+    if (record.kind == Record::Kind::Trial) ++measurements[{record.workload, record.variant}];
+  }
+  EXPECT_THAT(measurements,
+              testing::AllOf(testing::Not(testing::IsEmpty()), testing::Each(testing::Pair(testing::_, 3))));
   EXPECT_EQ(runInShell(fmt::format("kiln compile \"$MODEL\" --tuning-records {} --require-records -o {}",
                                    records, folder.file("m.so"))),
             0);

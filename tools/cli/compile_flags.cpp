@@ -100,8 +100,11 @@ std::vector<std::string> listedCpus(const std::string& arch) {
 }  // namespace
 
 std::vector<CompileOptions> toVariants(const CompileFlags& flags) {
-  const CompileOptions options = optionsFor(withoutTvmSpellings(flags));
-  if (options.target != "cpu") return {options};
+  CompileOptions options = optionsFor(withoutTvmSpellings(flags));
+  if (options.target != "cpu") {
+    tune::followBuiltInRecords(options);
+    return {options};
+  }
   std::vector<CompileOptions> variants;
   for (const std::string& cpu : listedCpus(options.arch)) variants.emplace_back(options).arch = cpu;
   return variants;

@@ -70,6 +70,28 @@ def pools_and_norms() -> nn.Module:
     return nn.Sequential(nn.Conv2d(3, 40, 1), nn.MaxPool2d(3, 2, 1), nn.InstanceNorm2d(40), nn.Softmax(1))
 
 
+def mobile_block() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(3, 22, 3, 2), nn.ReLU(), nn.Conv2d(22, 22, 3, groups=22), nn.Conv2d(22, 8, 1)
+    )
+
+
+def pruned_dense() -> nn.Module:
+    dense = nn.Linear(200, 144)
+    dense.weight.data *= (torch.rand(9, 200) < 0.2).repeat_interleave(16, 0)
+    return dense
+
+
+class QuantizedConv(nn.Conv2d):
+    """The scales are powers of two, so that float32 and float64 round to the same bytes."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = torch.fake_quantize_per_tensor_affine(self.weight, 2**-9, 0, -128, 127)
+        return self._conv_forward(
+            torch.fake_quantize_per_tensor_affine(x, 2**-5, 120, 0, 255), weight, self.bias
+        )
+
+
 def forced(*impls: str | None) -> tuple[Variant, ...]:
     return tuple(Variant(impl=impl, target=target) for impl in impls for target in ("cuda", "opencl"))
 
@@ -111,6 +133,27 @@ CASES = [
         partial(EncoderLayer, 64, 2),
         (2, 37, 64),
         forced(None) + on_tensor_cores("mma"),
+    ),
+    Case(
+        "schedule",
+        "textures",
+        mobile_block,
+        (1, 3, 29, 31),
+        (Variant(target="adreno"), Variant("fp16", target="adreno")),
+    ),
+    Case(
+        "schedule",
+        "sparse",
+        pruned_dense,
+        (13, 200),
+        forced("bsr.threads", "bsr.split:team=8", "bsr.split:team=64"),
+    ),
+    Case(
+        "schedule",
+        "int8",
+        partial(QuantizedConv, 48, 37, 3, padding=1),
+        (2, 48, 9, 11),
+        (*forced("conv.direct.int8"), Variant(impl="mma.direct.int8")),
     ),
     # One instruction's worth of k, so that the output is what the tensor core returned.
     Case("mma", "m16n8k8", partial(nn.Linear, 8, 16, bias=False), (16, 8), (Variant("tf32", "mma"),)),

@@ -3,11 +3,14 @@
 
 Writes results.json, with each kernel's time and what the tensor cores returned. Where PyTorch sees no GPU, as
 under Kiln's test driver, it checks the answers and times nothing.
+
+Then it measures the tuner's trials into measurements.json, for `tools/gpu-check --import`.
 """
 
 import argparse
 import json
 import lzma
+import os
 import shutil
 import statistics
 import subprocess
@@ -29,6 +32,8 @@ MODEL_BOUNDS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
 FP32_LAYER_BOUND = 1e-5
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 SLOWEST_KERNELS_SHOWN = 3
+# The tuner keeps no variant on fewer measurements.
+REPEATS = 3
 
 Record = dict[str, Any]
 
@@ -102,11 +107,11 @@ def check_case(case: Record, scratch: Path) -> Iterator[Record]:
     reference = torch.jit.load(str(traced), map_location=DEVICE).double()
     expected = reference(x.double())
     for variant in case["variants"]:
-        result = {"case": case["name"], **variant}
+        result = {"case": case["name"], **{key: variant[key] for key in variant if key != "trials"}}
         try:
             result |= check_variant(case, variant, x, expected, scratch)
         except kiln.KilnError as error:
-            is_optional = variant["target"] == "opencl" and isinstance(error, kiln.UnavailableError)
+            is_optional = variant["target"] != "cuda" and isinstance(error, kiln.UnavailableError)
             result |= {"verdict": "skipped" if is_optional else "FAILED", "message": str(error)}
         if case["group"] == "mma":
             result["weight"] = reference.weight.tolist()
@@ -149,6 +154,44 @@ def sanitize() -> bool:
     return passed
 
 
+def measure_trials(trials: Record) -> dict[str, str] | None:
+    """The runner's result files, by name."""
+    runner = BUNDLE / "runner"
+    libraries = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(runner)]))
+    with tempfile.TemporaryDirectory(prefix="kiln-gpu-check-") as scratch:
+        folder = Path(scratch)
+        for name, packed in trials["modules"].items():
+            unpack(packed, folder).rename(folder / name)
+        command = [runner / "kiln-measure", "--repeat", str(REPEATS), *sorted(folder.glob("trial*.so"))]
+        if subprocess.run(command, env={**os.environ, "LD_LIBRARY_PATH": libraries}).returncode != 0:
+            return None
+        return {file.name: file.read_text() for file in folder.glob("*.so.json")}
+
+
+def tune(cases: list[Record], output: Path) -> bool:
+    measurements = []
+    for case in cases:
+        for variant in case["variants"]:
+            if not (trials := variant.get("trials")):
+                continue
+            results = measure_trials(trials)
+            print(
+                f"{'FAILED' if results is None else 'ok':8}{case['name']:22}trials in {variant['precision']}",
+                flush=True,
+            )
+            if results is None:
+                return False
+            facts = {
+                "case": case["name"],
+                "model": case["model"],
+                "flags": trials["flags"],
+                "list": trials["list"],
+            }
+            measurements.append({**facts, "results": results})
+            output.write_text(json.dumps(measurements) + "\n")
+    return True
+
+
 def select_cases(options: argparse.Namespace) -> list[Record]:
     cases: list[Record] = json.loads((BUNDLE / "manifest.json").read_text())
     if options.sanitized:
@@ -187,6 +230,8 @@ def main() -> int:
         if not options.sanitized:
             options.output.write_text(json.dumps({"machine": machine, "results": results}) + "\n")
     is_clean = options.sanitized or not any(case["group"] == "schedule" for case in cases) or sanitize()
+    if not options.sanitized:
+        is_clean &= tune(cases, options.output.with_name("measurements.json"))
     return 0 if is_clean and all(result["verdict"] in ("ok", "skipped") for result in results) else 1
 
 

@@ -3,15 +3,14 @@
 
     tools/gpu-check --arch sm_90 -o bundle     here, in the environment of `tools/bootstrap python`
     python bundle/check.py                     there
+    tools/gpu-check --import measurements.json -o bundle     here again, for bundle/records.jsonl
 
 To rehearse without a GPU, run the second command with LD_LIBRARY_PATH=build/cuda-sim.
 """
 
 import argparse
 import json
-import lzma
 import shutil
-import subprocess
 import sys
 import tempfile
 import warnings
@@ -25,28 +24,24 @@ ROOT = HERE.parent.parent
 sys.path.append(str(ROOT / "models"))
 
 from cases import CASES, Case, Variant  # noqa: E402
+from tuning import copy_runner, export_trials, import_measurements, pack, run_kiln  # noqa: E402
 
 MEGABYTE = 1e6
 
 
-def pack(file: Path, bundle: Path) -> str:
-    name = f"{file.name}.xz"
-    with file.open("rb") as source, lzma.open(bundle / name, "wb", preset=3) as packed:
-        shutil.copyfileobj(source, packed)
-    file.unlink()
-    return name
-
-
-def compile_variant(model: Path, variant: Variant, module: Path, options: argparse.Namespace) -> None:
-    command = [options.kiln, "compile", model, "-o", module, "--target", variant.target]
-    command += ["--precision", variant.precision]
+def flags_of(variant: Variant, options: argparse.Namespace) -> list[str]:
+    flags = ["--target", variant.target, "--precision", variant.precision]
     if variant.target == "cuda":
-        command += ["--arch", options.arch]
+        flags += ["--arch", options.arch]
     if variant.impl:
-        command += ["--force-impl", variant.impl]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode != 0:
-        sys.exit(result.stderr)
+        flags += ["--force-impl", variant.impl]
+    return flags
+
+
+def is_tuned(case: Case, variant: Variant, options: argparse.Namespace) -> bool:
+    # The runner is this machine's program, so it cannot go to a host of another family.
+    can_run = variant.target == "cuda" and "aarch64" not in options.arch
+    return can_run and not variant.impl and bool({case.group, case.name} & set(options.tune))
 
 
 def prepare_case(case: Case, scratch: Path, options: argparse.Namespace) -> dict[str, object]:
@@ -62,13 +57,20 @@ def prepare_case(case: Case, scratch: Path, options: argparse.Namespace) -> dict
         if variant.precision in ("tf32", "bf16") and "sm_75" in options.arch:
             continue
         module = scratch / f"{case.name}.{index}.so"
-        compile_variant(onnx_file, variant, module, options)
+        flags = flags_of(variant, options)
+        run_kiln(options.kiln, "compile", onnx_file, "-o", module, *flags)
         variants.append({**asdict(variant), "module": pack(module, options.output)})
+        if is_tuned(case, variant, options):
+            variants[-1]["trials"] = export_trials(
+                options.kiln, onnx_file, flags, options.trials, options.output, module.stem
+            )
+    has_trials = any("trials" in variant for variant in variants)
     return {
         "group": case.group,
         "name": case.name,
         "input_shape": case.input_shape,
         "traced": pack(traced_file, options.output),
+        "model": pack(onnx_file, options.output, f"{case.name}.onnx") if has_trials else None,
         "variants": variants,
     }
 
@@ -81,17 +83,40 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names)
     )
+    parser.add_argument(
+        "--tune",
+        nargs="*",
+        choices=names,
+        default=["layer", "suite"],
+        metavar="NAME",
+        help="those that get tuning trials (default: layer suite)",
+    )
+    parser.add_argument("--trials", type=int, default=6, help="for each of them (default: 6)")
+    parser.add_argument(
+        "--import",
+        type=Path,
+        dest="measurements",
+        metavar="FILE",
+        help="turn what check.py measured into records",
+    )
     parser.add_argument("--arch", default="sm_90", help="the GPU's (default: sm_90)")
     parser.add_argument("-o", "--output", type=Path, default=ROOT / "build/gpu-bundle", metavar="FOLDER")
     parser.add_argument("--kiln", type=Path, default=ROOT / "build/bin/kiln")
     options = parser.parse_args()
     if not options.kiln.is_file():
         parser.error(f"{options.kiln} is missing; run tools/bootstrap build")
+    if options.trials < 1:
+        parser.error("--trials must be positive; --tune with no name leaves tuning out")
+    if options.measurements and not options.measurements.is_file():
+        parser.error(f"{options.measurements} is missing, or has been imported already")
     return options
 
 
 def main() -> None:
     options = parse_options()
+    if options.measurements:
+        import_measurements(options.kiln, options.measurements, options.output)
+        return
     options.output.mkdir(parents=True, exist_ok=True)
     manifest = []
     for case in CASES:
@@ -102,7 +127,8 @@ def main() -> None:
     (options.output / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
     shutil.copy(HERE / "check.py", options.output)
     shutil.copytree(ROOT / "tools/python/kiln", options.output / "kiln", dirs_exist_ok=True)
-    size = sum(file.stat().st_size for file in options.output.iterdir())
+    copy_runner(options.kiln, options.output)
+    size = sum(file.stat().st_size for file in options.output.rglob("*"))
     print(f"{options.output}: {size / MEGABYTE:.1f} MB; copy it to the GPU machine and run its check.py")
 
 

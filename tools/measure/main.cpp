@@ -1,7 +1,7 @@
 // kiln-measure: times trial modules for `kiln tune`. It holds no compiler, so it can go to the device alone.
 //
 // Each TRIAL.so is compared with start.so and direct.so beside it, in a child process with a time limit, and
-// the result goes to TRIAL.so.json.
+// the result goes to TRIAL.so.json. With --repeat, each of its lines is from a process of its own.
 #include <dlfcn.h>
 #include <nlohmann/json.hpp>
 #include <sys/wait.h>
@@ -100,7 +100,8 @@ Json compare(const fs::path& trialPath, KilnOptions options) {
 }
 
 void save(const std::string& trialPath, const Json& result) {
-  writeFile(trialPath + ".json", result.dump(-1, ' ', true, Json::error_handler_t::replace));
+  const std::string path = trialPath + ".json", earlier = fs::exists(path) ? readFile(path) : "";
+  writeFile(path, earlier + result.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n");
 }
 
 bool measureInChild(const std::string& trialPath, KilnOptions options) {
@@ -119,25 +120,35 @@ bool measureInChild(const std::string& trialPath, KilnOptions options) {
   return true;
 }
 
+bool measure(const std::string& trialPath, KilnOptions options, int repeats) {
+  fs::remove(trialPath + ".json");
+  for (int i = 0; i < repeats; ++i) {
+    if (!measureInChild(trialPath, options)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 }  // namespace kiln
 
 int main(int argc, char** argv) {
   std::vector<std::string> words(argv + 1, argv + argc);
   KilnOptions options{};
-  if (words.size() >= 2 && words[0] == "--threads") {
-    options.threads = std::atoi(words[1].c_str());
+  int repeats = 1;
+  while (words.size() >= 2 && (words[0] == "--threads" || words[0] == "--repeat")) {
+    (words[0] == "--threads" ? options.threads : repeats) = std::atoi(words[1].c_str());
     words.erase(words.begin(), words.begin() + 2);
   }
-  if (words.empty() || words[0].starts_with('-')) {
+  if (words.empty() || words[0].starts_with('-') || repeats < 1) {
     std::fputs(
-        "usage: kiln-measure [--threads N] TRIAL.so...\nTimes the trials that `kiln tune --export` wrote.\n",
+        "usage: kiln-measure [--threads N] [--repeat N] TRIAL.so...\n"
+        "Times the trials that `kiln tune --export` wrote.\n",
         stderr);
     return 2;
   }
   try {
-    return std::ranges::all_of(words,
-                               [&](const std::string& trial) { return kiln::measureInChild(trial, options); })
+    return std::ranges::all_of(
+               words, [&](const std::string& trial) { return kiln::measure(trial, options, repeats); })
                ? 0
                : 1;
   } catch (const std::exception& error) {
