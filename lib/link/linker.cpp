@@ -6,12 +6,12 @@
 #include <llvm/InterfaceStub/IFSStub.h>
 
 #include <array>
-#include <cstring>
 #include <map>
 #include <mutex>
 
 #include "kiln/module.h"
 #include "lib/link/archive.h"
+#include "lib/link/capture.h"
 #include "lib/link/embedded.h"
 #include "lib/link/library.h"
 #include "lib/support/error.h"
@@ -65,38 +65,40 @@ void runLld(const std::vector<std::string>& arguments) {
   llvm::raw_string_ostream stream(log);
   static std::mutex lldHasGlobalState;
   const std::scoped_lock lock(lldHasGlobalState);
-  if (lld::lldMain(argv, stream, stream, {{lld::Gnu, &lld::elf::link}}).retCode == 0) return;
-  for (const int lackOfRoom : {ENOSPC, EDQUOT, EFBIG}) {
-    if (log.find(std::strerror(lackOfRoom)) != std::string::npos)
-      fail("cannot link: {}; free some room or set TMPDIR", std::strerror(lackOfRoom));
-  }
-  bug("linking failed: {}", log);
+  if (lld::lldMain(argv, stream, stream, {{lld::Gnu, &lld::elf::link}}).retCode != 0)
+    bug("linking failed: {}", log);
 }
 
 /// One run of the linker, on the runtime and the variants' objects.
 class Link {
  public:
   explicit Link(const std::vector<ModuleVariant>& variants) {
-    writeFile(addInput("runtime.o"), runtimeObject(variants[0].target));
+    add("runtime.o", runtimeObject(variants[0].target));
     for (const ModuleVariant& variant : variants) {
       for (const DeviceImage& image : variant.code) {
         if (image.format == DeviceImage::Format::Object)
-          writeFile(addInput(fmt::format("kernels{}.o", inputs_.size())), image.bytes);
+          add(fmt::format("kernels{}.o", inputs_.size()), image.bytes);
       }
     }
   }
 
-  /// Returns the path at which to write it.
-  std::string addInput(const std::string& name) { return inputs_.emplace_back(folder_.file(name)); }
+  void add(const std::string& name, std::string_view bytes) {
+    writeFile(inputs_.emplace_back(folder_.file(name)), bytes);
+  }
+
+  void addSystemLibraries(const CpuSpec& cpu) {
+    for (const auto& [library, functions] : systemLibraries(cpu)) {
+      const std::string pipe = folder_.file(library + ".pipe");
+      add(library, captureOutput(pipe, [&] { writeStub(pipe, library, functions, cpu); }));
+    }
+  }
 
   std::string run(std::vector<std::string> arguments) const {
-    arguments.insert(arguments.end(),
-                     {"--threads=1",            // There is too little work for more.
-                      "--no-mmap-output-file",  // A full disk is then an error and not a signal.
-                      "--output=" + folder_.file("output")});
+    const std::string pipe = folder_.file("output.pipe");
+    arguments.insert(arguments.end(), {"--threads=1",  // There is too little work for more.
+                                       "--output=" + pipe});
     arguments.insert(arguments.end(), inputs_.begin(), inputs_.end());
-    runLld(arguments);
-    return readFile(folder_.file("output"));
+    return captureOutput(pipe, [&] { runLld(arguments); });
   }
 
  private:
@@ -109,12 +111,11 @@ class Link {
 
 std::string linkLibrary(const std::vector<ModuleVariant>& variants, const std::string& alias) {
   Link link(variants);
-  writeFile(link.addInput("payload.ld"),
-            fmt::format("SECTIONS {{ .kiln.payload ALIGN({}) : {{ *(.kiln.payload) }} }} INSERT AFTER .bss;",
-                        Library::kHugePage));
+  link.add("payload.ld",
+           fmt::format("SECTIONS {{ .kiln.payload ALIGN({}) : {{ *(.kiln.payload) }} }} INSERT AFTER .bss;",
+                       Library::kHugePage));
   const CpuSpec& cpu = variants[0].target.cpu;
-  for (const auto& [library, functions] : systemLibraries(cpu))
-    writeStub(link.addInput(library), library, functions, cpu);
+  link.addSystemLibraries(cpu);
   std::vector<std::string> arguments = {
       "-shared",
       "-zdefs",          // A kernel that needs more than the stub offers is a bug to find now.

@@ -40,6 +40,17 @@ class UnfinishedCompiles(Workbench):
             self.assertTrue(contents("out") == earlier, flags)
             self.assertEqual(os.listdir("tmp"), [])
 
+    def test_no_room_for_the_linked_code_is_an_ordinary_error(self) -> None:
+        # With the code of many CPUs, what the linker writes is larger than anything that it reads.
+        command = (
+            "kiln compile model.onnx --separate-weights --arch x86-64,core2,nehalem,sandybridge,haswell,skx"
+        )
+        self.shell(command)
+        whole = Path("model.so").stat().st_size
+        limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (whole * 3 // 4,) * 2)
+        self.assert_refused(command, "error: cannot write 'model.so'", preexec_fn=limit, env=self.environment)
+        self.assertEqual(os.listdir("tmp"), [])
+
     def test_a_kill_leaves_the_earlier_files(self) -> None:
         flags = ["-o", "out/m.so", "--separate-weights"]
         self.shell(f"kiln compile model.onnx {' '.join(flags)}")
