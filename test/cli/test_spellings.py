@@ -25,6 +25,8 @@ class TvmSpellings(Workbench):
             "opencl -device=adreno": "adreno",
         }.items():
             self.assertEqual(self.describe(f"--target '{spelling}'")["target"], target)
+        android = self.describe("--target 'llvm -mtriple=arm64-linux-android -mcpu=cortex-a76'")
+        self.assertEqual(android["requirements"]["triple"], "aarch64-unknown-linux-android")
         # No NVRTC is needed to be refused.
         self.assert_refused("kiln compile model.onnx --target 'cuda -arch=sm_8'", "CUDA architecture 'sm_8'")
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -67,13 +68,23 @@ def type_name(dtype: DLDataType) -> str:
     return _TYPE_NAMES[dtype.code, dtype.bits]
 
 
-def new_array(shape: list[int], dtype: str) -> Array:
-    if not hasattr(np, f"{dtype}_" if dtype == "bool" else dtype):
+@cache
+def _numpy_type(name: str) -> np.dtype[Any]:
+    if name not in np.sctypeDict:
         try:
             import ml_dtypes  # noqa: F401  (It registers its types with NumPy.)
         except ImportError:
-            raise KilnError(f"NumPy has no {dtype}; install ml_dtypes") from None
-    return np.empty(shape, dtype)
+            raise KilnError(f"NumPy has no {name}; install ml_dtypes") from None
+    return np.dtype(name)
+
+
+@cache
+def _dlpack_type(dtype: np.dtype[Any]) -> DLDataType | None:
+    return DLDataType(*_TYPES[dtype.name], 1) if dtype.name in _TYPES else None
+
+
+def new_array(shape: list[int], dtype: str) -> Array:
+    return np.empty(shape, _numpy_type(dtype))
 
 
 def copy_of(tensor: DLTensor) -> Array:
@@ -83,7 +94,8 @@ def copy_of(tensor: DLTensor) -> Array:
 
 
 def _view_of_array(array: Array, what: str, is_written: bool) -> View:
-    if array.dtype.name not in _TYPES:
+    dtype = _dlpack_type(array.dtype)
+    if dtype is None:
         raise InputError(f"{what} is {array.dtype}, which no module takes")
     if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
         if is_written:
@@ -91,7 +103,6 @@ def _view_of_array(array: Array, what: str, is_written: bool) -> View:
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
     if is_written and not array.flags.writeable:
         raise InputError(f"{what} is read-only")
-    dtype = DLDataType(*_TYPES[array.dtype.name], 1)
     shape = (ctypes.c_int64 * array.ndim)(*array.shape)
     return View(DLTensor(array.ctypes.data, _HOST, 0, array.ndim, dtype, shape), array)
 
