@@ -46,8 +46,10 @@ class UnfinishedCompiles(Workbench):
             "kiln compile model.onnx --separate-weights --arch x86-64,core2,nehalem,sandybridge,haswell,skx"
         )
         self.shell(command)
-        whole = Path("model.so").stat().st_size
-        limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (whole * 3 // 4,) * 2)
+        section_table = int.from_bytes(
+            Path("model.so").read_bytes()[40:48], "little"
+        )  # Ends the linked part.
+        limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (section_table, section_table))
         self.assert_refused(command, "error: cannot write 'model.so'", preexec_fn=limit, env=self.environment)
         self.assertEqual(os.listdir("tmp"), [])
 
