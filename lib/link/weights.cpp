@@ -10,20 +10,27 @@ std::string_view contentsOf(const Tensor& tensor) {
   return {reinterpret_cast<const char*>(tensor.bytes()), static_cast<size_t>(tensor.byteSize())};
 }
 
+/// Reads only the start, since weights are large and seldom start alike.
+struct HashOfStart {
+  size_t operator()(std::string_view bytes) const {
+    constexpr size_t kHashedBytes = 4096;
+    return std::hash<std::string_view>()(bytes.substr(0, kHashedBytes)) ^ bytes.size();
+  }
+};
+
 }  // namespace
 
-size_t Weights::Hash::operator()(std::string_view bytes) const {
-  constexpr size_t kHashedBytes = 4096;
-  return std::hash<std::string_view>()(bytes.substr(0, kHashedBytes)) ^ bytes.size();
-}
-
 Weights::Weights(const std::vector<ModuleVariant>& variants, bool isSeparate) {
+  std::unordered_map<std::string_view, int64_t, HashOfStart> places;
   // Those of images come last, so that a device's buffer can leave them out.
   for (const bool inImages : {false, true}) {
     for (const ModuleVariant& variant : variants) {
       for (const Storage& storage : variant.plan.storages) {
         if (storage.kind != Storage::Kind::Constant || storage.image.has_value() != inImages) continue;
-        if (!offsets_.try_emplace(contentsOf(storage.constant), bytes_).second) continue;
+        if (offsets_.contains(storage.constant.bytes())) continue;
+        const auto [place, isNew] = places.try_emplace(contentsOf(storage.constant), bytes_);
+        offsets_[storage.constant.bytes()] = place->second;
+        if (!isNew) continue;
         contents_.push_back(contentsOf(storage.constant));
         bytes_ += alignStorage(storage.constant.byteSize());
       }
@@ -31,8 +38,6 @@ Weights::Weights(const std::vector<ModuleVariant>& variants, bool isSeparate) {
   }
   if (isSeparate) fingerprint_ = sha256(pieces());
 }
-
-int64_t Weights::offsetOf(const Tensor& constant) const { return offsets_.at(contentsOf(constant)); }
 
 std::vector<std::string_view> Weights::pieces() const {
   static constexpr char kZeros[format::kAlignment] = {};
