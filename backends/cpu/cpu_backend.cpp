@@ -17,7 +17,11 @@ class CpuBackend : public Backend {
         cpu::integerDirectConv(), cpu::integerDepthwiseConv(), cpu::integerWinogradConv(),
         cpu::integerMatmul(),
     };
-    return strategies;
+    // The others trade memory for speed, which a microcontroller cannot afford.
+    static const std::vector<const Implementation*> frugal = {
+        cpu::directConv(),        cpu::depthwiseConv(),        cpu::packedMatmul(),
+        cpu::integerDirectConv(), cpu::integerDepthwiseConv(), cpu::integerMatmul()};
+    return target.cpu.isBareMetal() ? frugal : strategies;
   }
 
   void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const MapBody& body) const override {

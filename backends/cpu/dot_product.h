@@ -16,6 +16,10 @@ struct DotProduct {
   /// Registers that it needs beside its operands.
   int temporaries = 0;
 
+  /// A microcontroller's integer sums share the general registers with addresses and widened operands.
+  int registersOn(const CpuSpec& cpu) const {
+    return cpu.isBareMetal() && !isFloat(sum) ? 7 : cpu.vectorRegisters;
+  }
   int rightBytes() const { return depth * bytesOf(right); }
 
   /// `right` has `depth` elements for each lane of `total`. `left` has the bits of as many, or of `depth`

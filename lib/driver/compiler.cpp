@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <chrono>
 
+#include "backends/cpu/codegen/compile.h"
 #include "lib/driver/backends.h"
 #include "lib/dump/dump_folder.h"
 #include "lib/graph/text.h"
+#include "lib/kernel/firmware.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "lib/support/text.h"
@@ -98,7 +100,11 @@ void Compilation::runPasses() {
 void Compilation::lower() {
   step("lower-to-plan", [&] { plan = lowerToPlan(model, *backend_, &sites); });
   step("assign-images", [&] { assignImages(plan, backend_->target); });
-  step("plan-memory", [&] { planMemory(plan); });
+  step("plan-memory", [&] {
+    const bool isFirmware = backend_->target.cpu.isBareMetal();
+    if (isFirmware) requireFixedMemory(plan);
+    planMemory(plan, isFirmware ? kFirmwareAlignment : kStorageAlignment);
+  });
   if (dump_) dump_->addPlan(plan, model.graph, sites);
   step("verify-plan", [&] { verify(plan); });
 }
@@ -115,7 +121,12 @@ void Compilation::generateCode(const std::string& suffix) {
   DumpFile dumpSource;
   if (dump_)
     dumpSource = [&](const std::string& name, std::string_view text) { dump_->addSource(name, text); };
-  step("generate-code", [&] { code_ = backend_->compile(plan.kernels, dumpSource); });
+  step("generate-code", [&] {
+    const CpuSpec& cpu = backend_->target.cpu;
+    const std::string entry = toIdentifier(options_.module.name) + "_run";
+    code_ = cpu.isBareMetal() ? DeviceCode{cpu::compileFirmware(plan, entry, cpu, dumpSource)}
+                              : backend_->compile(plan.kernels, dumpSource);
+  });
   if (dump_) dump_->writeReport();
 }
 

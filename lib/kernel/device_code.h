@@ -1,6 +1,7 @@
 // A plan's kernels, compiled.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,7 @@ struct DeviceImage {
   int architecture = 0;      ///< Cubin and Ptx: 80 for sm_80.
   std::vector<int> kernels;  ///< Those that it holds. Kernels are compiled in parallel, so there are several.
   std::string bytes;
+  int64_t stackBytes = 0;  ///< Firmware only: the deepest that its stack gets.
 };
 
 using DeviceCode = std::vector<DeviceImage>;

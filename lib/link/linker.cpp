@@ -141,6 +141,7 @@ std::string linkObject(const std::vector<ModuleVariant>& variants, const std::st
 
 std::vector<std::string> neededLibraries(const Target& target) {
   std::vector<std::string> names;
+  if (target.cpu.isBareMetal()) return names;
   for (const auto& library : systemLibraries(target.cpu)) names.push_back(library.first);
   if (target.device == Device::Cuda) names.emplace_back("libcuda.so.1");
   if (target.device == Device::OpenCl)

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "lib/link/firmware_library.h"
 #include "lib/link/linker.h"
 #include "lib/link/ports.h"
 #include "lib/runtime/format.h"
@@ -90,6 +91,11 @@ std::vector<std::string> describeVariants(const std::vector<ModuleVariant>& vari
   for (const ModuleVariant& variant : variants) {
     Json metadata = describeVariant(variant.plan, variant.target, options, weightBytes);
     metadata["variants"] = listVariants(variants);
+    if (variant.target.cpu.isBareMetal()) {
+      const FirmwareNeeds needs(variant);
+      metadata["memory"].update(
+          {{"flash_bytes", needs.flash}, {"ram_bytes", needs.ram()}, {"arena_bytes", needs.arena}});
+    }
     // A name need not be UTF-8. The C interface has its exact bytes.
     all.push_back(metadata.dump(2, ' ', false, Json::error_handler_t::replace));
   }

@@ -4,6 +4,7 @@
 
 #include "lib/link/archive.h"
 #include "lib/link/c_header.h"
+#include "lib/link/firmware_library.h"
 #include "lib/link/library.h"
 #include "lib/link/linker.h"
 #include "lib/link/metadata.h"
@@ -39,10 +40,36 @@ std::string pathBeside(const std::string& path, const char* extension, const cha
   return beside;
 }
 
+void addHeader(OutputFiles& files, const std::string& text, const ModuleOptions& options,
+               const std::string& path) {
+  // A module sent to /dev/null or a pipe has no folder for a header.
+  std::error_code ignored;
+  if (options.writeHeader && !fs::is_other(path, ignored))
+    files.add(pathBeside(path, ".h", "header")).write(text);
+}
+
+std::string addFirmware(OutputFiles& files, const ModuleVariant& variant, const ModuleOptions& options,
+                        const std::string& path) {
+  if (path.ends_with(".so")) {
+    fail(
+        "{} code is a static library for firmware, and cannot be loaded here; compile with -o NAME.a, and "
+        "run or verify the model with --target cpu",
+        variant.target.name);
+  }
+  if (options.separateWeights) fail("firmware keeps its weights in flash; drop --separate-weights");
+  checkBudgets(variant, options);
+  writeArchive(files.add(path), {{"model.o", variant.code.at(0).bytes}});
+  addHeader(files, firmwareHeader(variant, toIdentifier(options.name)), options, path);
+  return describeVariants({variant}, options, Weights({variant}, false).bytes())[0];
+}
+
 }  // namespace
 
 std::string addModule(OutputFiles& files, const std::vector<ModuleVariant>& variants,
                       const ModuleOptions& options, const std::string& path) {
+  if (variants[0].target.cpu.isBareMetal()) return addFirmware(files, variants[0], options, path);
+  if (options.flashBudget > 0 || options.ramBudget > 0)
+    fail("--flash-budget and --ram-budget apply to --target cortex-m7");
   const std::string prefix = toIdentifier(options.name);
   const bool isStatic = path.ends_with(".a");
   const Weights weights(variants, options.separateWeights);
@@ -61,11 +88,7 @@ std::string addModule(OutputFiles& files, const std::vector<ModuleVariant>& vari
     write(files.add(pathBeside(path, ".weights", "weights")), std::exchange(pieces, {}));
   pieces.insert(pieces.begin(), {library.bytes(), tables});
   isStatic ? writeArchive(file, {{"module.o", concatenate(pieces)}}) : write(file, pieces);
-
-  // A module sent to /dev/null or a pipe has no folder for a header.
-  std::error_code ignored;
-  if (options.writeHeader && !fs::is_other(path, ignored))
-    files.add(pathBeside(path, ".h", "header")).write(cHeader(variants[0].plan, variants[0].target, prefix));
+  addHeader(files, cHeader(variants[0].plan, variants[0].target, prefix), options, path);
   return metadata[0];
 }
 

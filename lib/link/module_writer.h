@@ -22,6 +22,8 @@ struct ModuleOptions {
   bool writeHeader = true;
   /// Whether the weights go beside the module, with the extension ".weights".
   bool separateWeights = false;
+  /// The most that firmware may need, in bytes; 0 for no limit.
+  int64_t flashBudget = 0, ramBudget = 0;
 };
 
 /// A model compiled for one target. A module may hold several, for the CPUs of one family, and then runs the

@@ -37,6 +37,14 @@ std::vector<std::string> split(std::string_view text, char separator) {
   return parts;
 }
 
+std::string displayBytes(int64_t bytes) {
+  if (bytes < 1000) return fmt::format("{} B", bytes);
+  double size = static_cast<double>(bytes) / 1000;
+  std::string_view prefixes = "kMGT";
+  for (; size >= 1000 && prefixes.size() > 1; size /= 1000) prefixes.remove_prefix(1);
+  return fmt::format("{:.1f} {}B", size, prefixes[0]);
+}
+
 std::string toIdentifier(std::string_view name) {
   constexpr size_t kLongest = 48;
   std::string identifier;

@@ -28,6 +28,9 @@ std::string join(const Range& items, std::string_view separator) {
 
 std::vector<std::string> split(std::string_view text, char separator);
 
+/// Such as "11.7 MB".
+std::string displayBytes(int64_t bytes);
+
 /// A C identifier that resembles `name`. Different names may give the same one.
 std::string toIdentifier(std::string_view name);
 

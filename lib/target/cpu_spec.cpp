@@ -62,6 +62,15 @@ CpuSpec hostCpu() {
 
 CpuSpec baselineCpu() { return namedCpu(kHostIsX86 ? "x86-64" : "aarch64"); }
 
+// With the single-precision FPU, whose code runs on the double-precision one too.
+CpuSpec cortexM7() {
+  return {.triple = "thumbv7em-unknown-none-eabihf",
+          .name = "cortex-m7",
+          .features = {"dsp", "fp-armv8d16sp"},
+          .vectorBytes = 4,
+          .vectorRegisters = 32};
+}
+
 CpuSpec namedCpu(const std::string& name) {
   if (constexpr std::string_view kAndroid = "-android"; name.ends_with(kAndroid)) {
     CpuSpec spec = namedCpu(name.substr(0, name.size() - kAndroid.size()));

@@ -8,6 +8,7 @@ namespace kiln {
 CpuSpec hostCpu();
 /// The oldest processor of the host's family.
 CpuSpec baselineCpu();
+CpuSpec cortexM7();
 /// `name` is an LLVM CPU name, or "aarch64" or "x86-64" for the oldest of that family. An AArch64 name
 /// may end in "-android".
 CpuSpec namedCpu(const std::string& name);

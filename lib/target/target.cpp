@@ -68,7 +68,7 @@ bool CpuSpec::has(std::string_view feature) const { return std::ranges::count(fe
 std::string_view nameOf(Precision precision) { return kPrecisions[static_cast<size_t>(precision)]; }
 
 std::string Target::key() const {
-  if (device == Device::Cpu) return name + ":" + cpu.name;
+  if (device == Device::Cpu && !cpu.isBareMetal()) return name + ":" + cpu.name;
   return device == Device::Cuda ? name + ":" + join(gpu.architectures, ",", smName) : name;
 }
 
@@ -87,8 +87,11 @@ Target makeTarget(const std::string& name, const std::string& arch, const std::s
     if (name == "adreno") target.gpu = {.multiprocessors = 4, .longestImageSide = kImageSideOfEveryDevice};
     target.device = Device::OpenCl;
     target.cpu = arch.empty() ? baselineCpu() : namedCpu(arch);
+  } else if (name == "cortex-m7") {
+    if (!arch.empty()) fail("--target cortex-m7 takes no --arch");
+    target.cpu = cortexM7();
   } else {
-    const std::vector<std::string> known = {"cpu", "cuda", "opencl", "adreno"};
+    const std::vector<std::string> known = {"cpu", "cuda", "opencl", "adreno", "cortex-m7"};
     fail("unknown target '{}' (the targets are {}){}", name, join(known, ", "), suggestion(name, known));
   }
   return target;

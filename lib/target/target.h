@@ -24,6 +24,8 @@ struct CpuSpec {
 
   bool has(std::string_view feature) const;
   bool isX86() const { return triple.starts_with("x86_64"); }
+  /// A microcontroller: one 32-bit core with no vectors, no operating system and little memory.
+  bool isBareMetal() const { return triple.ends_with("-eabihf"); }
 };
 
 /// Schedules must suit every architecture in a module, so limits are the least among them.

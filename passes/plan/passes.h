@@ -23,6 +23,6 @@ Plan lowerToPlan(const Model& model, const Backend& backend, std::vector<Operati
 void assignImages(Plan& plan, const Target& target);
 
 /// Lets temporaries that are never live together share memory, in the arena, in slots or in images.
-void planMemory(Plan& plan);
+void planMemory(Plan& plan, int alignment = kStorageAlignment);
 
 }  // namespace kiln

@@ -62,8 +62,8 @@ class Liveness {
 
 class Arena {
  public:
-  int64_t allocate(int64_t bytes) {
-    bytes = std::max<int64_t>(roundUp(bytes, kStorageAlignment).value(), kStorageAlignment);
+  int64_t allocate(int64_t bytes, int alignment) {
+    bytes = std::max<int64_t>(roundUp(bytes, alignment).value(), alignment);
     int64_t end = 0;
     std::optional<std::pair<int64_t, int64_t>> tightest;  // Size and offset of a gap.
     const auto consider = [&](int64_t gap) {
@@ -140,7 +140,7 @@ class Images {
 
 }  // namespace
 
-void planMemory(Plan& plan) {
+void planMemory(Plan& plan, int alignment) {
   const Liveness liveness(plan);
   std::vector<std::vector<Storage*>> born(liveness.now + 1);
   std::vector<std::vector<Storage*>> dying(liveness.now + 1);
@@ -160,7 +160,7 @@ void planMemory(Plan& plan) {
       if (storage->image) {
         storage->imageSlot = images.allocate(*storage->image);
       } else if (storage->bytes.isConst()) {
-        storage->arenaOffset = arena.allocate(storage->bytes.value());
+        storage->arenaOffset = arena.allocate(storage->bytes.value(), alignment);
       } else {
         storage->slot = slots.allocate(typicalValue(storage->bytes));
       }

@@ -100,8 +100,8 @@ TEST_F(Verify, ExcusesARoundingTieButNotAWrongStep) {
   EXPECT_TRUE(tied.outputs[0].differsByTies);
 
   Sabotage sabotage(model.path());
-  for (const Storage& storage : sabotage.compiled.plan.storages) {
-    if (storage.constant.size() == 2) storage.constant.as<float>()[1] = 0.4F;
+  for (Storage& storage : sabotage.compiled.plan.storages) {
+    if (storage.constant.size() == 2) storage.constant = floats({2}, {0.75, 0.4});
   }
   EXPECT_FALSE(sabotage.check().passes());
 }

@@ -9,6 +9,8 @@
 #include "lib/reference/evaluator.h"
 #include "lib/support/file.h"
 #include "lib/support/text.h"
+#include "lib/target/cpu_spec.h"
+#include "test/harness/emulator.h"
 
 namespace kiln::test {
 
@@ -41,10 +43,13 @@ void Case::output(Val value) {
 std::vector<Tensor> Case::run(CompileOptions options) {
   const TemporaryFolder folder;
   options.verifyEach = true;
-  const Plan plan = compile({clone(model.graph), model.outputNames}, options, folder.file("case.so"));
+  const CpuSpec cpu = makeTarget(options.target, options.arch).cpu;
+  const bool isForeign = cpu.triple != hostCpu().triple;
+  const std::string path = folder.file(isForeign ? "model.a" : "case.so");
+  const Plan plan = compile({clone(model.graph), model.outputNames}, options, path);
   impls.clear();
   for (const Operation& operation : plan.operations) impls.push_back(operation.impl);
-  return Module(folder.file("case.so")).run(inputs);
+  return isForeign ? emulate(plan, cpu, folder, inputs).outputs : Module(path).run(inputs);
 }
 
 testing::AssertionResult Case::matches(const CompileOptions& options, double bound) {

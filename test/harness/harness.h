@@ -25,7 +25,8 @@ class Case {
   Val weight(const Ints& shape, DType dtype = DType::F32);
   void output(Val value);
 
-  /// The outputs of the compiled module. Leaves the names of its kernels' implementations in `impls`.
+  /// The outputs of the compiled module, under QEMU if need be. Leaves the names of its kernels'
+  /// implementations in `impls`.
   std::vector<Tensor> run(CompileOptions options = {});
   /// Floats must be within `bound` of the reference, and all else equal to it.
   testing::AssertionResult matches(const CompileOptions& options = {}, double bound = kLayerBound);

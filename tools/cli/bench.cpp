@@ -8,6 +8,7 @@
 #include "lib/module/inputs.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/text.h"
 #include "tools/cli/display.h"
 #include "tools/cli/load.h"
 

@@ -66,6 +66,14 @@ void declareOutputFlags(CLI::App& command, CompileArguments& arguments) {
   command.add_option("--name", arguments.name, "The prefix of the module's C names (default: model)");
   command.add_flag("--separate-weights", arguments.separateWeights,
                    "Put the weights beside the module, in a .weights file that it maps");
+  const auto budget = [&](const char* flag, int64_t& bytes, const char* help) {
+    command.add_option(flag, bytes, help)
+        ->transform(CLI::AsSizeValue(false).description(""))
+        ->type_name("SIZE");
+  };
+  budget("--flash-budget", arguments.flashBudget,
+         "For cortex-m7: refuse a model that needs more flash, such as 512KiB");
+  budget("--ram-budget", arguments.ramBudget, "For cortex-m7: the same for RAM");
   file("--manifest", arguments.manifest, "Write the sources' hashes and the module's needs as JSON");
   file("--depfile", arguments.depfile, "Write the files that were read as a rule for Make or Ninja");
 }

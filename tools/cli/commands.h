@@ -33,6 +33,7 @@ struct CompileArguments {
   RecordFlags records;
   std::string name = "model";
   bool separateWeights = false;
+  int64_t flashBudget = 0, ramBudget = 0;
   std::string manifest, depfile;
   bool listPasses = false, timePasses = false;
   std::vector<std::string> printBefore, printAfter;

@@ -3,6 +3,7 @@
 #include <list>
 
 #include "lib/driver/compiler.h"
+#include "lib/link/firmware_library.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "lib/support/text.h"
@@ -29,7 +30,8 @@ class CompileCommand {
  public:
   explicit CompileCommand(const CompileArguments& arguments)
       : arguments_(arguments),
-        output_(arguments.output.empty() ? fs::path(arguments.model).stem().string() + ".so"
+        output_(arguments.output.empty() ? fs::path(arguments.model).stem().string() +
+                                               (arguments.flags.target == "cortex-m7" ? ".a" : ".so")
                                          : arguments.output) {
     std::error_code ignored;
     for (const std::string& path : {output_, arguments.manifest, arguments.depfile}) {
@@ -52,6 +54,8 @@ class CompileCommand {
   void add(CompileOptions options, const std::string& cpu) {
     options.module.name = arguments_.name;
     options.module.separateWeights = arguments_.separateWeights;
+    options.module.flashBudget = arguments_.flashBudget;
+    options.module.ramBudget = arguments_.ramBudget;
     if (!cpu.empty() && !options.dumpDir.empty()) options.dumpDir += "/" + cpu;
     const auto warn = [this](const std::string& message) { status_.print("warning: " + message); };
     Compilation& compilation =
@@ -98,6 +102,8 @@ class CompileCommand {
     const auto bytes = static_cast<int64_t>(fs::file_size(output_, error));
     status_.print(fmt::format("wrote {} ({}{} kernels)", output_, error ? "" : displayBytes(bytes) + ", ",
                               variants_.front().compilation.plan.operations.size()));
+    const ModuleVariant first = variants_.front().compilation.variant();
+    if (first.target.cpu.isBareMetal()) status_.print("it needs " + FirmwareNeeds(first).describe());
   }
 
   const CompileArguments& arguments_;

@@ -12,14 +12,6 @@ std::string displayName(std::string_view name) {
   return isPlain ? std::string(name) : quote(name);
 }
 
-std::string displayBytes(int64_t bytes) {
-  if (bytes < 1000) return fmt::format("{} B", bytes);
-  double size = static_cast<double>(bytes) / 1000;
-  std::string_view prefixes = "kMGT";
-  for (; size >= 1000 && prefixes.size() > 1; size /= 1000) prefixes.remove_prefix(1);
-  return fmt::format("{:.1f} {}B", size, prefixes[0]);
-}
-
 void printTable(const std::vector<Row>& rows, std::string_view alignment) {
   std::vector<size_t> widths(alignment.size());
   for (const Row& row : rows) {

@@ -1,7 +1,6 @@
 // Text for people at a terminal.
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,8 +9,6 @@ namespace kiln::cli {
 
 /// `name` as it is, or quoted and escaped if it holds control characters.
 std::string displayName(std::string_view name);
-/// Such as "11.7 MB".
-std::string displayBytes(int64_t bytes);
 
 using Row = std::vector<std::string>;
 /// `alignment` has an 'l' or an 'r' for each column.

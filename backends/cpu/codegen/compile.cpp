@@ -6,12 +6,15 @@
 #include <llvm-c/Target.h>
 #include <llvm-c/TargetMachine.h>
 #include <llvm-c/Transforms/PassBuilder.h>
+#include <llvm/IR/DiagnosticHandler.h>
+#include <llvm/IR/DiagnosticInfo.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/Support/raw_ostream.h>
 #include <llvm/Transforms/Utils/Cloning.h>
 
 #include <mutex>
 
+#include "backends/cpu/codegen/firmware.h"
 #include "backends/cpu/codegen/function.h"
 #include "lib/support/error.h"
 #include "lib/support/parallel.h"
@@ -26,6 +29,9 @@ namespace {
 constexpr const char* kPipeline =
     "function(sroa,early-cse,simplifycfg,instcombine<no-verify-fixpoint>,loop-mssa(licm),loop(indvars),"
     "loop-unroll<O2>,early-cse<memssa>,instcombine<no-verify-fixpoint>,loop-mssa(licm),simplifycfg)";
+
+// Firmware knows each kernel's arguments, and has loops that only prefetched.
+constexpr const char* kFirmwareStart = "function(sroa,simplifycfg,loop(loop-deletion)),ipsccp,deadargelim";
 
 // Small kernels share an object, since each object has a fixed cost.
 constexpr int64_t kStatementsPerObject = 400;
@@ -53,9 +59,10 @@ class Machine {
     // for.
     const std::string features =
         join(cpu.features, ",", [](const std::string& feature) { return "+" + feature; });
-    machine_.reset(LLVMCreateTargetMachine(target, cpu.triple.c_str(), cpu.isX86() ? "x86-64" : "generic",
-                                           features.c_str(), LLVMCodeGenLevelDefault, LLVMRelocPIC,
-                                           LLVMCodeModelSmall));
+    const char* oldest = cpu.isBareMetal() ? cpu.name.c_str() : cpu.isX86() ? "x86-64" : "generic";
+    machine_.reset(LLVMCreateTargetMachine(
+        target, cpu.triple.c_str(), oldest, (cpu.isBareMetal() ? "-fp64," + features : features).c_str(),
+        LLVMCodeGenLevelDefault, cpu.isBareMetal() ? LLVMRelocStatic : LLVMRelocPIC, LLVMCodeModelSmall));
   }
 
   void adopt(llvm::Module& module, const CpuSpec& cpu) const {
@@ -65,10 +72,10 @@ class Machine {
     LLVMDisposeTargetData(layout);
   }
 
-  void optimize(llvm::Module& module) const {
+  void optimize(llvm::Module& module, const char* pipeline = kPipeline) const {
     const std::unique_ptr<LLVMOpaquePassBuilderOptions, decltype(&LLVMDisposePassBuilderOptions)> options(
         LLVMCreatePassBuilderOptions(), LLVMDisposePassBuilderOptions);
-    if (LLVMErrorRef error = LLVMRunPasses(llvm::wrap(&module), kPipeline, machine_.get(), options.get())) {
+    if (LLVMErrorRef error = LLVMRunPasses(llvm::wrap(&module), pipeline, machine_.get(), options.get())) {
       bug("LLVM's passes failed: {}", LLVMGetErrorMessage(error));
     }
   }
@@ -119,6 +126,24 @@ std::string compileObject(llvm::Module& module, const Machine& machine, Listing*
   return machine.emit(module, LLVMObjectFile);
 }
 
+/// LLVM tells the size of a frame only as a warning that it is too large.
+struct FrameSizes : llvm::DiagnosticHandler {
+  int64_t entry = 0, deepestKernel = 0;
+
+  bool handleDiagnostics(const llvm::DiagnosticInfo& info) override {
+    const auto* frame = llvm::dyn_cast<llvm::DiagnosticInfoStackSize>(&info);
+    if (frame == nullptr) return false;
+    int64_t& most = frame->getFunction().hasLocalLinkage() ? deepestKernel : entry;
+    most = std::max(most, static_cast<int64_t>(frame->getStackSize()));
+    return true;
+  }
+};
+
+void dumpListing(const DumpFile& dump, const std::string& name, const Listing& listing) {
+  dump(name + ".ll", listing.llvm);
+  dump(name + ".s", listing.assembly);
+}
+
 /// The bitcode names the triple and LLVM's version too.
 KernelCache::Parts cacheKey(const llvm::Module& module, const CpuSpec& cpu) {
   return {KILN_VERSION, kPipeline, join(cpu.features, ","),
@@ -151,12 +176,33 @@ DeviceCode compileKernels(const std::vector<Function>& kernels, const CpuSpec& c
         (dump || !cache.isOn() ? compile() : cache.remember(cacheKey(module, cpu), compile)).at(0);
   });
 
-  for (size_t i = 0; dump && i < objects.size(); ++i) {
-    const std::string& first = kernels[objects[i].kernels[0]].name;
-    dump(first + ".ll", listings[i].llvm);
-    dump(first + ".s", listings[i].assembly);
-  }
+  for (size_t i = 0; dump && i < objects.size(); ++i)
+    dumpListing(dump, kernels[objects[i].kernels[0]].name, listings[i]);
   return objects;
+}
+
+DeviceImage compileFirmware(const Plan& plan, const std::string& entry, const CpuSpec& cpu,
+                            const DumpFile& dump) {
+  const Machine machine(cpu);
+  llvm::LLVMContext context;
+  context.setDiagnosticHandler(std::make_unique<FrameSizes>());
+  llvm::Module module("kiln", context);
+  machine.adopt(module, cpu);
+  std::vector<Function> kernels = plan.kernels;
+  for (Function& kernel : kernels) expandMath(kernel, {.rounding = false, .half = true});
+  emitFirmware(module, plan, kernels, entry, cpu);
+  for (llvm::Function& function : module) {
+    if (!function.isDeclaration()) function.addFnAttr("warn-stack-size", "0");
+  }
+  machine.optimize(module, kFirmwareStart);
+
+  Listing listing;
+  DeviceImage image{.format = DeviceImage::Format::Object,
+                    .bytes = compileObject(module, machine, dump ? &listing : nullptr)};
+  const auto& frames = static_cast<const FrameSizes&>(*context.getDiagHandlerPtr());
+  image.stackBytes = frames.entry + frames.deepestKernel;
+  if (dump) dumpListing(dump, entry, listing);
+  return image;
 }
 
 }  // namespace kiln::cpu

@@ -19,7 +19,7 @@ class BodyEmitter {
         cpu_(cpu),
         ir(BasicBlock::Create(function.getContext(), "entry", &function)),
         values(ir),
-        memory(ir, values) {}
+        memory(ir, values, cpu) {}
 
   void emit(const Block& block) {
     values.scoped([&] {
@@ -47,7 +47,7 @@ class BodyEmitter {
     if (s.buffer->scope != Scope::Private) return;
     llvm::AllocaInst* room =
         memory.reserve(ir.getInt8Ty(), s.buffer->size.value() * bytesOf(s.buffer->dtype));
-    room->setAlignment(llvm::Align(64));
+    room->setAlignment(llvm::Align(cpu_.isBareMetal() ? 8 : 64));
     memory.bind(s.buffer, room);
   }
 
@@ -66,10 +66,10 @@ class BodyEmitter {
     BasicBlock* after = newBlock("end." + name);
     ir.CreateCondBr(values.emit(s.begin < s.end), body, after);
     ir.SetInsertPoint(body);
-    llvm::PHINode* counter = ir.CreatePHI(ir.getInt64Ty(), 2, name);
+    llvm::PHINode* counter = ir.CreatePHI(begin->getType(), 2, name);
     values.bind(s.var, counter);
     emit(s.body);
-    Value* next = ir.CreateNSWAdd(counter, ir.getInt64(1));
+    Value* next = ir.CreateNSWAdd(counter, values.emit(1));
     counter->addIncoming(begin, before);
     counter->addIncoming(next, ir.GetInsertBlock());
     ir.CreateCondBr(ir.CreateICmpSLT(next, end), body, after)
@@ -118,6 +118,7 @@ class BodyEmitter {
       return values.bind(s.results[0], emitDotProduct(ir, dot, cpu_, args[0], args[1], args[2]));
     }
     if (s.name != kPrefetch) bug("the CPU backend has no intrinsic '{}'", s.name);
+    if (cpu_.isBareMetal()) return;
     Value* address = memory.addressOf(s.reads[0].buffer, s.reads[0].offset);
     // Its operands: for reading, how long to keep the line, and into the data cache.
     ir.CreateIntrinsic(llvm::Intrinsic::prefetch, {ir.getPtrTy()},
@@ -134,9 +135,11 @@ class BodyEmitter {
   MemoryEmitter memory;
 };
 
-llvm::Function* declare(llvm::Module& module, const std::string& name, llvm::ArrayRef<llvm::Type*> parameters,
-                        const CpuSpec& cpu) {
-  auto* type = llvm::FunctionType::get(llvm::Type::getVoidTy(module.getContext()), parameters, false);
+}  // namespace
+
+llvm::Function* declareFunction(llvm::Module& module, const std::string& name, llvm::Type* result,
+                                llvm::ArrayRef<llvm::Type*> parameters, const CpuSpec& cpu) {
+  auto* type = llvm::FunctionType::get(result, parameters, false);
   llvm::Function* function = llvm::Function::Create(type, llvm::Function::ExternalLinkage, name, module);
   function->setVisibility(llvm::Function::HiddenVisibility);
   function->setDoesNotThrow();
@@ -155,11 +158,17 @@ std::vector<Buffer> sharedBuffersOf(const Function& function) {
 }
 
 // The body is a function of its own so that each buffer can be a `noalias` parameter.
-llvm::Function* emitBody(llvm::Module& module, const Function& function, const std::vector<Buffer>& buffers,
-                         const Exprs& scalars, const CpuSpec& cpu) {
+llvm::Function* emitBody(llvm::Module& module, const Function& function, const CpuSpec& cpu) {
+  std::vector<Buffer> buffers = function.buffers;
+  std::ranges::copy(sharedBuffersOf(function), std::back_inserter(buffers));
+  Exprs scalars = function.scalars;
+  scalars.push_back(function.block);
+  llvm::Type* index = module.getDataLayout().getIntPtrType(module.getContext());
   std::vector<llvm::Type*> types(buffers.size(), llvm::PointerType::getUnqual(module.getContext()));
-  types.resize(buffers.size() + scalars.size(), llvm::Type::getInt64Ty(module.getContext()));
-  llvm::Function* body = declare(module, function.name + ".body", types, cpu);
+  types.resize(buffers.size() + scalars.size(), index);
+  llvm::Function* body = declareFunction(module, function.name + ".body",
+                                         llvm::Type::getVoidTy(module.getContext()), types, cpu);
+  body->setLinkage(llvm::Function::InternalLinkage);
   BodyEmitter emitter(*body, cpu);
   llvm::Argument* argument = body->arg_begin();
   for (const Buffer& buffer : buffers) {
@@ -171,26 +180,19 @@ llvm::Function* emitBody(llvm::Module& module, const Function& function, const s
     argument->setName(toIdentifier(scalar->name));
     emitter.values.bind(scalar, argument++);
   }
-  emitter.values.bind(function.thread, emitter.ir.getInt64(0));
+  emitter.values.bind(function.thread, emitter.values.emit(0));
   emitter.emit(function.body);
   emitter.ir.CreateRetVoid();
   return body;
 }
 
-}  // namespace
-
 void emitFunction(llvm::Module& module, const Function& function, const CpuSpec& cpu) {
-  const std::vector<Buffer> shared = sharedBuffersOf(function);
-  std::vector<Buffer> buffers = function.buffers;
-  buffers.insert(buffers.end(), shared.begin(), shared.end());
-  Exprs scalars = function.scalars;
-  scalars.push_back(function.block);
-  llvm::Function* body = emitBody(module, function, buffers, scalars, cpu);
-  body->setLinkage(llvm::Function::InternalLinkage);
+  llvm::Function* body = emitBody(module, function, cpu);
 
   llvm::Type* pointer = llvm::PointerType::getUnqual(module.getContext());
   llvm::Function* entry =
-      declare(module, function.name, {pointer, llvm::Type::getInt64Ty(module.getContext()), pointer}, cpu);
+      declareFunction(module, function.name, body->getReturnType(),
+                      {pointer, llvm::Type::getInt64Ty(module.getContext()), pointer}, cpu);
   llvm::IRBuilder<> ir(BasicBlock::Create(module.getContext(), "entry", entry));
   ValueEmitter values(ir);
   uint64_t next = 0;
@@ -203,9 +205,10 @@ void emitFunction(llvm::Module& module, const Function& function, const CpuSpec&
   for (const Expr scalar : function.scalars) values.bind(scalar, nextArgument(ir.getInt64Ty()));
   values.bind(function.block, entry->getArg(1));
   const SharedMemory scratch = sharedMemoryOf(function);
-  for (const Buffer& buffer : shared)
+  for (const Buffer& buffer : sharedBuffersOf(function))
     arguments.push_back(ir.CreatePtrAdd(entry->getArg(2), values.emit(scratch.offsets.at(buffer.get()))));
-  for (const Expr scalar : scalars) arguments.push_back(values.emit(scalar));
+  for (const Expr scalar : function.scalars) arguments.push_back(values.emit(scalar));
+  arguments.push_back(entry->getArg(1));
   ir.CreateCall(body, arguments);
   ir.CreateRetVoid();
 }

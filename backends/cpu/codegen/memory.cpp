@@ -7,8 +7,6 @@ namespace {
 
 using llvm::Value;
 
-constexpr int kLongestVectorBytes = 1024;
-
 // One lane of `e`, as scalar arithmetic as far as that goes.
 Expr laneOf(Expr e, int lane) {
   if (e->lanes == 1 || e->args.empty() || e->op == Op::Pack || e->op == Op::Rotate) return extract(e, lane);
@@ -70,9 +68,9 @@ Value* MemoryEmitter::addressOf(const Buffer& buffer, Expr offset) {
 Value* MemoryEmitter::addressIf(Expr condition, const Buffer& buffer, Expr offset, bool writes) {
   Value* address = addressOf(buffer, offset);
   if (condition == true) return address;
-  llvm::Type* bytes = llvm::ArrayType::get(ir_.getInt8Ty(), kLongestVectorBytes);
+  llvm::Type* bytes = llvm::ArrayType::get(ir_.getInt8Ty(), longestVectorBytes_);
   if (writes) {
-    if (sink_ == nullptr) sink_ = reserve(ir_.getInt64Ty(), kLongestVectorBytes / 8);
+    if (sink_ == nullptr) sink_ = reserve(ir_.getInt64Ty(), longestVectorBytes_ / 8);
     return ir_.CreateSelect(values_.emit(condition), address, sink_);
   }
   llvm::Module& module = *ir_.GetInsertBlock()->getModule();

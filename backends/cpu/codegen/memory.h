@@ -3,6 +3,7 @@
 
 #include "backends/cpu/codegen/values.h"
 #include "lib/ir/loop.h"
+#include "lib/target/target.h"
 
 namespace kiln::cpu {
 
@@ -10,7 +11,8 @@ namespace kiln::cpu {
 /// redirects the address, and one known at compile time shortens the vector.
 class MemoryEmitter {
  public:
-  MemoryEmitter(llvm::IRBuilder<>& ir, ValueEmitter& values) : ir_(ir), values_(values) {}
+  MemoryEmitter(llvm::IRBuilder<>& ir, ValueEmitter& values, const CpuSpec& cpu)
+      : ir_(ir), values_(values), longestVectorBytes_(16 * cpu.vectorBytes) {}
 
   void bind(const Buffer& buffer, llvm::Value* address) { addresses_[buffer.get()] = address; }
   /// Room on the stack, made at the function's entry.
@@ -28,6 +30,7 @@ class MemoryEmitter {
 
   llvm::IRBuilder<>& ir_;
   ValueEmitter& values_;
+  int longestVectorBytes_;
   std::unordered_map<const BufferDecl*, llvm::Value*> addresses_;
   llvm::AllocaInst* sink_ = nullptr;
 };

@@ -1,5 +1,7 @@
 #include "backends/cpu/codegen/values.h"
 
+#include <llvm/IR/Module.h>
+
 #include "lib/support/error.h"
 
 namespace kiln::cpu {
@@ -7,8 +9,18 @@ namespace kiln::cpu {
 using llvm::Value;
 namespace intrinsic = llvm::Intrinsic;
 
+// Where an Index has 32 bits, a larger number becomes this one. It lies outside every tensor, and can be
+// added to.
+constexpr int64_t kFarIndex = (1 << 30) - 1;
+
+int ValueEmitter::indexBits() const {
+  return static_cast<int>(ir_.GetInsertBlock()->getModule()->getDataLayout().getPointerSizeInBits());
+}
+
 llvm::Type* ValueEmitter::typeOf(DType dtype, int lanes) const {
-  llvm::Type* scalar = ir_.getIntNTy(dtype == DType::Bool ? 1 : bitsOf(dtype));
+  llvm::Type* scalar = ir_.getIntNTy(dtype == DType::Bool    ? 1
+                                     : dtype == DType::Index ? indexBits()
+                                                             : bitsOf(dtype));
   if (dtype == DType::F32) scalar = ir_.getFloatTy();
   if (dtype == DType::F64) scalar = ir_.getDoubleTy();
   return lanes == 1 ? scalar : llvm::FixedVectorType::get(scalar, lanes);
@@ -47,6 +59,8 @@ Value* ValueEmitter::build(Expr e) {
   switch (e->op) {
     case Op::Const:
       if (isFloat(e->dtype)) return llvm::ConstantFP::get(type, e->floatValue);
+      if (e->dtype == DType::Index && indexBits() < 64)
+        return llvm::ConstantInt::get(type, std::clamp(e->intValue, -kFarIndex, kFarIndex), true);
       return llvm::ConstantInt::get(type, e->intValue, isSignedInt(e->dtype));
     case Op::Var: bug("'{}' has no value", e->name);
     case Op::Lane: return laneNumbers(DType::Index, e->lanes);
@@ -84,7 +98,8 @@ Value* ValueEmitter::build(Expr e) {
 
 Value* ValueEmitter::buildCast(Expr e) {
   const DType from = e->args[0]->dtype;
-  Value* x = emit(e->args[0]);
+  const bool narrows = e->dtype == DType::Index && indexBits() < 64 && bitsOf(from) >= 32;
+  Value* x = emit(narrows ? clamp(e->args[0], isUnsignedInt(from) ? 0 : -kFarIndex, kFarIndex) : e->args[0]);
   llvm::Type* type = typeOf(e->dtype, e->lanes);
   llvm::Type* half = type->getWithNewType(ir_.getHalfTy());
   if (from == DType::F16) return ir_.CreateFPExt(ir_.CreateBitCast(x, half), type);
@@ -111,7 +126,7 @@ Value* ValueEmitter::buildIndexDivision(Expr e) {
         numerator->getType());
   }
   // floor(x / d) = ~(~x / d) for a negative x.
-  Value* sign = ir_.CreateAShr(numerator, 63);
+  Value* sign = ir_.CreateAShr(numerator, indexBits() - 1);
   Value* quotient = ir_.CreateXor(ir_.CreateUDiv(ir_.CreateXor(numerator, sign), divisor), sign);
   return e->op == Op::Div ? quotient : ir_.CreateSub(numerator, ir_.CreateMul(quotient, divisor));
 }

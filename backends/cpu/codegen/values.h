@@ -19,13 +19,14 @@ class ValueEmitter {
   llvm::Value* emit(Expr e, int lanes);
   void bind(Expr var, llvm::Value* value);
 
-  /// F16 and BF16 are carried as their bits.
+  /// F16 and BF16 are carried as their bits, and an Index is as wide as a pointer.
   llvm::Type* typeOf(DType dtype, int lanes) const;
 
   /// Runs `body`, then forgets the values that it emitted, which later code may not see.
   void scoped(const std::function<void()>& body);
 
  private:
+  int indexBits() const;
   llvm::Value* build(Expr e);
   llvm::Value* buildCast(Expr e);
   llvm::Value* buildIndexDivision(Expr e);

@@ -35,7 +35,7 @@ class ContractionSchedule {
         panels_(ceilDiv(problem.columns, tile_.columns())),
         blockTiles_(min(rowTiles_.count(), kernel.knob("block_tiles"))),
         blockPanels_(min(panels_, kernel.knob("block_panels"))),
-        copiesLeft_(problem.leftIsPadded || problem.leftIsBytes || !leftIsStrided()) {
+        copiesLeft_(isFloat(dot_.sum) ? problem.leftIsPadded || !leftIsStrided() : problem.leftIsBytes) {
     cutDepth();
     shareWork();
   }
@@ -73,7 +73,7 @@ class ContractionSchedule {
     const Expr channel = makeCounter("channel", problem_.channels);
     const Exprs tap(problem_.taps.size(), 0);
     const auto access = ports_.locate(0, problem_.left(batch, row, tap, channel).index);
-    if (!access || isNarrowFloat(kernel_.node.inputs[0]->dtype())) return false;
+    if (!access || access->buffer->dtype != DType::F32) return false;
     const Expr step = access->offset - substitute(access->offset, {{channel, 0}});
     return step == channel || typicalValue(problem_.channels) < tile_.lanes;
   }

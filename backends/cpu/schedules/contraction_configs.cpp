@@ -20,9 +20,19 @@ struct Sizes {
         depth(typical(problem.steps(dot) * elementCount(problem.taps))) {}
 };
 
+// The least scratch: one tile's rows of the left operand, and if k is cut, their sums.
+Config frugalConfig(TileShape tile, int64_t panels, int64_t depth) {
+  constexpr int64_t kDepth = 1024;
+  return tile.withKnobs({{"block_tiles", depth > kDepth ? 1 : 64},
+                         {"block_panels", panels},
+                         {"depth", kDepth},
+                         {"rows_outer", 1}});
+}
+
 Config defaultConfig(const Contraction& problem, TileShape tile, const CpuSpec& cpu) {
   const Sizes sizes(problem, tile.dot());
   const int64_t panels = divideUp(sizes.columns, tile.columns());
+  if (cpu.isBareMetal()) return frugalConfig(tile, panels, sizes.depth);
   // Weights that fit in L2 stay there, and rows stream past in the order in which they lie in memory.
   const bool rowsOuter = problem.rightIsPacked &&
                          sizes.depth * sizes.columns * tile.dot().rightBytes() <= cpu.l2Bytes / 2 &&

@@ -212,8 +212,9 @@ class DepthwiseConv : public Implementation {
     // With a stride, neighbours share few inputs, and a long run only spreads its loads over more lines.
     const Window window = Window::of(node);
     const int64_t longest = window.strides.back() > 1 ? 4 : 8;
-    return {
-        {{"width", std::clamp<int64_t>(target.cpu.vectorRegisters - 2 - window.kernel.back(), 4, longest)}}};
+    return {{{"width",
+              std::clamp<int64_t>(dotOf(node, target.cpu).registersOn(target.cpu) - 2 - window.kernel.back(),
+                                  4, longest)}}};
   }
 
   double seconds(const Node& node, const Config&, const Target& target) const override {

@@ -35,7 +35,7 @@ Config TileShape::withKnobs(Config config) const {
 bool TileShape::fits(const Target& target) const {
   const int operands = (rows == 1 ? 2 : vectors + 1) + dot().temporaries;
   return rows >= 1 && rows <= kMostRows && vectors >= 1 && vectors <= 8 &&
-         rows * vectors + operands <= target.cpu.vectorRegisters;
+         rows * vectors + operands <= dot().registersOn(target.cpu);
 }
 
 std::vector<TileShape> TileShape::candidates(const Target& target, int64_t rows, Dot which) {
@@ -43,8 +43,8 @@ std::vector<TileShape> TileShape::candidates(const Target& target, int64_t rows,
   for (const int vectors : {2, 4, 3, 1, 8}) {
     TileShape shape{static_cast<int>(std::clamp<int64_t>(rows, 1, kMostRows)), vectors, floatLanes(target),
                     which};
-    while (!shape.fits(target)) --shape.rows;
-    shapes.push_back(shape);
+    while (shape.rows > 0 && !shape.fits(target)) --shape.rows;
+    if (shape.rows > 0) shapes.push_back(shape);
   }
   return shapes;
 }
@@ -52,6 +52,7 @@ std::vector<TileShape> TileShape::candidates(const Target& target, int64_t rows,
 double TileShape::cyclesPerStep(int64_t total) const {
   const auto tiles = static_cast<double>(divideUp(total, rows));
   const double height = static_cast<double>(total) / std::max(tiles, 1.0);
+  if (lanes == 1) return tiles * (height * vectors + height + vectors);  // One instruction at a time.
   // The right operand streams from a slower cache than the left, so a short, wide tile pays a little more.
   const double widening = which == Dot::NarrowPairs ? kWideningCycles : 0;
   return tiles *
