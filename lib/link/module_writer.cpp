@@ -35,6 +35,8 @@ std::string concatenate(const Pieces& pieces) {
 }
 
 std::string pathBeside(const std::string& path, const char* extension, const char* role) {
+  std::error_code ignored;
+  if (fs::is_other(path, ignored)) fail("'{}' has no folder for the module's {}; give -o a file", path, role);
   const std::string beside = fs::path(path).replace_extension(extension);
   if (beside == path) fail("'{}' is the name of the module's {}; end it in .so or .a", path, role);
   return beside;

@@ -71,6 +71,11 @@ class SeparateWeights(Workbench):
         self.assertIn("in a separate file", self.shell("kiln inspect v1.0/net.so"))
         self.layer.check(kiln.load("v1.0/net.so", weights="moved").run({"x": self.layer.x})["y"])
 
+    def test_a_pipe_has_no_place_for_them(self) -> None:
+        self.assert_refused(
+            "mkfifo pipe; cat pipe & kiln compile model.onnx -o pipe --separate-weights", "no folder"
+        )
+
     def test_others_are_refused(self) -> None:
         kiln.compile(Layer(seed=2).model, "other.so", flags=["--separate-weights"])
         Path("cut").write_bytes(Path("v1.0/net.weights").read_bytes()[:-1])
