@@ -9,10 +9,15 @@
 
 #include "lib/ir/loop.h"
 #include "lib/support/tensor.h"
+#include "lib/target/target.h"
 
 namespace kiln {
 
 constexpr int kTexelLanes = 4;
+/// Of each of a texel's lanes.
+inline DType imageType(const Target& target) {
+  return target.precision == Precision::Fp16 ? DType::F16 : DType::F32;
+}
 
 /// In RGBA texels.
 struct ImageSize {

@@ -42,6 +42,16 @@ Json describeOperations(const Plan& plan) {
   return all;
 }
 
+int64_t activationImageBytes(const Plan& plan, const Target& target) {
+  std::vector<ImageSize> images = plan.images;
+  for (const Storage& storage : plan.storages) {
+    if (storage.image && storage.kind == Storage::Kind::Constant) images[storage.imageSlot] = {};
+  }
+  int64_t texels = 0;
+  for (const ImageSize image : images) texels += image.width * image.height;
+  return texels * kTexelLanes * bytesOf(imageType(target));
+}
+
 Json describeRequirements(const Target& target, const ModuleOptions& options) {
   return {{"triple", target.cpu.triple},
           {"cpu_features", target.cpu.features},
@@ -78,7 +88,8 @@ Json describeVariant(const Plan& plan, const Target& target, const ModuleOptions
            {{"weight_bytes", weightBytes},
             {"arena_bytes", plan.arenaBytes},
             {"growing_buffers", plan.slotCount},
-            {"images", plan.images.size()}}},
+            {"images", plan.images.size()},
+            {"image_bytes", activationImageBytes(plan, target)}}},
           {"kernels", describeOperations(plan)},
           {"options", buildOptions}};
 }

@@ -93,7 +93,7 @@ struct PayloadEncoder {
   format::Table<format::Texture> addTextures(const Target& target) {
     std::vector<format::Texture> encoded;
     for (const ImageSize& image : plan.images)
-      encoded.push_back({image.width, image.height, target.precision == Precision::Fp16 ? 2 : 4});
+      encoded.push_back({image.width, image.height, bytesOf(imageType(target))});
     for (const Storage& storage : plan.storages) {
       if (storage.image && storage.kind == Storage::Kind::Constant)
         encoded[storage.imageSlot].contents = weights.offsetOf(storage.constant);

@@ -132,7 +132,8 @@ ModuleInfo parseFields(const Json& root) {
                   .outputs = parsePorts(root.at("outputs")),
                   .weightBytes = memory.at("weight_bytes"),
                   .arenaBytes = memory.at("arena_bytes"),
-                  .growingBuffers = memory.at("growing_buffers")};
+                  .growingBuffers = memory.at("growing_buffers"),
+                  .imageBytes = memory.value("image_bytes", int64_t{0})};
   for (const Json& kernel : root.at("kernels")) {
     info.kernels.push_back({kernel.at("name"), kernel.at("impl"), kernel.at("config"), kernel.at("nodes"),
                             kernel.at("flops"), kernel.at("bytes")});

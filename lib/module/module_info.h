@@ -33,7 +33,7 @@ struct ModuleInfo {
   std::vector<std::string> cpuFeatures, libraries;
   std::vector<PortInfo> inputs, outputs;
   std::vector<KernelInfo> kernels;
-  int64_t weightBytes = 0, arenaBytes = 0, growingBuffers = 0;
+  int64_t weightBytes = 0, arenaBytes = 0, growingBuffers = 0, imageBytes = 0;
   std::vector<std::pair<std::string, std::string>> buildOptions;
   std::vector<std::string> variants;  ///< The targets that it holds code for. The rest is about `target`.
   bool hasWeightsFile = false;

@@ -43,9 +43,8 @@ std::optional<ImageSize> fold(const Storage& storage, int64_t longestSide) {
   return std::nullopt;
 }
 
-Tensor texelsOf(const Tensor& weights, ImageSize size, Precision precision) {
-  Tensor texels(precision == Precision::Fp16 ? DType::F16 : DType::F32,
-                {size.height, size.width, kTexelLanes});
+Tensor texelsOf(const Tensor& weights, ImageSize size, DType dtype) {
+  Tensor texels(dtype, {size.height, size.width, kTexelLanes});
   for (int64_t i = 0; i < weights.size(); ++i) texels.setDouble(i, weights.getDouble(i));
   return texels;
 }
@@ -108,7 +107,7 @@ void assignImages(Plan& plan, const Target& target) {
   keepUnsuitedInBuffers(plan);
   for (Storage& storage : plan.storages) {
     if (storage.image && storage.kind == Storage::Kind::Constant)
-      storage.constant = texelsOf(storage.constant, *storage.image, target.precision);
+      storage.constant = texelsOf(storage.constant, *storage.image, imageType(target));
   }
   Specializer(plan).visit(plan.steps);
 }

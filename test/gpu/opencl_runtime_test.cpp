@@ -72,6 +72,16 @@ TEST(OpenClLimits, ADeviceThatFallsShortIsRefusedByName) {
   }
 }
 
+TEST(OpenClLimits, ATypeThatTheDeviceLacksIsRefusedByName) {
+  Case c;
+  c.output(c.input({3}, DType::F64) * 2);
+  const CompiledCase file(c, {"opencl"});
+  std::string bytes = readFile(file.path);
+  bytes.replace(bytes.find("#ifndef cl_khr_fp64"), 19, "#ifndef cl_khr_none");  // No device has this one.
+  writeFile(file.path, bytes);
+  EXPECT_THAT([&] { Module module(file.path); }, ThrowsMessage<UserError>(HasSubstr("lacks the type f64")));
+}
+
 TEST_F(OpenClRuntime, AFailedBuildCarriesItsLog) {
   std::string bytes = readFile(file.path);
   bytes.replace(bytes.find("= BLOCK;"), 8, "= BLECK;");

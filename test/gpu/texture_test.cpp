@@ -54,6 +54,14 @@ TEST(Textures, StoreHalvesOnlyWhenAsked) {
   EXPECT_THAT(error, testing::AllOf(testing::Gt(kLayerBound), testing::Lt(2e-3)));
 }
 
+TEST(Textures, AreCountedInAModulesMetadata) {
+  Case c;
+  c.output(convolve(convolve(c.input({1, 3, 5, 7}), c.weight({6, 3, 3, 3})), c.weight({2, 6, 1, 1})));
+  EXPECT_EQ(readModuleInfo(CompiledCase(c, {"adreno"}).path).imageBytes, 5 * 7 * 8 * 4);
+  EXPECT_EQ(readModuleInfo(CompiledCase(c, {.target = "adreno", .precision = "fp16"}).path).imageBytes,
+            5 * 7 * 8 * 2);
+}
+
 TEST(Textures, StoreNoSumAsAHalf) {
   Case c;
   c.output(reduce(c.input({2, 8, 5, 5}) + 1e4, {2}, Reducer::Sum) * c.input({3, 1, 1, 1, 1}));

@@ -46,6 +46,7 @@ void printSummary(const ModuleInfo& info) {
   rows.push_back(
       {"weights", displayBytes(info.weightBytes) + (info.hasWeightsFile ? ", in a separate file" : "")});
   rows.push_back({"activations", displayBytes(info.arenaBytes)});
+  if (info.imageBytes > 0) rows.back()[1] += fmt::format(", and {} in images", displayBytes(info.imageBytes));
   if (info.growingBuffers > 0)
     rows.back()[1] += fmt::format(", and {} buffers sized at run time", info.growingBuffers);
   for (const auto& [name, value] : info.buildOptions)

@@ -162,7 +162,12 @@ def measure_trials(trials: Record) -> dict[str, str] | None:
         folder = Path(scratch)
         for name, packed in trials["modules"].items():
             unpack(packed, folder).rename(folder / name)
-        command = [runner / "kiln-measure", "--repeat", str(REPEATS), *sorted(folder.glob("trial*.so"))]
+        command: list[str | Path] = [
+            runner / "kiln-measure",
+            "--repeat",
+            str(REPEATS),
+            *sorted(folder.glob("trial*.so")),
+        ]
         if subprocess.run(command, env={**os.environ, "LD_LIBRARY_PATH": libraries}).returncode != 0:
             return None
         return {file.name: file.read_text() for file in folder.glob("*.so.json")}

@@ -16,9 +16,7 @@ SYSTEM_LIBRARIES = ("libc.", "libm.", "libstdc++.", "libgcc_s.")
 
 
 def run_kiln(kiln: Path, *words: object) -> str:
-    result = subprocess.run(
-        [kiln, *map(str, words)], stdout=subprocess.PIPE, text=True, stderr=subprocess.PIPE
-    )
+    result = subprocess.run([kiln, *map(str, words)], capture_output=True, text=True)
     if result.returncode != 0:
         sys.exit(result.stderr)
     return (
