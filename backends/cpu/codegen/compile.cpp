@@ -120,8 +120,12 @@ std::string compileObject(llvm::Module& module, const Machine& machine, Listing*
     bug("invalid LLVM IR: {}", problems);
   machine.optimize(module);
   if (listing != nullptr) {
-    llvm::raw_string_ostream(listing->llvm) << module;
-    listing->assembly = machine.emit(*llvm::CloneModule(module), LLVMAssemblyFile);
+    // Firmware's weights would make up most of the text, so data is only declared.
+    llvm::ValueToValueMapTy twins;
+    const auto code = llvm::CloneModule(
+        module, twins, [](const llvm::GlobalValue* each) { return llvm::isa<llvm::Function>(each); });
+    llvm::raw_string_ostream(listing->llvm) << *code;
+    listing->assembly = machine.emit(*code, LLVMAssemblyFile);
   }
   return machine.emit(module, LLVMObjectFile);
 }
