@@ -10,8 +10,8 @@ namespace kiln {
 namespace {
 
 double toleranceOf(DType dtype) {
-  if (!isNarrowFloat(dtype)) return 1e-4;
-  return dtype == DType::F16 ? 1e-2 : 5e-2;
+  if (!isNarrowFloat(dtype)) return errorBoundOf(Precision::Fp32);
+  return errorBoundOf(dtype == DType::F16 ? Precision::Fp16 : Precision::Bf16);
 }
 
 double loosestTolerance(const Graph& graph) {

@@ -152,6 +152,12 @@ Expr rotate(Expr vector, int by) {
   return vector->lanes == 1 ? vector : intern(Op::Rotate, vector->dtype, {vector}, by);
 }
 
+Expr anyLane(Expr condition) {
+  Expr any = false;
+  for (int lane = 0; lane < condition->lanes; ++lane) any = any || extract(condition, lane);
+  return any;
+}
+
 Expr withArgs(Expr e, Exprs args) {
   if (args == e->args) return e;
   switch (e->op) {

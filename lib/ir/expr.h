@@ -11,6 +11,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "lib/support/dtype.h"
@@ -171,6 +172,13 @@ Expr bitcast(DType dtype, Expr x);
 Expr pack(Exprs scalars);
 Expr extract(Expr vector, int lane);
 Expr rotate(Expr vector, int by);
+Expr anyLane(Expr condition);
+
+/// A shape or an index with another entry at `axis`.
+inline Exprs withDim(Exprs dims, int64_t axis, Expr value) {
+  dims[axis] = value;
+  return dims;
+}
 
 /// `e` with other operands, simplified afresh.
 Expr withArgs(Expr e, Exprs args);
@@ -180,6 +188,8 @@ Expr substitute(Expr e, const Substitution& replacements);
 
 /// The variables in `e`, each once, in order of appearance.
 Exprs variablesOf(Expr e);
+/// Appends those that are not in `seen`, which gains every part of `e`.
+void collectVariables(Expr e, std::unordered_set<Expr>& seen, Exprs& variables);
 bool dependsOn(Expr e, Expr part);
 
 /// The value of an Index or Bool expression, given its variables. Dividing by zero gives zero.

@@ -17,12 +17,6 @@ Expr substituteInto(Expr e, const Substitution& replacements, Substitution& done
   return done[e] = withArgs(e, std::move(args));
 }
 
-void collectParts(Expr e, std::unordered_set<Expr>& seen, Exprs& variables) {
-  if (!seen.insert(e).second) return;
-  if (e->op == Op::Var) variables.push_back(e);
-  for (const Expr arg : e->args) collectParts(arg, seen, variables);
-}
-
 int64_t evaluateOp(Expr e, const std::vector<int64_t>& args) {
   const int64_t a = args[0];
   const int64_t b = args.back();
@@ -65,17 +59,23 @@ Expr substitute(Expr e, const Substitution& replacements) {
   return substituteInto(e, replacements, done);
 }
 
+void collectVariables(Expr e, std::unordered_set<Expr>& seen, Exprs& variables) {
+  if (!seen.insert(e).second) return;
+  if (e->op == Op::Var) variables.push_back(e);
+  for (const Expr arg : e->args) collectVariables(arg, seen, variables);
+}
+
 Exprs variablesOf(Expr e) {
   std::unordered_set<Expr> seen;
   Exprs variables;
-  collectParts(e, seen, variables);
+  collectVariables(e, seen, variables);
   return variables;
 }
 
 bool dependsOn(Expr e, Expr part) {
   std::unordered_set<Expr> seen;
   Exprs variables;
-  collectParts(e, seen, variables);
+  collectVariables(e, seen, variables);
   return seen.contains(part);
 }
 

@@ -7,15 +7,6 @@
 #include "lib/support/error.h"
 
 namespace kiln {
-namespace {
-
-void collectFree(Expr e, std::unordered_set<Expr>& seen, Exprs& free) {
-  if (!seen.insert(e).second) return;
-  if (e->op == Op::Var) free.push_back(e);
-  for (const Expr arg : e->args) collectFree(arg, seen, free);
-}
-
-}  // namespace
 
 int64_t Kernel::knob(std::string_view name) const {
   const auto found = node.choice.config.find(name);
@@ -57,7 +48,7 @@ void inferParameters(Function& function) {
   function.scalars.clear();
   std::unordered_set<Expr> seen = {function.block, function.thread};
   walk(function.body, [&](const Stmt& statement) {
-    for (const Expr operand : operandsOf(statement)) collectFree(operand, seen, function.scalars);
+    for (const Expr operand : operandsOf(statement)) collectVariables(operand, seen, function.scalars);
     for (const Expr bound : bindingsOf(statement)) seen.insert(bound);
     for (const Access& access : accessesOf(statement)) {
       if (access.buffer->scope == Scope::Global && std::ranges::count(function.buffers, access.buffer) == 0) {

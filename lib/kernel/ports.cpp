@@ -88,9 +88,7 @@ class Ports::NodeOperands : public Operands {
     if (ports_.faultMessage_.find(message) == std::string::npos) {
       ports_.faultMessage_ += (ports_.faultMessage_.empty() ? "" : ", or ") + message;
     }
-    Expr anyLane = false;
-    for (int lane = 0; lane < condition->lanes; ++lane) anyLane = anyLane || extract(condition, lane);
-    code.when(anyLane, [&] { code.store(ports_.faultBuffer_, 0, 1); });
+    code.when(anyLane(condition), [&] { code.store(ports_.faultBuffer_, 0, 1); });
   }
 
  private:

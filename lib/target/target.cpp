@@ -67,6 +67,11 @@ bool CpuSpec::has(std::string_view feature) const { return std::ranges::count(fe
 
 std::string_view nameOf(Precision precision) { return kPrecisions[static_cast<size_t>(precision)]; }
 
+double errorBoundOf(Precision precision) {
+  if (precision == Precision::Fp32) return 1e-4;
+  return precision == Precision::Bf16 ? 5e-2 : 1e-2;
+}
+
 std::string Target::key() const {
   if (device == Device::Cpu && !cpu.isBareMetal()) return name + ":" + cpu.name;
   return device == Device::Cuda ? name + ":" + join(gpu.architectures, ",", smName) : name;

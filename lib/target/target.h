@@ -58,5 +58,7 @@ Target makeTarget(const std::string& name, const std::string& arch = "",
                   const std::string& precision = "fp32");
 
 std::string_view nameOf(Precision precision);
+/// The relative error that a whole model may have.
+double errorBoundOf(Precision precision);
 
 }  // namespace kiln

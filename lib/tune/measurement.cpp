@@ -12,6 +12,7 @@
 
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/statistics.h"
 #include "lib/support/text.h"
 
 namespace kiln::tune {
@@ -63,11 +64,6 @@ Measurement measure(const std::string& runner, const std::string& trialPath, int
   if (WEXITSTATUS(status) != 0)
     fail("cannot measure on this machine; export the trials with --export and measure them on the device");
   return readMeasurements(trialPath)[0];
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
 }
 
 Ratio pairedRatio(const std::vector<double>& trial, const std::vector<double>& start) {

@@ -27,6 +27,5 @@ struct Ratio {
 };
 /// The median of trial[i] / start[i]. Pairing the runs cancels a machine's drift.
 Ratio pairedRatio(const std::vector<double>& trial, const std::vector<double>& start);
-double median(std::vector<double> values);
 
 }  // namespace kiln::tune

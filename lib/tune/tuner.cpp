@@ -10,6 +10,7 @@
 #include "lib/driver/pipeline.h"
 #include "lib/graph/rewrite.h"
 #include "lib/support/error.h"
+#include "lib/support/statistics.h"
 
 namespace kiln::tune {
 namespace {
@@ -151,11 +152,8 @@ Changes Tuner::propose() {
 }
 
 std::string Tuner::failureOf(const Measurement& measurement) const {
-  const Precision precision = backend_->target.precision;
   // Less than the whole bound, since the direct module has an error of its own.
-  const double bound = 0.8 * (precision == Precision::Fp32   ? 1e-4
-                              : precision == Precision::Bf16 ? 5e-2
-                                                             : 1e-2);
+  const double bound = 0.8 * errorBoundOf(backend_->target.precision);
   if (!measurement.failure.empty() || measurement.trialError <= std::max(bound, measurement.startError))
     return measurement.failure;
   return fmt::format("the model's error would be {:.2g}", measurement.trialError);

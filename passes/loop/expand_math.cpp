@@ -171,9 +171,7 @@ Expr fmod(LoopBuilder& code, Expr x, Expr y) {
     const Expr fitting = select(aligned > top, aligned * 0.5, aligned);
     const Expr fits = r >= abs(y);
     code.assign(rest, select(fits, r - select(r < format.leastNormal(), fitting * 0x1p-64, fitting), r));
-    Expr anyLane = false;
-    for (int lane = 0; lane < fits->lanes; ++lane) anyLane = anyLane || extract(fits, lane);
-    code.assign(busy, anyLane);
+    code.assign(busy, anyLane(fits));
   });
   return withSignOf(x, code.read(rest));
 }

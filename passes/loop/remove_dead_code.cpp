@@ -6,11 +6,6 @@
 namespace kiln {
 namespace {
 
-void markUsed(Expr e, std::unordered_set<Expr>& used) {
-  if (!used.insert(e).second) return;
-  for (const Expr arg : e->args) markUsed(arg, used);
-}
-
 bool isDead(const Stmt& statement, const std::unordered_set<Expr>& used) {
   bool dead = false;
   statement.match([&](const stmt::Let& s) { dead = !used.contains(s.var); },
@@ -25,10 +20,11 @@ bool isDead(const Stmt& statement, const std::unordered_set<Expr>& used) {
 // Backwards, so that every use of a variable is seen before its definition.
 void sweep(Block& block, std::unordered_set<Expr>& used) {
   Block kept;
+  Exprs variables;
   for (auto statement = block.rbegin(); statement != block.rend(); ++statement) {
     for (Block* nested : nestedBlocksOf(*statement)) sweep(*nested, used);
     if (isDead(*statement, used)) continue;
-    for (const Expr operand : operandsOf(*statement)) markUsed(operand, used);
+    for (const Expr operand : operandsOf(*statement)) collectVariables(operand, used, variables);
     kept.push_back(std::move(*statement));
   }
   std::ranges::reverse(kept);

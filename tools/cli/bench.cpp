@@ -8,6 +8,7 @@
 #include "lib/module/inputs.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/statistics.h"
 #include "lib/support/text.h"
 #include "tools/cli/display.h"
 #include "tools/cli/load.h"
@@ -35,11 +36,6 @@ struct Measurements {
   std::vector<double> kernelMs;  ///< Medians; empty without --profile.
   int64_t activationBytes = 0;
 };
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
-}
 
 template <typename Action>
 void repeatFor(double seconds, Action action) {

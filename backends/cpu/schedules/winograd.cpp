@@ -24,11 +24,6 @@ Expr divideExactly(Expr multiple, uint32_t divisor) {
   return (multiple * inverse) >> twos;
 }
 
-Exprs with(Exprs index, int axis, Expr position) {
-  index[axis] = position;
-  return index;
-}
-
 class WinogradSchedule {
  public:
   explicit WinogradSchedule(Kernel& kernel)
@@ -151,15 +146,15 @@ class WinogradSchedule {
     Shape extents = points_;
     for (const int axis : axes) {
       const Matrix& matrix = tiling_.axes[axis].matrices(dot_.sum).*which;
-      code.loops("line", with(extents, axis, 1), [&](const Exprs& line) {
+      code.loops("line", withDim(extents, axis, 1), [&](const Exprs& line) {
         fetch(line, axis);
         for (int v = 0; v < vectors; ++v) {
           Exprs values = axis == axes.front() ? read(line, axis, v) : Exprs{};
           while (values.size() < matrix[0].size())
-            values.push_back(code.load(scratch, inScratch(with(line, axis, values.size()), v)));
+            values.push_back(code.load(scratch, inScratch(withDim(line, axis, values.size()), v)));
           const Exprs results = applyMatrix(matrix, values);
           for (size_t i = 0; i < results.size(); ++i) {
-            const Exprs point = with(line, axis, i);
+            const Exprs point = withDim(line, axis, i);
             axis == axes.back() ? write(point, v, results[i])
                                 : code.store(scratch, inScratch(point, v), results[i]);
           }
@@ -196,15 +191,15 @@ class WinogradSchedule {
           };
           const auto fetch = [&](const Exprs& line, int axis) {
             for (int64_t i = 0; i < points_[axis].value(); ++i) {
-              const Exprs point = with(line, axis, i);
+              const Exprs point = withDim(line, axis, i);
               const Expr channel = number * inputsPerLine_;
               if (axis == transformed_.back() && transformed_.size() > 1)
                 prefetch(code, block.inputs, row + flatten(point, points_) * pointStride_ + channel,
                          Cache::L2);
               if (axis != transformed_[transformed_.size() / 3]) continue;
               const Exprs next =
-                  sampleAt(with(corner, window_.rank(), corner.back() + tiling_.axes.back().tile), tap, point,
-                           channel)
+                  sampleAt(withDim(corner, window_.rank(), corner.back() + tiling_.axes.back().tile), tap,
+                           point, channel)
                       .first;
               prefetchMoving(code, ports_.loadsBehind(0, next), corner.back(), Cache::L2);
             }
@@ -237,7 +232,7 @@ class WinogradSchedule {
   Exprs readLine(const Exprs& corner, const Exprs& tap, const Exprs& line, int along, Expr channel,
                  Expr mask) {
     LoopBuilder& code = *code_;
-    const auto sample = [&](int64_t i) { return sampleAt(corner, tap, with(line, along, i), channel); };
+    const auto sample = [&](int64_t i) { return sampleAt(corner, tap, withDim(line, along, i), channel); };
     std::vector<Register> samples;
     for (int64_t i = 0; i < points_[along].value(); ++i)
       samples.push_back(code.declare("sample", constant(dot_.left, 0), inputLanes_));
@@ -298,7 +293,7 @@ class WinogradSchedule {
     const auto read = [&](const Exprs& line, int axis, int v) {
       Exprs values;
       for (int64_t i = 0; i < points_[axis].value(); ++i) {
-        values.push_back(code.load(sums, flatten(with(line, axis, i), points_) * sumStride_ +
+        values.push_back(code.load(sums, flatten(withDim(line, axis, i), points_) * sumStride_ +
                                              tile * tile_.columns() + laneOf(v, tile_.lanes)));
       }
       return values;
@@ -318,9 +313,10 @@ class WinogradSchedule {
       if (axis != transformed_.front()) return;
       for (int64_t i = 0; i < points_[axis].value(); ++i) {
         for (int column = 0; column < tile_.columns(); column += kFloatsPerLine) {
-          prefetch(code, sums,
-                   flatten(with(line, axis, i), points_) * sumStride_ + (tile + 1) * tile_.columns() + column,
-                   Cache::L2);
+          prefetch(
+              code, sums,
+              flatten(withDim(line, axis, i), points_) * sumStride_ + (tile + 1) * tile_.columns() + column,
+              Cache::L2);
         }
       }
     };

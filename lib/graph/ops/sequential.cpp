@@ -6,20 +6,15 @@ namespace {
 
 using Task = Procedure::Task;
 
-Exprs with(Exprs index, int64_t axis, Expr position) {
-  index[axis] = position;
-  return index;
-}
-
 void cumulateProcedure(const Node& node, Procedure& procedure) {
   const Shape& shape = node.output()->shape();
   const int64_t axis = node.integer("axis");
-  procedure.forEach(with(shape, axis, 1), [&](Task& task, const Exprs& line) {
+  procedure.forEach(withDim(shape, axis, 1), [&](Task& task, const Exprs& line) {
     LoopBuilder& code = task.code;
     const Register running =
         code.declare("running", identityOf(reducerOf(node), computeType(node.output()->dtype())));
     code.loop("step", shape[axis], [&](Expr step) {
-      const Exprs index = with(line, axis, node.flag("reverse") ? shape[axis] - 1 - step : step);
+      const Exprs index = withDim(line, axis, node.flag("reverse") ? shape[axis] - 1 - step : step);
       const Expr before = code.read(running);
       const Expr after = combine(reducerOf(node), before, task.load(0, index));
       task.writeOutput(index, node.flag("exclusive") ? before : after);
@@ -50,14 +45,14 @@ class HeapSort {
   }
 
  private:
-  Expr get(Expr slot) { return cast(DType::Index, task_.readOutput(with(line_, axis_, slot))); }
+  Expr get(Expr slot) { return cast(DType::Index, task_.readOutput(withDim(line_, axis_, slot))); }
   void put(Expr slot, Expr position) {
-    task_.writeOutput(with(line_, axis_, slot), cast(DType::I64, position));
+    task_.writeOutput(withDim(line_, axis_, slot), cast(DType::I64, position));
   }
 
   Expr sortsBefore(Expr i, Expr j) {
-    Expr a = task_.load(0, with(line_, axis_, i));
-    Expr b = task_.load(0, with(line_, axis_, j));
+    Expr a = task_.load(0, withDim(line_, axis_, i));
+    Expr b = task_.load(0, withDim(line_, axis_, j));
     if (node_.flag("descending")) std::swap(a, b);
     const auto less = [](Expr x, Expr y) { return x < y || (isNan(y) && !isNan(x)); };
     return less(a, b) || (!less(b, a) && i < j);
@@ -92,11 +87,11 @@ class HeapSort {
 };
 
 Types inferArgSort(const Node& node) {
-  return {{DType::I64, with(node.inputs[0]->shape(), node.integer("axis"), node.get<Expr>("count"))}};
+  return {{DType::I64, withDim(node.inputs[0]->shape(), node.integer("axis"), node.get<Expr>("count"))}};
 }
 
 void argSortProcedure(const Node& node, Procedure& procedure) {
-  procedure.forEach(with(node.output()->shape(), node.integer("axis"), 1),
+  procedure.forEach(withDim(node.output()->shape(), node.integer("axis"), 1),
                     [&](Task& task, const Exprs& line) {
                       task.code.when(node.get<Expr>("count") > 0, [&] { HeapSort(node, task, line).emit(); });
                     });
@@ -106,7 +101,7 @@ Exprs loadBox(Task& task, Exprs index) {
   index.emplace_back();
   Exprs box;
   for (int corner = 0; corner < 4; ++corner)
-    box.push_back(task.load(0, with(index, std::ssize(index) - 1, corner)));
+    box.push_back(task.load(0, withDim(index, std::ssize(index) - 1, corner)));
   return box;
 }
 
@@ -125,13 +120,13 @@ void suppressProcedure(const Node& node, Procedure& procedure) {
   const Shape& shape = node.output()->shape();
   const int64_t axis = std::ssize(shape) - 1;
   procedure.fill([](Operands& in, const Exprs& index) { return in.load(1, index); });
-  procedure.forEach(with(shape, axis, 1), [&](Task& task, const Exprs& line) {
+  procedure.forEach(withDim(shape, axis, 1), [&](Task& task, const Exprs& line) {
     const Expr threshold = task.load(2, {});
     task.code.loop("box", shape[axis], [&](Expr box) {
-      task.code.when(task.readOutput(with(line, axis, box)), [&] {
-        const Exprs kept = loadBox(task, with(line, axis, box));
+      task.code.when(task.readOutput(withDim(line, axis, box)), [&] {
+        const Exprs kept = loadBox(task, withDim(line, axis, box));
         task.code.loop("later", box + 1, shape[axis], [&](Expr later) {
-          const Exprs index = with(line, axis, later);
+          const Exprs index = withDim(line, axis, later);
           task.code.when(intersectionOverUnion(kept, loadBox(task, index)) > threshold,
                          [&] { task.writeOutput(index, false); });
         });

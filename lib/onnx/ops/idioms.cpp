@@ -17,11 +17,6 @@ Shape dimsOf(Val x, int64_t first, std::optional<int64_t> end) {
   return permuted(x.shape(), axesBetween(first, end.value_or(x.rank())));
 }
 
-Shape withDim(Shape shape, int64_t axis, Expr size) {
-  shape[axis] = size;
-  return shape;
-}
-
 Val expectShape(Val x, const Shape& shape, const std::string& what) {
   Expr fits = x.rank() == std::ssize(shape);
   for (int axis = 0; axis < x.rank() && fits != false; ++axis) fits = fits && eq(x.dim(axis), shape[axis]);

@@ -16,7 +16,6 @@ std::vector<T> joined(std::vector<T> front, const std::vector<T>& back) {
   front.insert(front.end(), back.begin(), back.end());
   return front;
 }
-Shape withDim(Shape shape, int64_t axis, Expr size);
 
 /// `x`, guarded to have `shape` and typed with it. `what` names it in the message.
 Val expectShape(Val x, const Shape& shape, const std::string& what);
