@@ -18,6 +18,8 @@ constexpr double kFloatRoundoff = 0x1p-24;
 constexpr double kFloat = sizeof(float);
 // The unrolled transforms are long, and start cold. This keeps a tiny conv, which has nothing to gain, exact.
 constexpr double kStartingCycles = 3000;
+// A second launch, and the wait between the two.
+constexpr double kStagingCycles = 40000;
 
 constexpr TileKnobs kTile{"tile"};
 
@@ -119,7 +121,8 @@ class WinogradConv : public Implementation {
     const double rowTiles = std::ceil(layer.tiles / tile.rows);
     const bool staged = config.at("staged") != 0;
     // Planned for a few threads, each of which needs a block of its own unless the panels are shared out.
-    const double blocks = std::max(std::ceil(rowTiles / config.at("block_tiles")), staged ? 1.0 : 2.0);
+    const double threads = staged ? 1 : 2;
+    const double blocks = std::ceil(rowTiles / config.at("block_tiles") / threads) * threads;
     const double idle = blocks > rowTiles ? 2 : 1;
 
     const double multiplying =
@@ -135,12 +138,14 @@ class WinogradConv : public Implementation {
     const auto spilled = [&](double bytes) {
       return std::clamp(bytes / blocks / target.cpu.l2Bytes * 2 - 1, 0.0, 1.0);
     };
+    // Each thread's first block waits for all the weights to come from memory.
     const double streaming =
-        weightBytes / kMemoryBytesPerCycle +
-        (weightBytes * (blocks - 1) + inputBytes * panels * spilled(inputBytes)) / kL3BytesPerCycle;
-    const double stalling =
-        (inputBytes * (staged ? 2 : spilled(inputBytes)) + sumBytes * panels * spilled(2 * sumBytes)) /
-        kL3BytesPerCycle;
+        weightBytes * threads / kMemoryBytesPerCycle +
+        (weightBytes * (blocks - threads) + inputBytes * panels * spilled(inputBytes)) / kL3BytesPerCycle;
+    // A staged input passes from core to core, which is as slow as going to memory and back.
+    const double handing = staged ? kStagingCycles + 2 * inputBytes / kMemoryBytesPerCycle
+                                  : inputBytes * spilled(inputBytes) / kL3BytesPerCycle;
+    const double stalling = handing + sumBytes * panels * spilled(2 * sumBytes) / kL3BytesPerCycle;
     return (kStartingCycles + idle * (overlapped(multiplying, streaming) + transforming + stalling)) /
            kCyclesPerSecond;
   }
