@@ -3,6 +3,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "lib/graph/node_rules.h"
 #include "lib/graph/op.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
@@ -66,6 +67,7 @@ void verify(const Graph& graph) {
       if (!defined.contains(input)) bug("{} reads a value before its definition", where());
     }
     for (const Graph& region : node->regions) verify(region);
+    checkRules(*node);
     const std::vector<TensorType> inferred = node->op->infer(*node);
     if (inferred.size() != node->outputs.size()) {
       bug("{} has {} outputs, not {}", where(), node->outputs.size(), inferred.size());

@@ -4,6 +4,7 @@
 #include <cctype>
 #include <cstring>
 
+#include "lib/graph/node_rules.h"
 #include "lib/graph/op.h"
 #include "lib/graph/text.h"
 #include "lib/graph/text_scanner.h"
@@ -37,18 +38,6 @@ struct Callable {
 };
 constexpr std::array<Callable, 7> kCallables = {
     {{Op::Min, 2}, {Op::Max, 2}, {Op::Select, 3}, {Op::Not, 1}, {Op::Neg, 1}, {Op::Abs, 1}, {Op::Xor, 2}}};
-
-// Ops trust their builders to give them operands, which an edit may not.
-size_t fewestOperands(std::string_view op) {
-  const auto isAmong = [&](std::string_view list) { return std::ranges::count(split(list, ' '), op) > 0; };
-  if (isAmong("constant dims iota guard loop fused")) return 0;
-  if (isAmong("select fma attention suppress dequantize integer_conv integer_matmul")) return 3;
-  return isAmong(
-             "add sub mul div mod min max eq lt le and or xor shl shr pow fmod pad scatter conv "
-             "conv_transpose matmul packed_conv packed_matmul winograd_conv quantize")
-             ? 2
-             : 1;
-}
 
 /// A name, and what tells it from others that are spelled alike.
 struct Label {
@@ -276,10 +265,8 @@ class Parser {
 
   static std::vector<TensorType> infer(const Node& node) {
     const std::string_view op = node.op->name;
-    if (node.inputs.size() < fewestOperands(op)) fail("{} needs {} operands", op, fewestOperands(op));
-    const size_t regions = node.is("if") ? 2 : node.is("loop") || node.is("fused") ? 1 : 0;
-    if (node.regions.size() != regions) fail("{} needs {} regions", op, regions);
     try {
+      checkRules(node);
       return node.op->infer(node);
     } catch (const std::bad_variant_access&) {
       fail("an attribute of {} has the wrong kind of value", op);

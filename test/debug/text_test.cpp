@@ -66,6 +66,9 @@ TEST(GraphText, NamesTheLineAndTheMistake) {
   EXPECT_THAT(complaint("%y = exp(%z)"), HasSubstr("%z is not defined"));
   EXPECT_THAT(complaint("%x = exp(%x)"), HasSubstr("%x is defined twice"));
   EXPECT_THAT(complaint("%y = add(%x)"), HasSubstr("add needs 2 operands"));
+  EXPECT_THAT(complaint("%y = transpose(%x) perm=[3]"), HasSubstr("an entry for each axis"));
+  EXPECT_THAT(complaint("%y = concat(%x, %x) axis=1"), HasSubstr("an axis that its tensor has"));
+  EXPECT_THAT(complaint("%y = matmul(%x, %x)"), HasSubstr("of at least 2"));
   EXPECT_THAT(complaint("%y: f32[3] = exp(%x)"), HasSubstr("exp makes it f32[2]"));
   EXPECT_THAT(complaint("%y = reshape(%x)"), HasSubstr("no attribute 'shape'"));
   EXPECT_THAT(complaint("%y = reshape(%x) shape=3"), HasSubstr("wrong kind"));
