@@ -1,76 +1,28 @@
 #include "lib/onnx/summary.h"
 
-#include "lib/onnx/limits.h"
 #include "lib/onnx/model_inputs.h"
 #include "lib/onnx/op_table.h"
 
 namespace kiln {
-namespace {
-
-using namespace frontend;  // NOLINT(google-build-using-namespace)
-
-constexpr std::string_view kIntroduction = R"(# Operators
-
-<!-- Generated from the importer's table. To update: KILN_UPDATE_DOCS=1 ctest --test-dir build -R Manual -->
-
-Kiln imports the {count} ops below, up to opset {opset}, each with the meaning that it has at the model's opset. Model-local
-functions are inlined. An attribute or an input that Kiln does not read is an error.
-
-- **Types:** bool, integers of 8 to 64 bits, f16, bf16, f32 and f64; the 8-, 4- and 2-bit types for casts and
-  quantization. Strings and complex numbers are refused, and so are the string, image-decoding, training and
-  `ai.onnx.ml` ops.
-- **Operands** may be run-time inputs unless a note says "constant". For such an operand the error prints the
-  `--const` flag to add.
-- **Sequences and optionals** are resolved at compile time. They cannot be a model's inputs or outputs.
-- **External data**, with links resolved, must lie under the model's folder or under the folder that the model file
-  resolves to.
-
-## Limits
-
-| What | Limit |
-|---|---|
-| Rank of a tensor | {rank} |
-| Nesting of subgraphs and functions | {nesting} |
-| Nodes, with functions inlined and loops over sequences unrolled | {nodes} |
-| Length of a sequence or of a list of sizes | {length} |
-| A constant that the model computes from smaller ones | {folded} GiB |
-| A symbolic input dim that `--dim` does not bound | {dim} |
-)";
-
-}  // namespace
 
 ModelSummary summarizeModel(const std::string& path) {
-  const SourceModel source = readSource(path);
+  const frontend::SourceModel source = frontend::readSource(path);
   ModelSummary summary{.producer = source.producer,
                        .symbols = symbolsOf(source.graph),
                        .unsupported = unsupportedNodes(source),
                        .externalFiles = {source.externalFiles.begin(), source.externalFiles.end()}};
   for (const auto& [domain, version] : source.opsets)
     summary.opsets[domain.empty() ? "ai.onnx" : domain] = version;
-  for (const SourceValue& input : source.graph.inputs) {
+  for (const frontend::SourceValue& input : source.graph.inputs) {
     if (!source.graph.initializers.contains(input.name))
       summary.inputs.push_back({input.name, describeType(input)});
   }
-  for (const SourceValue& output : source.graph.outputs)
+  for (const frontend::SourceValue& output : source.graph.outputs)
     summary.outputs.push_back({output.name, describeType(output)});
-  forEachNode(source, [&](const SourceNode& node, const Opsets&) { ++summary.opCounts[node.fullOp()]; });
+  forEachNode(source, [&](const frontend::SourceNode& node, const frontend::Opsets&) {
+    ++summary.opCounts[node.fullOp()];
+  });
   return summary;
-}
-
-std::string operatorManual() {
-  std::string tables;
-  size_t count = 0;
-  for (const Family& family : onnxFamilies()) {
-    count += family.ops.size();
-    tables += fmt::format("\n## {}\n\n| Op | From opset | Notes |\n|---|---|---|\n", family.title);
-    for (const OnnxOp& op : family.ops)
-      tables += fmt::format("| {} | {} | {} |\n", op.name, op.since, op.note);
-  }
-  return fmt::format(kIntroduction, fmt::arg("count", count), fmt::arg("opset", kNewestOpset),
-                     fmt::arg("rank", kMaxRank), fmt::arg("nesting", kMaxNesting),
-                     fmt::arg("nodes", kMaxNodes), fmt::arg("length", kMaxListLength),
-                     fmt::arg("folded", kMaxFoldedBytes >> 30), fmt::arg("dim", kMaxInputDim)) +
-         tables;
 }
 
 }  // namespace kiln

@@ -28,7 +28,4 @@ struct ModelSummary {
 
 ModelSummary summarizeModel(const std::string& path);
 
-/// The text of docs/operators.md.
-std::string operatorManual();
-
 }  // namespace kiln
