@@ -19,7 +19,7 @@ void declareCompileFlags(CLI::App& command, CompileFlags& flags) {
   };
   command.add_option(
       "--target", flags.target,
-      "cpu (the default), cuda, opencl or adreno; or as in TVM, \"llvm -mcpu=skylake-avx512\"");
+      "cpu (the default), cuda, opencl, adreno or cortex-m7; or as in TVM, \"llvm -mcpu=skylake-avx512\"");
   command.add_option(
       "--arch", flags.arch,
       "A list of LLVM CPU names or of sm_NN, or aarch64 (default: this machine's CPU; sm_75 and later)");
@@ -185,9 +185,8 @@ void declare(CLI::App& command, BenchArguments& arguments) {
   command.add_option("--trace", arguments.trace, "Save one run's kernels as a Chrome trace")
       ->type_name("FILE");
   command.add_flag("--json", arguments.json, "Print one JSON object");
-  command.footer(
-      "Inputs that are not given are seeded random numbers.\nExample: kiln bench model.so --threads 4 "
-      "--profile");
+  command.footer(R"(Inputs that are not given are seeded random numbers.
+Example: kiln bench model.so --threads 4 --profile)");
 }
 
 void declare(CLI::App& command, InspectArguments& arguments) {
