@@ -156,6 +156,7 @@ def main() -> None:
     parser.add_argument("--kiln", type=Path, default=Path(__file__).parent.parent / "build/bin/kiln")
     parser.add_argument("--target", default="cpu")
     options = parser.parse_args()
+    onnxruntime.disable_telemetry_events()
     torch.manual_seed(0)
     passed = True
     for name in CHECKS if "all" in options.names else options.names:
