@@ -1,12 +1,13 @@
 #include "backends/cuda/cuda_backend.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "backends/cuda/nvrtc.h"
 #include "backends/cuda/prelude.h"
 #include "backends/gpu/gpu_backend.h"
 #include "backends/gpu/source_writer.h"
-#include "lib/support/error.h"
 #include "lib/support/parallel.h"
 
 namespace kiln {

@@ -3,6 +3,8 @@
 // A block takes a tile of queries through all keys, a tile at a time. It keeps each query's largest score so
 // far, and scales the sums that it has made whenever that grows (online softmax). Both products use the
 // GEMM's parts, cut so that a thread has the same rows in each.
+#include <fmt/core.h>
+
 #include <bit>
 #include <cmath>
 
@@ -10,7 +12,6 @@
 #include "backends/gpu/intrinsics.h"
 #include "backends/gpu/matrix_operand.h"
 #include "backends/gpu/multiplier.h"
-#include "lib/support/error.h"
 
 namespace kiln::gpu {
 namespace {
@@ -154,8 +155,8 @@ class QueryTile {
     const Exprs ofTile = combineAcross(Op::Max, own);
     for (size_t i = 0; i < scores.size(); ++i) {
       const Expr before = code_.read(largest_[i]), now = max(before, ofTile[i]);
-      const Expr shift =
-          code_.let("shift", select(eq(now, -INFINITY), 0, now));  // All keys so far may be masked.
+      // All keys so far may be masked.
+      const Expr shift = code_.let("shift", select(eq(now, -INFINITY), 0, now));
       const Expr weights = apply(Op::Exp, {scores[i] - shift});
       corrections.push_back(code_.let("correction", apply(Op::Exp, {before - shift})));
       code_.store(weights_.buffer,

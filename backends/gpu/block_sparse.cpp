@@ -29,25 +29,23 @@ class SparseSchedule {
 
   void emit() {
     const int64_t teamsPerBlock = kThreads / tiling_.team;
-    kernel_.stage(
-        "sparse", ceilDiv(product(teams_), teamsPerBlock), kThreads,
-        [&](LoopBuilder& code, Expr block, Expr thread) {
-          const Team team{thread, kThreads, tiling_.team};
-          // A spare team repeats the last one's work and stores nothing, since all threads must reach a
-          // barrier.
-          const Expr number = block * teamsPerBlock + thread / tiling_.team;
-          const Exprs at =
-              splitCounter(code, min(number, product(teams_) - 1), teams_, {"rows", "panel", "part"});
-          const Expr firstRow = at[0] * tiling_.rows,
-                     column = at[2] * tiling_.lanes() + laneIndex(tiling_.lanes());
-          const std::vector<Register> sums = accumulate(code, team, firstRow, at[1], column);
-          const Expr output = at[1] * tiling_.block + column;
-          const Expr stores = number < product(teams_) && eq(team.member(), 0) && output < product_.columns;
-          for (int64_t r = 0; r < tiling_.rows; ++r) {
-            kernel_.ports.store(code, product_.indexAt(firstRow + r, output), totalOf(code, team, sums[r]),
-                                stores && firstRow + r < product_.rows);
-          }
-        });
+    const Expr blocks = ceilDiv(product(teams_), teamsPerBlock);
+    kernel_.stage("sparse", blocks, kThreads, [&](LoopBuilder& code, Expr block, Expr thread) {
+      const Team team{thread, kThreads, tiling_.team};
+      // A spare team repeats the last one's work and stores nothing, since all threads must reach a barrier.
+      const Expr number = block * teamsPerBlock + thread / tiling_.team;
+      const Exprs at =
+          splitCounter(code, min(number, product(teams_) - 1), teams_, {"rows", "panel", "part"});
+      const Expr firstRow = at[0] * tiling_.rows;
+      const Expr column = at[2] * tiling_.lanes() + laneIndex(tiling_.lanes());
+      const std::vector<Register> sums = accumulate(code, team, firstRow, at[1], column);
+      const Expr output = at[1] * tiling_.block + column;
+      const Expr stores = number < product(teams_) && eq(team.member(), 0) && output < product_.columns;
+      for (int64_t r = 0; r < tiling_.rows; ++r) {
+        kernel_.ports.store(code, product_.indexAt(firstRow + r, output), totalOf(code, team, sums[r]),
+                            stores && firstRow + r < product_.rows);
+      }
+    });
   }
 
  private:

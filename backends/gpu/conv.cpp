@@ -1,8 +1,7 @@
 // Direct conv as an implicit GEMM, for any rank, stride, dilation and number of groups.
 //
 // A row is one output position on the fused axis N·D·H·W, so batch 1 still fills the GPU. A column is an
-// output channel. Along k come the taps, and within a tap the input channels, which lie side by side
-// channels-last.
+// output channel. Along k come the taps, and within a tap the input channels, which are contiguous.
 #include "backends/gpu/conv_shape.h"
 #include "backends/gpu/gemm_implementation.h"
 #include "backends/gpu/schedules.h"

@@ -1,5 +1,4 @@
-// Chooses the schedules' knobs, by a rough model of a GPU. Its rates come from data sheets, not from
-// measurements.
+// Chooses the schedules' knobs, by a rough model of a GPU. Its rates are data sheets', not measured ones.
 #pragma once
 
 #include "backends/gpu/gemm.h"

@@ -89,7 +89,6 @@ void ExpressionWriter::countUses(Expr e) {
 std::string ExpressionWriter::freshName(std::string_view hint) {
   std::string stem = toIdentifier(hint.substr(hint.size() - std::min(hint.size(), kLongestHint)));
   std::ranges::transform(stem, stem.begin(), [](unsigned char c) { return std::tolower(c); });
-  if (stem.empty() || stem[0] == '_') stem.insert(0, "v");
   return fmt::format("{}_{}", stem, namesLike_[stem]++);
 }
 

@@ -83,8 +83,7 @@ struct Gemm {
   std::function<void(LoopBuilder&, Expr batch, Expr m, Expr n, Expr value, Expr mask)> store;
 };
 
-/// B as an anchor's input 1, prepared as panels of one tile's width. `index` orders (batch, panel, k,
-/// column).
+/// B as an anchor's input 1, in panels of one tile's width. `index` orders (batch, panel, k, column).
 GemmOperand panelsOfWeights(Kernel& kernel, Arithmetic arithmetic,
                             std::function<Exprs(Expr, Expr, Expr, Expr)> index);
 

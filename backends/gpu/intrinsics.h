@@ -1,4 +1,4 @@
-// Each is a function of that name in backends/cuda/prelude.cpp. OpenCL has only the first.
+// The GPU's intrinsics: functions of the same names in backends/cuda/prelude.cpp. OpenCL has only `dot_*`.
 #pragma once
 
 #include "lib/ir/loop_builder.h"

@@ -1,7 +1,8 @@
 #include "backends/gpu/multiplier.h"
 
+#include <fmt/core.h>
+
 #include "backends/gpu/intrinsics.h"
-#include "lib/support/error.h"
 
 namespace kiln::gpu {
 namespace {
@@ -19,8 +20,7 @@ std::vector<std::vector<Register>> declareSums(LoopBuilder& code, DType dtype, i
 }
 
 // `mma.sync` multiplies 16 rows by 8 columns, over 32 bytes of k. Thread 4 * g + t of the warp holds the sums
-// of rows g and g + 8 in columns 2 * t and 2 * t + 1. Words of bytes lie in its operands just as TF32 values
-// do.
+// of rows g and g + 8 in columns 2 * t and 2 * t + 1. Words of bytes lie as TF32 values do.
 class TensorCoreMultiplier : public Multiplier {
  public:
   TensorCoreMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling)

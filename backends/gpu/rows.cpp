@@ -1,8 +1,8 @@
 // The generic row emitter: softmax, norms and reductions.
 //
 // A team of threads shares each row, and a block holds several teams. Whichever of row and position lies
-// innermost in memory also varies fastest among the threads. A short row stays
-// in registers between the passes over it; a long one is read again.
+// innermost in memory also varies fastest among the threads. A short row stays in registers between the
+// passes over it; a long one is read again.
 //
 // A GPU with textures is slow at barriers, so there each thread works alone, on a row or on a texel of rows.
 #include <algorithm>
@@ -179,15 +179,15 @@ void scheduleLoneThreads(Kernel& kernel, const RowGeometry& geometry) {
 }
 
 void scheduleTeams(Kernel& kernel, const RowGeometry& at) {
-  kernel.stage("rows", ceilDiv(at.rows, at.rowsPerBlock), at.threads(),
-               [&](LoopBuilder& code, Expr block, Expr thread) {
-                 const Expr number = block * at.rowsPerBlock +
-                                     (at.isRowContiguous ? thread / at.team : thread % at.rowsPerBlock);
-                 Exprs origin(at.shape.size(), 0);
-                 place(origin, at.kept, number, at.shape);
-                 TeamRow row(kernel, at, code, thread, origin, number < at.rows);
-                 kernel.node.op->row(kernel.node, row);
-               });
+  const Expr blocks = ceilDiv(at.rows, at.rowsPerBlock);
+  kernel.stage("rows", blocks, at.threads(), [&](LoopBuilder& code, Expr block, Expr thread) {
+    const Expr number =
+        block * at.rowsPerBlock + (at.isRowContiguous ? thread / at.team : thread % at.rowsPerBlock);
+    Exprs origin(at.shape.size(), 0);
+    place(origin, at.kept, number, at.shape);
+    TeamRow row(kernel, at, code, thread, origin, number < at.rows);
+    kernel.node.op->row(kernel.node, row);
+  });
 }
 
 }  // namespace

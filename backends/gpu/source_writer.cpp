@@ -5,7 +5,6 @@
 
 #include "backends/gpu/expression_writer.h"
 #include "backends/gpu/scalarize.h"
-#include "lib/support/error.h"
 #include "lib/support/tensor.h"
 #include "lib/support/text.h"
 

@@ -1,5 +1,4 @@
-// Channels-last conv with no shared memory: depthwise on every GPU, and any conv where textures do the
-// caching.
+// Channels-last conv with no shared memory: depthwise on every GPU, and any conv on one with textures.
 //
 // A thread computes four channels of a few neighbouring outputs along the last axis, and loads each input
 // that their windows share only once. It may take several such strips, one below the other, which share their

@@ -111,13 +111,12 @@ void scheduleTileTransform(Kernel& kernel, const std::string& stage, const TileT
   const int64_t axis = slicedAxis(points);
   const int itemsPerBlock = axis < 0 ? kThreadsUnsliced : kWarpSize;
   const int threads = axis < 0 ? kThreadsUnsliced : static_cast<int>(points[axis]) * kWarpSize;
-  kernel.stage(stage, ceilDiv(transform.items, itemsPerBlock), threads,
-               [&](LoopBuilder& code, Expr block, Expr thread) {
-                 TileProgram program(transform, code,
-                                     code.let("item", block * itemsPerBlock + thread % itemsPerBlock));
-                 axis < 0 ? program.runAlone(points)
-                          : program.runSliced(points, axis, thread / kWarpSize, thread % kWarpSize);
-               });
+  const Expr blocks = ceilDiv(transform.items, itemsPerBlock);
+  kernel.stage(stage, blocks, threads, [&](LoopBuilder& code, Expr block, Expr thread) {
+    TileProgram program(transform, code, code.let("item", block * itemsPerBlock + thread % itemsPerBlock));
+    if (axis < 0) return program.runAlone(points);
+    program.runSliced(points, axis, thread / kWarpSize, thread % kWarpSize);
+  });
 }
 
 }  // namespace kiln::gpu

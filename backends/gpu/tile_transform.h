@@ -1,5 +1,4 @@
-// A stage that applies one small matrix along each axis of many tiles: Winograd's input and output
-// transforms.
+// A stage that applies one small matrix along each axis of many tiles: Winograd's two transforms.
 //
 // An item is one tile of one channel, and neighbouring threads take neighbouring channels. A small tile is
 // transformed in one thread's registers. A 3-D one would not fit, so each of its slices goes to a thread, and

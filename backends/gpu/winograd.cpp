@@ -1,11 +1,9 @@
 // Winograd conv of any rank, in three stages: transform the input, multiply at each point, transform back.
 //
-//   transformed[point][tile][tap, channel]  x  weights[point][tap, channel][output]  =
-//   products[point][tile][output]
+//   products[point][tile][out] = transformed[point][tile][tap, channel] x weights[point][tap, channel][out]
 //
 // The taps are those of the axes that are not transformed. The GEMM's rows are the tiles, of which a volume
-// has far more than it has channels. The stages take the tiles in chunks, so that the two workspaces are
-// bounded.
+// has far more than it has channels. Taking the tiles in chunks bounds the two workspaces.
 #include <algorithm>
 #include <bit>
 

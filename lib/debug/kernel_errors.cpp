@@ -7,6 +7,7 @@
 #include <set>
 
 #include "lib/reference/evaluator.h"
+#include "lib/reference/strided.h"
 #include "lib/support/error.h"
 
 namespace kiln {
@@ -89,13 +90,6 @@ Tensor withTiesAs(const Tensor& actual, const Tensor& expected, const Tensor& st
     const bool tipped = isTie && actual.getDouble(i) - expected.getDouble(i) == otherSide;
     result.setInt(i, (tipped ? actual : expected).getInt(i));
   }
-  return result;
-}
-
-Tensor convertedTo(DType dtype, const Tensor& tensor) {
-  if (tensor.dtype() == dtype) return tensor;
-  Tensor result(dtype, tensor.shape());
-  for (int64_t i = 0; i < tensor.size(); ++i) result.setDouble(i, tensor.getDouble(i));
   return result;
 }
 
@@ -197,7 +191,7 @@ class KernelMeter {
                       .actual = *actual};
     locateErrors(found, expected);
     errors_.emplace(time, std::move(found));
-    expected = convertedTo(expected.dtype(), *actual);
+    expected = reference::converted(*actual, expected.dtype());
   }
 
   const Graph& imported_;

@@ -7,6 +7,7 @@
 #include "lib/onnx/source.h"
 #include "lib/onnx/tensor_proto.h"
 #include "lib/reference/evaluator.h"
+#include "lib/reference/strided.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 
@@ -90,10 +91,7 @@ Cone coneOf(const onnx::GraphProto& graph, const std::map<std::string, Tensor>& 
 
 // Narrow floats are saved as F32, so that an answer too large for them stays visible.
 Tensor asExpected(const Tensor& wide, DType declared) {
-  if (!isNarrowFloat(declared) && declared != DType::F32) return wide;
-  Tensor result(DType::F32, wide.shape());
-  for (int64_t i = 0; i < wide.size(); ++i) result.setDouble(i, wide.getDouble(i));
-  return result;
+  return computeType(declared) == DType::F32 ? reference::converted(wide, DType::F32) : wide;
 }
 
 }  // namespace

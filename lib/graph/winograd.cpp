@@ -37,8 +37,7 @@ std::vector<Rational> finitePoints(int64_t count) {
   return points;
 }
 
-// The coefficients, lowest first and padded to `length`, of the product of (x - p) over all points but
-// `skip`.
+// The coefficients, lowest first and padded to `length`, of the product of (x - p) for each p but `skip`.
 std::vector<double> productPolynomial(const std::vector<Rational>& points, size_t skip, size_t length) {
   std::vector<Rational> coefficients(length);
   coefficients[0] = 1;

@@ -1,10 +1,11 @@
 #include "lib/kernel/ports.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <unordered_set>
 
 #include "lib/ir/conversion.h"
-#include "lib/support/error.h"
 
 namespace kiln {
 namespace {

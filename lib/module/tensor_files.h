@@ -19,8 +19,7 @@ std::vector<NamedTensor> readNpz(const std::string& path);
 /// Widens the types that NumPy lacks.
 void writeNpz(const std::string& path, const std::vector<NamedTensor>& tensors);
 
-/// Undoes that widening: `tensor` as `dtype` if it has NumPy's stand-in for that type, and otherwise as it
-/// is.
+/// Undoes that widening: converts `tensor` to `dtype` only if it has NumPy's stand-in for that type.
 Tensor narrowedTo(DType dtype, const Tensor& tensor);
 
 }  // namespace kiln

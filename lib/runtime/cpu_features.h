@@ -4,8 +4,7 @@
 
 namespace kiln::runtime {
 
-/// LLVM's name for an extension that `variant` needs and this processor or its operating system lacks, or
-/// null.
+/// LLVM's name for an extension that `variant` needs and this processor or system lacks, or null.
 const char* missingFeature(const format::Header& variant);
 
 }  // namespace kiln::runtime

@@ -1,4 +1,4 @@
-// The part of the CUDA driver API that the runtime calls. test/runtime holds it against cuda.h.
+// The part of the CUDA driver API that the runtime calls. test/gpu holds it against cuda.h.
 #pragma once
 
 #include <stddef.h>

@@ -1,4 +1,4 @@
-// The part of OpenCL 1.2 that the runtime calls. test/runtime holds it against CL/cl.h.
+// The part of OpenCL 1.2 that the runtime calls. test/gpu holds it against CL/cl.h.
 #pragma once
 
 #include <stddef.h>

@@ -9,9 +9,8 @@
 
 namespace kiln::tune {
 
-/// A ridge regression of log(measured / estimated) on which value each knob has. One set of weights is shared
-/// by all workloads, so that what one layer teaches carries over to the next, and each workload has its own
-/// too.
+/// A ridge regression of log(measured / estimated) on which value each knob has. Each workload has weights of
+/// its own, and all share another set, so that what one layer teaches carries over to the next.
 class CostModel {
  public:
   void learn(const std::string& workload, const Variant& variant, double logError);

@@ -24,8 +24,8 @@ void Tuner::exportTrials(int count) {
     const Changes changes = propose();
     if (changes.empty()) break;
     const std::string name = fmt::format("trial{}.so", number);
-    std::filesystem::remove(options_.folder + "/" + name +
-                            ".json");  // An earlier trial's, of other variants.
+    // A result by this name is of an earlier trial, with other variants.
+    std::filesystem::remove(options_.folder + "/" + name + ".json");
     Json& trial = list["trials"].emplace_back(Json{{"module", name}, {"owners", build(changes, name)}});
     for (const auto& [workload, variant] : changes) {
       trial["changes"].push_back(
@@ -70,8 +70,8 @@ void Tuner::importTrials() {
         }
         record(changes, trial.at("owners").get<Owners>(), measurement);
       }
-      std::filesystem::rename(module + ".json",
-                              module + ".imported");  // Counted twice, it would confirm itself.
+      // Counted twice, it would confirm itself.
+      std::filesystem::rename(module + ".json", module + ".imported");
     }
   } catch (const Json::exception& error) {
     fail("{} is damaged: {}", path, error.what());

@@ -268,8 +268,9 @@ double Tuner::finish() {
     std::vector<std::pair<size_t, Record>> findings;
     for (size_t i = 0; i < workloads_.size(); ++i) {
       if (workloads_[i].winner() == workloads_[i].start) continue;
-      findings.emplace_back(i, recordOf(Record::Kind::Failed, i, workloads_[i].winner())).second.failure =
-          failure;
+      Record failed = recordOf(Record::Kind::Failed, i, workloads_[i].winner());
+      failed.failure = failure;
+      findings.emplace_back(i, std::move(failed));
     }
     learnAndSave(findings);
   }

@@ -141,8 +141,8 @@ class Partition {
     switch (patternOf(node)) {
       case Pattern::Elementwise: {
         const Expr size = node.inputs[input]->type.size();
-        return size == node.output()->type.size() || size == 1 ? site
-                                                               : Site{};  // A scalar is hoisted out of loops.
+        // A scalar is hoisted out of loops.
+        return size == node.output()->type.size() || size == 1 ? site : Site{};
       }
       case Pattern::View: return node.is("broadcast") ? Site{} : moved;
       case Pattern::Movement: return node.is("gather") && input == 0 ? Site{} : moved;
@@ -151,8 +151,7 @@ class Partition {
     }
   }
 
-  // A copy is there to be stored, and a schedule's loads are too many to repeat a gather's or a concat's
-  // tests.
+  // A copy is there to be stored, and a schedule loads too often to repeat a gather's or a concat's tests.
   static bool mayJoin(const Node& node, bool inPrologue) {
     if (node.is("copy")) return false;
     return patternOf(node) == Pattern::Elementwise || (patternOf(node) == Pattern::Movement && !inPrologue);

@@ -18,8 +18,7 @@ struct WithConstant {
   Value* constant;
 };
 
-/// The operands of `value`, if it comes from the commutative `op` on a constant and a tensor of its own
-/// shape.
+/// The operands of `value`, if it comes from the commutative `op` on a constant and a tensor of its shape.
 inline std::optional<WithConstant> matchWithConstant(const Value* value, std::string_view op) {
   const Node* node = value->producedBy(op);
   for (int i = 0; node != nullptr && i < 2; ++i) {

@@ -66,11 +66,11 @@ Val matchAttention(GraphBuilder& g, const Node& node) {
 void raiseAttention(Graph& graph, const Backend& backend) {
   rewrite(graph, [&](GraphBuilder& g, Node& node) {
     const Val raised = matchAttention(g, node);
+    if (!raised.defined()) return Vals{};
     const auto takesIt = [&](const Implementation* impl) {
       return impl->op == "attention" && impl->refusal(*raised->producer, backend.target).empty();
     };
-    return raised.defined() && std::ranges::any_of(backend.implementations(), takesIt) ? Vals{raised}
-                                                                                       : Vals{};
+    return std::ranges::any_of(backend.implementations(), takesIt) ? Vals{raised} : Vals{};
   });
 }
 

@@ -13,8 +13,8 @@ const Node* matchMean(const Value* value) {
   if (sum == nullptr || reducerOf(*sum) != Reducer::Sum || value->shape() != sum->output()->shape())
     return nullptr;
   const Expr count = product(permuted(sum->inputs[0]->shape(), sum->get<Ints>("axes")));
-  return count.isConst() && scalarOf(quotient->inputs[1]) == static_cast<double>(count.value()) ? sum
-                                                                                                : nullptr;
+  if (!count.isConst()) return nullptr;
+  return scalarOf(quotient->inputs[1]) == static_cast<double>(count.value()) ? sum : nullptr;
 }
 
 // x / root, where root is sqrt(mean(x * x) + epsilon). If x is y - mean(y), the norm centres y.

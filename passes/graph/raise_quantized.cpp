@@ -48,8 +48,8 @@ std::optional<Quantized> throughView(GraphBuilder& g, const Node& view, Quantize
   const bool addsLeadingAxes =
       view.is("reshape") && view.output()->rank() >= rank &&
       std::equal(inner.bytes.shape().rbegin(), inner.bytes.shape().rend(), view.output()->shape().rbegin());
-  if (!inner.isUniform() && !addsLeadingAxes && !view.is("transpose")) return std::nullopt;
   const bool uniform = inner.isUniform();
+  if (!uniform && !addsLeadingAxes && !view.is("transpose")) return std::nullopt;
   for (Val* parameter : {&inner.zero, &inner.scale}) {
     if (!parameter->defined() || addsLeadingAxes) continue;
     *parameter =

@@ -86,8 +86,7 @@ constexpr Identity kIdentities[] = {
     {"pow", expandPower},       {"conv", absorbPadding},
 };
 
-// concat(a, b, c) => concat(concat(a, b), c) where concat(a, b) exists. A dense block then grows in one
-// buffer.
+// concat(a, b, c) => concat(concat(a, b), c) where concat(a, b) exists, so a dense block grows in place.
 class ConcatChains {
  public:
   Val extend(GraphBuilder& g, const Node& node) {

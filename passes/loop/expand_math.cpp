@@ -211,8 +211,8 @@ Expr expand(Expr e, LoopBuilder& code, NativeMath native, Substitution& done) {
   for (const Expr arg : e->args) args.push_back(expand(arg, code, native, done));
   const Expr rebuilt = withArgs(e, args);
   Expr expanded = expandOne(rebuilt, code, native);
-  if (e->op == Op::Cast && expanded != rebuilt)
-    expanded = expand(expanded, code, native, done);  // It may round.
+  // What a cast expands to may round.
+  if (e->op == Op::Cast && expanded != rebuilt) expanded = expand(expanded, code, native, done);
   return done[e] = expanded;
 }
 

@@ -1,11 +1,12 @@
 // An image is a tensor's memory order cut into texels of four elements, and then into rows. So whether a
 // tensor can live in one shows in its kernels alone: each must move whole texels, and none may both read and
 // write it. Any other tensor stays in a buffer, which every kernel can mix with images, so nothing is copied.
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <map>
 #include <utility>
 
-#include "lib/support/error.h"
 #include "passes/plan/passes.h"
 
 namespace kiln {

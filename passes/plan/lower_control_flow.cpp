@@ -84,7 +84,7 @@ void lowerLoop(PlanBuilder& builder, const Node& node) {
   const int carried = static_cast<int>(node.integer("carried"));
   const int outputs = static_cast<int>(node.outputs.size());
   const Expr flag = newCondition();
-  const auto goesOn = [&] {
+  const auto readFlag = [&] {
     return node.flag("conditional") ? readCondition(builder, node.output(0), flag) : Expr(true);
   };
 
@@ -98,15 +98,15 @@ void lowerLoop(PlanBuilder& builder, const Node& node) {
   // Counted apart from `iteration`, whose range may rule out the value that ends the loop.
   const Expr trips = makeVar("trips", DType::Index);
   builder.emit(step::Assign{{trips}, {0}});
-  const Expr condition = goesOn() && trips < node.get<Expr>("limit");
-  builder.emit(step::While{condition, builder.collect([&] {
-                             builder.lower(body);
-                             for (int i = carried; i < outputs; ++i)
-                               push(builder, node, body.results[i], node.output(i));
-                             carry(builder, node, body.results, carried);
-                             builder.emit(step::Assign{{trips, iteration}, {trips + 1, trips + 1}});
-                             goesOn();
-                           })});
+  const Expr condition = readFlag() && trips < node.get<Expr>("limit");
+  const auto trip = [&] {
+    builder.lower(body);
+    for (int i = carried; i < outputs; ++i) push(builder, node, body.results[i], node.output(i));
+    carry(builder, node, body.results, carried);
+    builder.emit(step::Assign{{trips, iteration}, {trips + 1, trips + 1}});
+    readFlag();
+  };
+  builder.emit(step::While{condition, builder.collect(trip)});
 }
 
 }  // namespace kiln

@@ -1,5 +1,4 @@
-// Code for AArch64 and for the Cortex-M7, run under QEMU. KILN_ARM_CASE names another ONNX test folder to
-// run.
+// Code for AArch64 and for the Cortex-M7, run under QEMU. KILN_ARM_CASE names another ONNX test folder.
 #include <gmock/gmock.h>
 
 #include <cstdlib>

@@ -1,8 +1,7 @@
 // A libcuda.so.1 for tests, which runs the kernels of an unchanged Kiln module on the host.
 //
 // It is stricter than a GPU. Work waits in its stream until that is synchronised, every handle and range is
-// checked, and a fault is reported on stderr. It says nothing about speed. These variables change the
-// machine:
+// checked, and a fault is reported on stderr. It says nothing about speed. Its settings:
 //   KILN_CUDA_SIM_ARCH     80 for sm_80; by default the newest
 //   KILN_CUDA_SIM_VERSION  the driver's, such as 12040
 //   KILN_CUDA_SIM_MEMORY   in bytes

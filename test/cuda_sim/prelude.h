@@ -133,8 +133,7 @@ DEVICE void round_to_tf32(u32& result, u32 bits) {
 }
 
 // Each register holds `width` neighbours along k. Lane 4 * g + t has, of A, rows g and g + 8 (registers 0 and
-// 1) at the t-th place of k's first half, then the same of its second half; of B, column g at those two
-// places.
+// 1) at the t-th place of k's first half, then the same of its second half; of B, column g at both places.
 template <int width, f32 (*decode)(u32 bits, int position)>
 __attribute__((noinline)) static f32x4 multiplyTile(u32x4 a, u32x2 b, f32x4 c, int site) {
   const u32 registers[] = {a.x, a.y, a.z, a.w, b.x, b.y};

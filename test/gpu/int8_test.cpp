@@ -9,8 +9,7 @@ using namespace ops;
 
 Val wide(Val bytes) { return cast(bytes, DType::I32); }
 
-/// Symbolic sizes, a left side that lies transposed, and a conv with a zero point of 0, which goes by
-/// `cp.async`.
+/// Symbolic sizes, a transposed left side, and a conv with a zero point of 0, which goes by `cp.async`.
 int addAwkwardProducts(Case& c) {
   const Val x = centered(c.input({c.symbol("n", 2), 10, c.symbol("h", 7), c.symbol("w", 11)}, DType::U8),
                          c.input({}, DType::U8));

@@ -9,8 +9,7 @@ namespace {
 
 using namespace ops;
 
-/// With an epilogue, a symbolic size, a last panel that is partial, panels with no block, and no block at
-/// all.
+/// With an epilogue, a symbolic size, a partial last panel, panels with no block, and no block at all.
 int addPrunedProducts(Case& c) {
   const Val x = c.input({2, c.symbol("m", 5), 150});
   c.output(max(matmul(x, c.g.constant(pruned({150, 43}, 4, 4, 5))) + c.weight({43}), 0));

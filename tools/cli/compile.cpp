@@ -9,7 +9,6 @@
 #include "lib/support/text.h"
 #include "tools/cli/build_files.h"
 #include "tools/cli/compile_flags.h"
-#include "tools/cli/display.h"
 #include "tools/cli/status_line.h"
 
 namespace kiln::cli {

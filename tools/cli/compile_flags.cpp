@@ -20,12 +20,10 @@ struct NamedSizes {
     const size_t equals = text.rfind('=');
     bool valid = equals != std::string::npos;
     name = text.substr(0, equals);
-    for (const std::string& part : valid&& equals + 1 < text.size()
-                                       ? split(text.substr(equals + 1), separator)
-                                       : std::vector<std::string>{}) {
+    const std::string list = valid ? text.substr(equals + 1) : "";
+    for (const std::string& part : list.empty() ? std::vector<std::string>{} : split(list, separator)) {
       const auto parsed = std::from_chars(part.data(), part.data() + part.size(), sizes.emplace_back());
-      valid =
-          valid && parsed.ec == std::errc() && parsed.ptr == part.data() + part.size() && sizes.back() >= 0;
+      valid &= parsed.ec == std::errc() && parsed.ptr == part.data() + part.size() && sizes.back() >= 0;
     }
     if (!valid) fail("cannot read {} {}; write it like {}", flag, text, example);
   }

@@ -67,7 +67,7 @@ void printResults(const tune::Tuner& tuner) {
                     fmt::format("{:.3f}", 1e3 * workload.seconds),
                     fmt::format("{:.3f}", 1e3 * workload.seconds * workload.winningRatio()),
                     std::to_string(workload.tried.size()),
-                    winner == workload.start ? "as before" : winner.impl + ":" + toString(winner.config)});
+                    winner == workload.start ? "as before" : tune::toString(winner)});
   }
   printTable(rows, "lrrrrl");
 }

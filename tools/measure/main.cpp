@@ -147,10 +147,10 @@ int main(int argc, char** argv) {
     return 2;
   }
   try {
-    return std::ranges::all_of(
-               words, [&](const std::string& trial) { return kiln::measure(trial, options, repeats); })
-               ? 0
-               : 1;
+    for (const std::string& trial : words) {
+      if (!kiln::measure(trial, options, repeats)) return 1;
+    }
+    return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "error: %s\n", error.what());
     return 1;

@@ -55,8 +55,7 @@ class Machine {
     LLVMTargetRef target = nullptr;
     if (LLVMGetTargetFromTriple(cpu.triple.c_str(), &target, nullptr) != 0)
       fail("this build of LLVM lacks {}", cpu.triple);
-    // The oldest CPU plus the listed features, so that a kernel uses nothing that the module does not check
-    // for.
+    // The oldest CPU plus the listed features, so that a kernel uses only what the module checks for.
     const std::string features =
         join(cpu.features, ",", [](const std::string& feature) { return "+" + feature; });
     const char* oldest = cpu.isBareMetal() ? cpu.name.c_str() : cpu.isX86() ? "x86-64" : "generic";

@@ -1,10 +1,10 @@
 #include "backends/cpu/codegen/firmware.h"
 
+#include <fmt/core.h>
+
 #include "backends/cpu/codegen/function.h"
 #include "backends/cpu/codegen/values.h"
 #include "lib/kernel/firmware.h"
-#include "lib/support/error.h"
-#include "lib/support/text.h"
 
 namespace kiln::cpu {
 namespace {

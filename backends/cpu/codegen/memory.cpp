@@ -10,13 +10,18 @@ using llvm::Value;
 // One lane of `e`, as scalar arithmetic as far as that goes.
 Expr laneOf(Expr e, int lane) {
   if (e->lanes == 1 || e->args.empty() || e->op == Op::Pack || e->op == Op::Rotate) return extract(e, lane);
-  if (e->dtype != DType::Index && e->dtype != DType::Bool) return extract(e, lane);
-  if (e->op == Op::Cast || e->op == Op::Bitcast ||
-      (e->args[0]->dtype != DType::Index && e->args[0]->dtype != DType::Bool))
+  const auto isIndexOrBool = [](Expr x) { return x->dtype == DType::Index || x->dtype == DType::Bool; };
+  if (e->op == Op::Cast || e->op == Op::Bitcast || !isIndexOrBool(e) || !isIndexOrBool(e->args[0]))
     return extract(e, lane);
   Exprs args;
   for (const Expr arg : e->args) args.push_back(laneOf(arg, lane));
   return withArgs(e, args);
+}
+
+// The n of a test that comes to lane <= n, if that is a constant.
+std::optional<int64_t> lastLaneOf(Expr test) {
+  if (test->op != Op::Le || test->args[0]->dtype != DType::Index) return std::nullopt;
+  return (test->args[1] - test->args[0] + laneIndex(test->lanes)).asInt();
 }
 
 struct Mask {
@@ -32,11 +37,8 @@ struct Mask {
     } else if (term->op == Op::And) {
       add(term->args[0]);
       add(term->args[1]);
-    } else if (const Expr room = term->op == Op::Le && term->args[0]->dtype == DType::Index
-                                     ? term->args[1] - term->args[0] + laneIndex(term->lanes)
-                                     : term;
-               room.isConst() && room.value() >= 0) {
-      prefix = static_cast<int>(std::min<int64_t>(prefix, room.value() + 1));
+    } else if (const int64_t last = lastLaneOf(term).value_or(-1); last >= 0) {
+      prefix = static_cast<int>(std::min<int64_t>(prefix, last + 1));
     } else {
       varying = varying && term;
     }
@@ -58,8 +60,7 @@ llvm::Type* MemoryEmitter::storedType(const Buffer& buffer, int lanes) const {
 }
 
 Value* MemoryEmitter::addressOf(const Buffer& buffer, Expr offset) {
-  // One step for each term, oldest variable first, so that an inner loop moves a pointer that was set outside
-  // it.
+  // One step for each term, oldest variable first, so that an inner loop only moves a hoisted pointer.
   const bool isSum = offset->op == Op::Add;
   Value* base = isSum ? addressOf(buffer, offset->args[0]) : addresses_.at(buffer.get());
   return ir_.CreateGEP(storedType(buffer, 1), base, values_.emit(isSum ? offset->args[1] : offset));

@@ -9,8 +9,7 @@ namespace kiln::cpu {
 using llvm::Value;
 namespace intrinsic = llvm::Intrinsic;
 
-// Where an Index has 32 bits, a larger number becomes this one. It lies outside every tensor, and can be
-// added to.
+// Stands for any larger number in a 32-bit Index. It lies outside every tensor, and can be added to.
 constexpr int64_t kFarIndex = (1 << 30) - 1;
 
 int ValueEmitter::indexBits() const {

@@ -1,5 +1,4 @@
-// Products with a pruned weight. A block is one step of a register tile, so the dense inner loop simply skips
-// the empty ones.
+// Products with a pruned weight. A block is one step of a register tile, so the inner loop skips empty ones.
 //
 // Knobs: rows, vectors (the register tile, and so the block's width); block_panels (the panels in a task).
 #include "backends/cpu/schedules/costs.h"
@@ -18,7 +17,7 @@ class SparseSchedule {
         tile_(TileShape::of(kernel.node.choice.config, kernel.target)),
         rowTiles_(product_.rows, tile_.rows),
         panels_(Chunks::evenly(ceilDiv(product_.columns, tile_.columns()), kernel.knob("block_panels"))),
-        leftStride_(roundUp(product_.channels, 2 * kFloatsPerLine) + kFloatsPerLine) {}
+        leftStride_(oddLines(product_.channels)) {}
 
   // Neighbouring tasks share their panels, which then stay in a thread's cache.
   void emit() {
@@ -100,7 +99,7 @@ class BlockSparse : public Implementation {
           std::max<int64_t>(static_cast<int64_t>(weight.blockCount(tile.columns())) / panels, 1) *
           tile.columns() * sizeof(float);
       const int64_t blockPanels = std::min(divideUp(target.cpu.l2Bytes / 2, panelBytes), divideUp(panels, 2));
-      configs.push_back({{"rows", tile.rows}, {"vectors", tile.vectors}, {"block_panels", blockPanels}});
+      configs.push_back(tile.withKnobs({{"block_panels", blockPanels}}));
     }
     return configs;
   }

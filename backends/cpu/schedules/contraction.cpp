@@ -11,9 +11,9 @@ namespace {
 constexpr int64_t kLeastWorkPerTask = 1 << 16;
 constexpr int64_t kTasksPerThread = 8;
 
-// A sum this short is emitted with no loop, and one this long or less feels the cost of leaving the
-// registers.
+// A sum of up to this many terms is emitted with no loop.
 constexpr int64_t kUnrolledDepth = 32;
+// One of up to this many feels the cost of leaving the registers.
 constexpr int64_t kShallowDepth = 192;
 
 bool isPlainArithmetic(Expr e, int& budget) {
@@ -88,8 +88,7 @@ class ContractionSchedule {
     tapChunks_ = Chunks::evenly(taps, tapsInPlace     ? taps
                                       : wholeChannels ? std::max<int64_t>(1, depth / channels_.value())
                                                       : 1);
-    // An odd number of lines, so that rows do not evict each other.
-    leftStride_ = roundUp(tapChunks_.size * channelChunks_.size, 2 * kFloatsPerLine) + kFloatsPerLine;
+    leftStride_ = oddLines(tapChunks_.size * channelChunks_.size);
   }
 
   // Cuts the larger operand into a multiple of the thread count, and the other only if threads would idle.
@@ -103,8 +102,7 @@ class ContractionSchedule {
         typicalValue(problem_.rows) * (copiesLeft_ ? 4 : 1) >= typicalValue(problem_.columns);
     Shares& lead = rowsLead ? rowShares_ : panelShares_;
     Shares& other = rowsLead ? panelShares_ : rowShares_;
-    // Cores differ in speed from moment to moment, so where smaller tasks repeat no work, each thread gets
-    // several.
+    // Cores vary in speed, so each thread gets several tasks where smaller ones repeat no work.
     if (rowsLead ? rowsOuter() : !copiesLeft_) {
       const Expr wanted = select(threads > 1, min(kTasksPerThread * threads, work / kLeastWorkPerTask), 1);
       lead.count = min(lead.total, max(lead.count, wanted / max(batches * other.count, 1)));
@@ -299,8 +297,8 @@ class ContractionSchedule {
                           right(flatten(tap, toShape(problem_.taps)) * channels_), lookaheads);
         });
       }
-      inRegisters ? finishInRegisters(sums, row, height, panel)
-                  : sums.spill(sums_, slot, firstStep(depth) > 0);
+      if (inRegisters) return finishInRegisters(sums, row, height, panel);
+      sums.spill(sums_, slot, firstStep(depth) > 0);
     });
     code.when(isLast && !inRegisters, [&] { finishTile(row, rowTiles_.height(tile), panel, slot); });
   }

@@ -1,7 +1,7 @@
 // The one schedule behind direct convolutions and matrix products:
 //
-//   out[batch, row, column] = sum over tap and channel of left[batch, row, tap, channel] * right[batch, k,
-//   column]
+//   out[batch, row, column] = sum over k = (tap, channel) of
+//                             left[batch, row, tap, channel] * right[batch, k, column]
 //
 // A task owns a block of rows and columns. For each block of k it copies its part of the left operand into
 // scratch, if that needs padding or a prologue, and runs register tiles over it. The last block of k hands

@@ -38,8 +38,7 @@ Config defaultConfig(const Contraction& problem, TileShape tile, const CpuSpec& 
                          sizes.depth * sizes.columns * tile.dot().rightBytes() <= cpu.l2Bytes / 2 &&
                          sizes.rows > sizes.columns;
   // Otherwise a block of the left operand stays in L2, beside the sums if k is cut, and the panels stream
-  // past. A block that holds all the rows is worth a shorter k, since each weight is then read once, by one
-  // thread.
+  // past. A block that holds all the rows is worth a shorter k: one thread then reads each weight, once.
   const int64_t leftFloats = cpu.l2Bytes * 3 / 8 / kFloat;
   const int64_t depthForAllRows = leftFloats / sizes.rows / kFloatsPerLine * kFloatsPerLine;
   const int64_t depth = sizes.rows <= tile.rows                ? 4096
@@ -61,7 +60,7 @@ Config defaultConfig(const Contraction& problem, TileShape tile, const CpuSpec& 
 std::vector<Config> ContractionImplementation::configs(const Node& node, const Target& target) const {
   const auto problem = contractionOf(node);
   // A symbolic number of rows is planned for as many, since one module also serves larger inputs.
-  const int64_t rows = problem->rows.isConst() ? problem->rows.value() : problem->rows->range.max;
+  const int64_t rows = problem->rows->range.max;
   std::vector<Config> configs;
   const Dot dot = isIntegerProduct(node) ? byteDot(target.cpu, typicalValue(problem->rows)) : Dot::Fma;
   for (const TileShape tile : TileShape::candidates(target, rows, dot)) {

@@ -57,8 +57,7 @@ class StencilSchedule {
            window_.source(last_, end - 1, window_.kernel[last_] - 1) < input_.back();
   }
 
-  // Where sizes are known, each run at an edge gets code of its own, which leaves out the taps in the
-  // padding.
+  // Where sizes are known, each run at an edge gets code of its own, without the taps in the padding.
   void emitRuns() {
     LoopBuilder& code = *code_;
     constexpr int64_t kMostEdgeRuns = 4;

@@ -14,6 +14,11 @@ inline int floatLanes(const Target& target) {
   return target.cpu.vectorBytes / static_cast<int>(sizeof(float));
 }
 
+/// Room for `elements` in an odd number of cache lines, so that rows this far apart spread over all sets.
+inline Expr oddLines(Expr elements, int perLine = kFloatsPerLine) {
+  return roundUp(elements, 2 * perLine) + perLine;
+}
+
 /// Pieces of one size, of which the last may be short.
 struct Chunks {
   Expr total, size;

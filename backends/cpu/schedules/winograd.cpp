@@ -12,9 +12,6 @@
 namespace kiln::cpu {
 namespace {
 
-// An odd number of cache lines, so that what lies this far apart spreads over all the cache's sets.
-Expr oddLines(Expr elements, int perLine) { return roundUp(elements, 2 * perLine) + perLine; }
-
 // multiple / divisor, where the multiple may have wrapped but the quotient has not.
 Expr divideExactly(Expr multiple, uint32_t divisor) {
   const int twos = std::countr_zero(divisor);
@@ -45,7 +42,7 @@ class WinogradSchedule {
         blockRows_(min(product(grid_), kernel.knob("block_tiles") * tile_.rows)),
         tileStride_(depth_ % 256 == 0 ? depth_ + inputsPerLine_ : roundUp(depth_, inputLanes_)),
         pointStride_(oddLines(blockRows_ * tileStride_, inputsPerLine_)),
-        sumStride_(oddLines(blockRows_ * tile_.columns(), kFloatsPerLine)) {
+        sumStride_(oddLines(blockRows_ * tile_.columns())) {
     for (int axis = 0; axis < window_.rank(); ++axis) {
       if (tiling_.axes[axis].isTransformed()) transformed_.push_back(axis);
     }
@@ -53,10 +50,9 @@ class WinogradSchedule {
 
   void emit() {
     const Expr blocks = ceilDiv(rowTiles_.count(), kernel_.knob("block_tiles"));
-    kernel_.knob("staged") != 0
-        ? emitStaged({rowTiles_.count(), blocks})
-        : emitFused({rowTiles_.count(),
-                     kernel_.parameter("blocks", min(rowTiles_.count(), roundUp(blocks, threadCount())))});
+    if (kernel_.knob("staged") != 0) return emitStaged({rowTiles_.count(), blocks});
+    const Expr evenBlocks = min(rowTiles_.count(), roundUp(blocks, threadCount()));
+    emitFused({rowTiles_.count(), kernel_.parameter("blocks", evenBlocks)});
   }
 
  private:

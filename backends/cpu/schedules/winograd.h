@@ -11,6 +11,7 @@
 //   tile0, tile1...  the outputs in a tile along each spatial axis; 1 leaves the axis untransformed
 //   rows, vectors    the register tile, whose rows are Winograd tiles
 //   block_tiles      register tiles in a block, at most
+//   dot              for integers, the instruction: see dot_product.h
 //   staged           1 transforms all the input first, and then shares the panels among threads, so that each
 //                    reads only its part of the weights: for layers with few tiles and many channels
 #pragma once

@@ -132,11 +132,8 @@ Val slice(Val x, Exprs starts, Exprs steps, Shape shape) {
 }
 
 Val sliceAxis(Val x, int64_t axis, Expr start, Expr size) {
-  Exprs starts(x.rank(), 0);
-  Shape shape = x.shape();
-  starts[axis] = start;
-  shape[axis] = size;
-  return slice(x, starts, Exprs(x.rank(), 1), shape);
+  return slice(x, withDim(Exprs(x.rank(), 0), axis, start), Exprs(x.rank(), 1),
+               withDim(x.shape(), axis, size));
 }
 
 Val broadcast(Val x, Shape shape) {

@@ -152,8 +152,7 @@ OpDefs packedOps() {
       {"winograd_conv", Pattern::Anchor, inferPackedProduct},
       {"packed_conv", Pattern::Anchor, inferPackedProduct},
       {"packed_matmul", Pattern::Anchor, inferPackedProduct},
-      // Inputs: x; the blocks [count, panel]; each block's input channel; each panel's first block, and the
-      // count.
+      // Inputs: x; the blocks [count, panel]; their input channels; each panel's first block, then the count.
       {"sparse_product", Pattern::Anchor, inferFromShapeAttr},
   };
 }

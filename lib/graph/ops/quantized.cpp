@@ -5,8 +5,7 @@
 namespace kiln {
 namespace {
 
-// Floats from 2^23 to 2^24 are a unit apart, so adding this rounds to even and leaves the integer in the low
-// bits.
+// Floats from 2^23 to 2^24 are a unit apart, so adding this rounds to even, into the low bits.
 constexpr double kRounder = 0x1.8p23;
 constexpr int kSignBit = 0x80;
 

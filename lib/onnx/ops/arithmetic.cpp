@@ -132,7 +132,7 @@ Outputs isInf(Call& call) {
 }
 
 Outputs bitShift(Call& call) {
-  call.text("direction");
+  call.text("direction");  // It has no default.
   return binary(call.choice("direction", {"LEFT", "RIGHT"}) == "LEFT" ? Op::Shl : Op::Shr, call.input(0),
                 call.input(1));
 }

@@ -65,7 +65,8 @@ Outputs ifOp(Call& call) {
   for (const Val* leaf : leavesOf(results)) then.graph.results.push_back(leaf->value());
   for (const Val* leaf : leavesOf(others)) otherwise.graph.results.push_back(leaf->value());
   const Vals outputs = ifElse(condition, then.captures(), std::move(then.graph), std::move(otherwise.graph));
-  for (size_t i = 0; Val * leaf : leavesOf(results)) *leaf = outputs[i++];
+  size_t next = 0;
+  for (Val* leaf : leavesOf(results)) *leaf = outputs[next++];
   return results;
 }
 

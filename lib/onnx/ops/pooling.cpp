@@ -5,7 +5,7 @@ namespace kiln::frontend {
 namespace {
 
 Ints poolKernel(Call& call, Val x) {
-  call.ints("kernel_shape");
+  call.ints("kernel_shape");  // It has no default.
   return call.intsFrom("kernel_shape", x.rank() - 2, 1);
 }
 

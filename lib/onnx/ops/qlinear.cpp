@@ -37,15 +37,11 @@ Val channelsFirst(Call& call, Val x) {
   return x;
 }
 
-Val globalAverage(Call& call, Val x) {
-  const Ints axes = firstAxes(channelsFirst(call, x).rank());
-  return mean(x, {axes.begin() + 2, axes.end()});
-}
+Val globalAverage(Call& call, Val x) { return mean(x, axesBetween(2, channelsFirst(call, x).rank())); }
 
 Val softmaxOf(Call& call, Val x) {
-  const Ints axes = firstAxes(x.rank());
-  const auto first = axes.begin() + call.axis(x.rank(), -1);
-  return softmax(x, {first, call.integer("opset") < 13 ? axes.end() : first + 1});
+  const int64_t axis = call.axis(x.rank(), -1);
+  return softmax(x, axesBetween(axis, call.integer("opset") < 13 ? x.rank() : axis + 1));
 }
 
 Outputs qLinearConcat(Call& call) {
@@ -61,7 +57,7 @@ Outputs qGemm(Call& call) {
     const Expr count = parameter->type.size();
     return reshape(parameter, call.flag("transB") ? Shape{count, 1} : Shape{count});
   };
-  call.input(0, 2);
+  call.input(0, 2);  // Checks its rank.
   const Val weightScale = cast(call.input(4), DType::F32);
   const Val weight = dequantized(call.input(3, 2), perColumn(weightScale), perColumn(call.optional(5)));
   Val y = gemmProduct(call, realInput(call, 0), weight);

@@ -138,21 +138,20 @@ class Layer {
     const Cell outer = cellFor(direction);
     const bool backwards = direction == 1 || direction_ == "reverse";
     const Expr steps = x_.dim(0);
-    Vals results = repeat(call_.scope.region(), steps, initialState(direction),
-                          [&](Region& body, Expr step, const Vals& state) {
-                            const Expr time = backwards ? steps - 1 - step : step;
-                            Cell cell = outer;
-                            cell.input = pick(body.bring(outer.input), 0, time);
-                            cell.recurrence = body.bring(outer.recurrence);
-                            cell.extra = body.bring(outer.extra);
-                            Vals next = kind_.step(cell, state);
-                            if (!lengths_.defined()) return joined(next, {next[0]});
-                            const Val running = number(body.g, time) < body.bring(lengths_);
-                            const Val output = select(running, next[0], 0);
-                            for (size_t i = 0; i < next.size(); ++i)
-                              next[i] = select(running, next[i], state[i]);
-                            return joined(next, {output});
-                          });
+    const auto trip = [&](Region& body, Expr step, const Vals& state) {
+      const Expr time = backwards ? steps - 1 - step : step;
+      Cell cell = outer;
+      cell.input = pick(body.bring(outer.input), 0, time);
+      cell.recurrence = body.bring(outer.recurrence);
+      cell.extra = body.bring(outer.extra);
+      Vals next = kind_.step(cell, state);
+      if (!lengths_.defined()) return joined(next, {next[0]});
+      const Val running = number(body.g, time) < body.bring(lengths_);
+      const Val output = select(running, next[0], 0);
+      for (size_t i = 0; i < next.size(); ++i) next[i] = select(running, next[i], state[i]);
+      return joined(next, {output});
+    };
+    Vals results = repeat(call_.scope.region(), steps, initialState(direction), trip);
     if (backwards) results.back() = reversed(results.back(), 0);
     return results;
   }

@@ -139,8 +139,7 @@ Outputs deformConv(Call& call) {
 }
 
 // Where the bins of each region are sampled along one axis. All is laid out as [region, channel, bin y, bin
-// x, sample y, sample x]. Every region gets as many samples as the one that needs most, and ignores the spare
-// ones.
+// x, sample y, sample x]. Every region gets as many samples as the one that needs most, and ignores the rest.
 struct RoiAxis {
   RoiAxis(Call& call, Val rois, int axis, Expr extent) {
     const bool halfPixel =

@@ -79,8 +79,7 @@ Complex partsOf(Call& call, Val x) {
   return {pick(x, last, 0), pick(x, last, 1)};
 }
 
-// The inverse of a one-sided spectrum: each term but the first and the middle also stands for its mirror
-// image.
+// The inverse of a one-sided spectrum: each term but the first and the middle stands for its mirror too.
 Val inverseOfOneSided(const Complex& spectrum, Expr length) {
   GraphBuilder& g = spectrum.real.builder();
   const Val twice = positions(g, length) * 2;
@@ -134,8 +133,7 @@ Outputs stft(Call& call) {
   return cast(stack({spectrum.real, spectrum.imaginary}, 3), call.input(0).dtype());
 }
 
-// a - b cos(t) + c cos(2t), where a - b + c is `edge`, written in s = sin(t / 2) so that the edges do not
-// cancel.
+// a - b cos(t) + c cos(2t), where a - b + c is `edge`, in s = sin(t / 2) so that the edges do not cancel.
 std::function<Outputs(Call&)> cosineWindow(double edge, double b, double c) {
   return [=](Call& call) {
     const DType to = call.dtype("output_datatype", DType::F32);

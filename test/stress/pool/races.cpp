@@ -1,5 +1,4 @@
-// The runtime's thread pool, built with ThreadSanitizer. Each launch reads what other threads wrote in the
-// last.
+// The runtime's thread pool, built with ThreadSanitizer. Each launch reads what others wrote in the last.
 #include "lib/runtime/thread_pool.h"
 
 namespace {
