@@ -1,5 +1,5 @@
 # What find_package(Kiln) gives: the program Kiln::kiln, the interface Kiln::headers for kiln/module.h, and
-# kiln_add_model. docs/deployment.md describes them.
+# kiln_add_model. docs/builds.md describes them.
 if(CMAKE_VERSION VERSION_LESS 3.22)
   set(Kiln_FOUND FALSE)
   set(Kiln_NOT_FOUND_MESSAGE "Kiln needs CMake 3.22 or later")
