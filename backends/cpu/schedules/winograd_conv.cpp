@@ -75,6 +75,57 @@ struct Layer {
   }
 };
 
+struct Blocking {
+  TileShape tile;
+  int64_t blockTiles;
+  bool staged;
+};
+
+double secondsOf(const Layer& layer, const Blocking& blocking, const CpuSpec& cpu) {
+  const auto [tile, blockTiles, staged] = blocking;
+  const double steps = layer.depth / tile.dot().depth;
+  const double operandBytes = bytesOf(tile.dot().left);
+  const double panels = std::ceil(layer.outputChannels / tile.columns());
+  const double rowTiles = std::ceil(layer.tiles / tile.rows);
+  // Planned for a few threads, each of which needs a block of its own unless the panels are shared out.
+  const double threads = staged ? 1 : 2;
+  const double blocks = std::ceil(rowTiles / blockTiles / threads) * threads;
+  const double idle = blocks > rowTiles ? 2 : 1;
+
+  const double multiplying =
+      layer.points * panels * (steps * tile.cyclesPerStep(layer.tiles) + rowTiles * 25);
+  const double transforming = layer.tiles * 2 *
+                              (layer.inputMoves * std::ceil(layer.depth * operandBytes / cpu.vectorBytes) +
+                               layer.outputMoves * panels * tile.vectors);
+
+  const double weightBytes = layer.points * layer.depth * panels * tile.columns() * operandBytes;
+  const double inputBytes = layer.points * layer.tiles * layer.depth * operandBytes;
+  const double sumBytes = layer.points * layer.tiles * tile.columns() * kFloat;
+  const auto spilled = [&](double bytes) {
+    return std::clamp(bytes / blocks / cpu.l2Bytes * 2 - 1, 0.0, 1.0);
+  };
+  // Each thread's first block waits for all the weights to come from memory.
+  const double streaming =
+      weightBytes * threads / kMemoryBytesPerCycle +
+      (weightBytes * (blocks - threads) + inputBytes * panels * spilled(inputBytes)) / kL3BytesPerCycle;
+  // A staged input passes from core to core, which is as slow as going to memory and back.
+  const double handing = staged ? kStagingCycles + 2 * inputBytes / kMemoryBytesPerCycle
+                                : inputBytes * spilled(inputBytes) / kL3BytesPerCycle;
+  const double stalling = handing + sumBytes * panels * spilled(2 * sumBytes) / kL3BytesPerCycle;
+  return (kStartingCycles + idle * (overlapped(multiplying, streaming) + transforming + stalling)) /
+         kCyclesPerSecond;
+}
+
+Blocking bestBlocking(const Layer& layer, const std::vector<TileShape>& shapes, bool staged,
+                      const CpuSpec& cpu) {
+  std::vector<Blocking> all;
+  for (const TileShape shape : shapes) {
+    if (shape.rows < 4) continue;
+    for (const int64_t blockTiles : {2, 3, 4, 6, 9, 16}) all.push_back({shape, blockTiles, staged});
+  }
+  return std::ranges::min(all, {}, [&](const Blocking& each) { return secondsOf(layer, each, cpu); });
+}
+
 class WinogradConv : public Implementation {
  public:
   using Implementation::Implementation;
@@ -98,15 +149,14 @@ class WinogradConv : public Implementation {
   std::vector<Config> configs(const Node& node, const Target& target) const override {
     const Dot dot = isIntegerProduct(node) ? halfwordDot(target.cpu) : Dot::Fma;
     std::vector<Config> configs;
+    const std::vector<TileShape> shapes = TileShape::candidates(target, INT32_MAX, dot);
+    // A 3-D conv has some two hundred tiles, so each offers only its best blocking, staged and not.
     for (const Ints& tile : accurateTiles(node)) {
-      for (const TileShape shape : TileShape::candidates(target, INT32_MAX, dot)) {
-        if (shape.rows < 4) continue;
-        for (const int64_t blockTiles : {2, 3, 4, 6, 9, 16}) {
-          for (const int64_t staged : {0, 1}) {
-            configs.push_back(
-                kTile.with(shape.withKnobs({{"block_tiles", blockTiles}, {"staged", staged}}), tile));
-          }
-        }
+      const Layer layer(node, tile);
+      for (const bool staged : {false, true}) {
+        const Blocking best = bestBlocking(layer, shapes, staged, target.cpu);
+        configs.push_back(kTile.with(
+            best.tile.withKnobs({{"block_tiles", best.blockTiles}, {"staged", staged ? 1 : 0}}), tile));
       }
     }
     return configs;
@@ -115,39 +165,7 @@ class WinogradConv : public Implementation {
   double seconds(const Node& node, const Config& config, const Target& target) const override {
     const Layer layer(node, kTile.of(config));
     const TileShape tile = TileShape::of(config, target);
-    const double steps = layer.depth / tile.dot().depth;
-    const double operandBytes = bytesOf(tile.dot().left);
-    const double panels = std::ceil(layer.outputChannels / tile.columns());
-    const double rowTiles = std::ceil(layer.tiles / tile.rows);
-    const bool staged = config.at("staged") != 0;
-    // Planned for a few threads, each of which needs a block of its own unless the panels are shared out.
-    const double threads = staged ? 1 : 2;
-    const double blocks = std::ceil(rowTiles / config.at("block_tiles") / threads) * threads;
-    const double idle = blocks > rowTiles ? 2 : 1;
-
-    const double multiplying =
-        layer.points * panels * (steps * tile.cyclesPerStep(layer.tiles) + rowTiles * 25);
-    const double transforming =
-        layer.tiles * 2 *
-        (layer.inputMoves * std::ceil(layer.depth * operandBytes / target.cpu.vectorBytes) +
-         layer.outputMoves * panels * tile.vectors);
-
-    const double weightBytes = layer.points * layer.depth * panels * tile.columns() * operandBytes;
-    const double inputBytes = layer.points * layer.tiles * layer.depth * operandBytes;
-    const double sumBytes = layer.points * layer.tiles * tile.columns() * kFloat;
-    const auto spilled = [&](double bytes) {
-      return std::clamp(bytes / blocks / target.cpu.l2Bytes * 2 - 1, 0.0, 1.0);
-    };
-    // Each thread's first block waits for all the weights to come from memory.
-    const double streaming =
-        weightBytes * threads / kMemoryBytesPerCycle +
-        (weightBytes * (blocks - threads) + inputBytes * panels * spilled(inputBytes)) / kL3BytesPerCycle;
-    // A staged input passes from core to core, which is as slow as going to memory and back.
-    const double handing = staged ? kStagingCycles + 2 * inputBytes / kMemoryBytesPerCycle
-                                  : inputBytes * spilled(inputBytes) / kL3BytesPerCycle;
-    const double stalling = handing + sumBytes * panels * spilled(2 * sumBytes) / kL3BytesPerCycle;
-    return (kStartingCycles + idle * (overlapped(multiplying, streaming) + transforming + stalling)) /
-           kCyclesPerSecond;
+    return secondsOf(layer, {tile, config.at("block_tiles"), config.at("staged") != 0}, target.cpu);
   }
 
   std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override {
