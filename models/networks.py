@@ -185,6 +185,14 @@ def convnext_tiny() -> nn.Module:
     return models.convnext_tiny(layer_scale=0.5)
 
 
+def pruned() -> nn.Module:
+    """A dense layer with nine in ten of its blocks, of 16 outputs by one input, set to zero."""
+    layer = nn.Linear(768, 3072)
+    kept = torch.rand(3072 // 16, 768) < 0.1
+    layer.weight.data *= kept.repeat_interleave(16, dim=0)
+    return layer
+
+
 @dataclass(frozen=True)
 class Network:
     build: Callable[[], nn.Module]
@@ -219,6 +227,7 @@ EXTRAS = {
     "odd3d": Network(odd3d, (1, 3, 19, 45, 37), VOLUME_AXES),
     "unet2d": Network(partial(UNet2d, (32, 64, 128, 256)), (1, 3, 256, 256), IMAGE_AXES),
     "lstm": Network(LstmTagger, (1, 100, 128), SEQUENCE_AXES),
+    "pruned": Network(pruned, (1, 128, 768), SEQUENCE_AXES),
     "densenet121": Network(models.densenet121, IMAGE, IMAGE_AXES),
     "resnext50": Network(models.resnext50_32x4d, IMAGE, IMAGE_AXES),
     "shufflenet_v2": Network(models.shufflenet_v2_x1_0, IMAGE, IMAGE_AXES),

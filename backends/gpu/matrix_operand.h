@@ -9,11 +9,6 @@ inline Shape leadingDims(const Shape& shape, size_t dropped) {
   return {shape.begin(), shape.end() - dropped};
 }
 
-inline Exprs joined(Exprs front, const Exprs& back) {
-  front.insert(front.end(), back.begin(), back.end());
-  return front;
-}
-
 /// Whether a matrix's second to last axis lies innermost.
 inline bool isTransposed(const Value* matrix) { return innermostAxis(matrix->type) == matrix->rank() - 2; }
 inline int64_t runOf(const Value* matrix) {

@@ -115,15 +115,12 @@ class SourceWriter {
 
   void declareShared() {
     const SharedMemory memory = sharedMemoryOf(function_);
-    walk(function_.body, [&](const Stmt& statement) {
-      const auto* allocate = std::get_if<stmt::Allocate>(&statement);
-      if (allocate == nullptr || allocate->buffer->scope != Scope::Shared) return;
-      const Buffer& buffer = allocate->buffer;
+    for (const Buffer& buffer : sharedBuffersOf(function_)) {
       line(isCuda_ ? fmt::format("{0}* const {1} = ({0}*)(shared_memory + {2});", elementType(buffer),
                                  nameBuffer(buffer), memory.offsets.at(buffer.get()).value())
                    : fmt::format("__local {} {}[{}] __attribute__((aligned(16)));", elementType(buffer),
                                  nameBuffer(buffer), buffer->size.value()));
-    });
+    }
   }
 
   void write(const Block& block) {

@@ -32,20 +32,21 @@ Val GraphBuilder::iota(Shape shape, int64_t axis) {
   return add("iota", {}, {{"shape", std::move(shape)}, {"axis", axis}});
 }
 
+std::string fillBlanks(std::string message, const Exprs& values) {
+  size_t at = 0;
+  for (const Expr value : values) {
+    at = message.find("{}", at);
+    KILN_CHECK(at != std::string::npos);
+    const std::string shown = toString(value);
+    message.replace(at, 2, shown);
+    at += shown.size();
+  }
+  return message;
+}
+
 void GraphBuilder::require(Expr condition, std::string_view message, Exprs values) {
   if (condition == true) return;
-  if (condition == false) {
-    std::string text(message);
-    size_t at = 0;
-    for (const Expr value : values) {
-      at = text.find("{}", at);
-      KILN_CHECK(at != std::string::npos);
-      const std::string shown = toString(value);
-      text.replace(at, 2, shown);
-      at += shown.size();
-    }
-    throw UserError(text);
-  }
+  if (condition == false) throw UserError(fillBlanks(std::string(message), values));
   if (!guarded_.insert(condition).second) return;
   addNode("guard", {},
           {{"condition", condition}, {"message", std::string(message)}, {"values", std::move(values)}});

@@ -32,6 +32,9 @@ class Val {
 };
 using Vals = std::vector<Val>;
 
+/// A guard's message, with the next of `values` in place of each "{}".
+std::string fillBlanks(std::string message, const Exprs& values);
+
 class GraphBuilder {
  public:
   explicit GraphBuilder(Graph& graph) : graph_(graph) {}

@@ -92,6 +92,10 @@ struct OpDef {
   std::function<void(const Node&, Procedure&)> procedure;
 };
 
+inline bool hasLoops(const Node& node) {
+  return node.op->pattern == Pattern::Anchor || node.op->pattern == Pattern::Procedure;
+}
+
 /// Null if there is no such op.
 const OpDef* findOp(std::string_view name);
 

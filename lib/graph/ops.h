@@ -124,8 +124,8 @@ Val suppress(Val boxes, Val candidates, Val threshold);
 
 /// x is [N, C, spatial...] and weight [O, C / groups, kernel...]. The window covers the spatial axes.
 Val conv(Val x, Val weight, const Window& window, int64_t groups = 1);
-/// "conv_transpose". weight is [C, O / groups, kernel...]. Input i adds to output i * stride + t * dilation -
-/// pad.
+/// "conv_transpose". weight is [C, O / groups, kernel...].
+/// Input i adds to output i * stride + t * dilation - pad.
 Val convTranspose(Val x, Val weight, const Window& window, int64_t groups = 1);
 /// "pool" {window, reducer}. The window covers every axis, so a window over channels (LRN) is a pool too.
 Val pool(Val x, const Window& window, Reducer reducer);

@@ -8,9 +8,11 @@
 namespace kiln {
 
 /// Returns values that replace the node's outputs, or none to keep the node. Nodes that it adds go before the
-/// node and are not visited. It sees the node's inputs as already rewritten, and may change the node in
-/// place.
+/// node and are not visited. It sees its inputs as already rewritten, and may change it in place.
 using Rule = std::function<Vals(GraphBuilder&, Node&)>;
+
+/// A rule's answer for a node of one output, from a value that may be undefined.
+inline Vals replaceWith(Val value) { return value.defined() ? Vals{value} : Vals{}; }
 
 /// Applies `rule` to each node in order, in the regions of control flow too, and drops what is left unused.
 /// Takes linear time. Returns whether any node was replaced.

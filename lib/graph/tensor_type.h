@@ -48,6 +48,12 @@ Shape toShape(const Ints& extents);
 /// The extents of a static shape.
 Ints toInts(const Shape& shape);
 
+template <typename T>
+std::vector<T> joined(std::vector<T> front, const std::vector<T>& back) {
+  front.insert(front.end(), back.begin(), back.end());
+  return front;
+}
+
 /// items[order[0]], items[order[1]]...
 template <typename T>
 std::vector<T> permuted(const std::vector<T>& items, const Ints& order) {

@@ -14,8 +14,7 @@ using StoreConstant = std::function<std::string(const Tensor&)>;
 /// The bytes of such a file.
 using LoadConstant = std::function<std::string(const std::string& file)>;
 
-/// Gives a graph's values and symbols unique spellings and its nodes numbers, which all forms of a dump
-/// share.
+/// Spells a graph's values and symbols uniquely and numbers its nodes, alike for all forms of a dump.
 class GraphText {
  public:
   explicit GraphText(const Graph& graph, StoreConstant store = {});

@@ -8,8 +8,8 @@ namespace kiln {
 
 using Matrix = std::vector<std::vector<double>>;
 
-/// m outputs of an r-tap correlation are  output * ((weight * taps) . (input * samples)),  from m + r - 1
-/// samples.
+/// From m + r - 1 samples, m outputs of an r-tap correlation are
+///   output * ((weight * taps) . (input * samples))
 struct WinogradMatrices {
   Matrix input;         ///< points x points
   Matrix weight;        ///< points x r
@@ -26,8 +26,7 @@ const WinogradMatrices& winogradMatrices(int64_t tile, int64_t taps);
 
 constexpr int kMostIntegerPoints = 6;
 
-/// The same with whole numbers alone, for exact convs of integers. Needs tile + taps - 1 <=
-/// kMostIntegerPoints.
+/// The same in whole numbers, for exact convs. Needs tile + taps - 1 <= kMostIntegerPoints.
 const WinogradMatrices& integerWinogradMatrices(int64_t tile, int64_t taps);
 
 /// By how much F(tile, taps) magnifies rounding error, against summing the products directly. The factors of

@@ -107,14 +107,21 @@ bool writesTo(const Function& function, const Buffer& buffer) {
   return writes;
 }
 
-SharedMemory sharedMemoryOf(const Function& function) {
-  SharedMemory memory;
+std::vector<Buffer> sharedBuffersOf(const Function& function) {
+  std::vector<Buffer> buffers;
   walk(function.body, [&](const Stmt& statement) {
     const auto* allocate = std::get_if<stmt::Allocate>(&statement);
-    if (allocate == nullptr || allocate->buffer->scope != Scope::Shared) return;
-    memory.offsets[allocate->buffer.get()] = memory.bytes;
-    memory.bytes = memory.bytes + roundUp(allocate->buffer->size * bytesOf(allocate->buffer->dtype), 64);
+    if (allocate != nullptr && allocate->buffer->scope == Scope::Shared) buffers.push_back(allocate->buffer);
   });
+  return buffers;
+}
+
+SharedMemory sharedMemoryOf(const Function& function) {
+  SharedMemory memory;
+  for (const Buffer& buffer : sharedBuffersOf(function)) {
+    memory.offsets[buffer.get()] = memory.bytes;
+    memory.bytes = memory.bytes + roundUp(buffer->size * bytesOf(buffer->dtype), 64);
+  }
   return memory;
 }
 

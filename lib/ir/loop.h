@@ -57,8 +57,7 @@ struct Store {
   Access to;
   Expr value;
 };
-/// Makes the Shared or Private buffer usable until the end of the enclosing block. Its contents are
-/// undefined.
+/// Makes a Shared or Private buffer, of undefined contents, last until the end of the enclosing block.
 struct Allocate {
   Buffer buffer;
 };
@@ -72,8 +71,7 @@ struct Read {
 struct Assign {
   Expr reg, value;
 };
-/// Runs for `var` = begin (not negative), begin + 1... below end. `unroll` asks for that many copies of the
-/// body.
+/// Runs for `var` = begin (not negative), begin + 1... below end. `unroll` counts the copies of the body.
 struct For {
   Expr var, begin, end;
   int unroll = 1;
@@ -142,6 +140,8 @@ Exprs bindingsOf(const Stmt& statement);
 void rewriteOperands(Block& block, const std::function<Expr(Expr)>& rewrite);
 void rewriteOwnOperands(Stmt& statement, const std::function<Expr(Expr)>& rewrite);
 std::vector<Block*> nestedBlocksOf(Stmt& statement);
+
+std::vector<Buffer> sharedBuffersOf(const Function& function);
 
 /// The Shared buffers of a function, end to end. Their sizes may depend on its scalars alone.
 struct SharedMemory {

@@ -62,8 +62,8 @@ const Implementation* Backend::implementationOf(const Node& node) const {
 std::string Backend::describe(const Node& anchor) const {
   if (const Implementation* impl = implementationOf(anchor))
     return impl->name + impl->variant(anchor.choice.config);
-  const bool loops = anchor.op->pattern == Pattern::Anchor || anchor.op->pattern == Pattern::Procedure;
-  return fmt::format("{}.generic.{}", target.name, loops ? anchor.op->name : "map");
+
+  return fmt::format("{}.generic.{}", target.name, hasLoops(anchor) ? anchor.op->name : "map");
 }
 
 void Backend::schedule(Kernel& kernel) const {

@@ -9,11 +9,12 @@ namespace kiln {
 
 /// Kernel i of the plan goes by `Function::name`, which is unique in the plan, in each of these forms.
 ///
-/// CPU: `void name(const int64_t* args, int64_t block, void* scratch)`, hidden, in an ELF object. `args`
-/// holds the buffers' addresses and then the scalars. CUDA: one pointer for each buffer, then one 64-bit
-/// integer for each scalar; a grid and blocks of one axis; `sharedBytes` of dynamic shared memory. OpenCL: a
-/// `__global` pointer (or an image) and a 64-bit byte offset for each buffer, then one `long` for each
-/// scalar; one axis; local memory declared in the source.
+/// - CPU: `void name(const int64_t* args, int64_t block, void* scratch)`, hidden, in an ELF object. `args`
+///   holds the buffers' addresses and then the scalars.
+/// - CUDA: one pointer for each buffer, then one 64-bit integer for each scalar; a grid and blocks of one
+///   axis; `sharedBytes` of dynamic shared memory.
+/// - OpenCL: a `__global` pointer (or an image) and a 64-bit byte offset for each buffer, then one `long` for
+///   each scalar; one axis; local memory declared in the source.
 struct DeviceImage {
   /// No GPU needs the CudaSource. The test driver runs it in place of the Cubin or Ptx of the same kernels.
   enum class Format : uint8_t { Object, Cubin, Ptx, CudaSource, OpenClSource };

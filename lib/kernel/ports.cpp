@@ -43,10 +43,6 @@ std::vector<Access> independentAccesses(const Block& trial) {
   return accesses;
 }
 
-bool hasLoops(const Node& node) {
-  return node.op->pattern == Pattern::Anchor || node.op->pattern == Pattern::Procedure;
-}
-
 }  // namespace
 
 /// Evaluates the group's values at indices, each once. It must not outlive the block that it began in.

@@ -32,8 +32,7 @@ class SparseWeight {
   bool isConv_;
 };
 
-/// A "sparse_product" as its schedule sees it: [rows, channels] times the blocks, which gives [rows,
-/// columns].
+/// A "sparse_product" as its schedule sees it: [rows, channels] times the blocks is [rows, columns].
 class SparseProduct {
  public:
   explicit SparseProduct(Kernel& kernel);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "lib/graph/builder.h"
 #include "lib/reference/kernels.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
@@ -124,11 +125,8 @@ class Evaluator {
 
   void checkGuard(const Node& node) const {
     if (symbols_(node.get<Expr>("condition")) != 0) return;
-    std::string message = node.get<std::string>("message");
-    for (const int64_t value : symbols_(node.get<Exprs>("values"))) {
-      message.replace(message.find("{}"), 2, std::to_string(value));
-    }
-    throw UserError(message);
+    throw UserError(
+        fillBlanks(node.get<std::string>("message"), toShape(symbols_(node.get<Exprs>("values")))));
   }
 
   // Those dims of an output that are the node's own symbols take the values in `actual`.

@@ -8,7 +8,7 @@ void alterOpLayout(Graph& graph, const Backend& backend) {
     const Implementation* impl = backend.implementationOf(node);
     const Val altered =
         impl != nullptr && impl->op == node.op->name ? impl->alter(g, node, backend.target) : Val();
-    return altered.defined() ? Vals{altered} : Vals{};
+    return replaceWith(altered);
   });
 }
 

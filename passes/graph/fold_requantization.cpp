@@ -105,7 +105,7 @@ void foldRequantization(Graph& graph) {
     const auto single = [&](Value* value) { return g.scalar(value->dtype(), *scalarOf(value)); };
     const Val folded =
         Requantizer(g, single(division->inputs[1]), single(node.inputs[1])).quantized(division->inputs[0]);
-    return folded.defined() ? Vals{folded} : Vals{};
+    return replaceWith(folded);
   });
 }
 

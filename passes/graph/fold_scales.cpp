@@ -81,7 +81,7 @@ Val fold(GraphBuilder& g, const Node& node) {
 void foldScales(Graph& graph) {
   rewrite(graph, [](GraphBuilder& g, Node& node) {
     const Val folded = fold(g, node);
-    return folded.defined() ? Vals{folded} : Vals{};
+    return replaceWith(folded);
   });
 }
 

@@ -52,7 +52,7 @@ Val matchDivision(GraphBuilder& g, const Node& node) {
 void raiseNorms(Graph& graph) {
   rewrite(graph, [](GraphBuilder& g, Node& node) {
     const Val norm = matchDivision(g, node);
-    return norm.defined() ? Vals{norm} : Vals{};
+    return replaceWith(norm);
   });
 }
 

@@ -154,7 +154,7 @@ void raiseQuantized(Graph& graph) {
     const auto weight = matchQuantized(g, node.inputs[1]);
     if (!x || !weight) return Vals{};
     const Val raised = node.is("conv") ? raiseConv(node, *x, *weight) : raiseMatmul(*x, *weight);
-    return raised.defined() ? Vals{raised} : Vals{};
+    return replaceWith(raised);
   });
 }
 

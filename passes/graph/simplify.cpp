@@ -123,7 +123,7 @@ void simplify(Graph& graph) {
     if (identity != std::end(kIdentities)) simpler = identity->apply(g, node);
     if (node.is("concat")) simpler = chains.extend(g, node);
     if (!simpler.defined() && node.op->pattern == Pattern::Elementwise) simpler = dropBroadcast(g, node);
-    return simpler.defined() ? Vals{simpler} : Vals{};
+    return replaceWith(simpler);
   });
 }
 

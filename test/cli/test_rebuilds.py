@@ -67,6 +67,11 @@ class BuildFiles(Workbench):
             "--manifest net.json --depfile net.d"
         )
 
+    def test_a_constants_path_may_hold_an_equals_sign(self) -> None:
+        np.save("rate=1.npy", np.load("k.npy"))
+        self.shell("kiln compile 'my models/net.onnx' --const k=rate=1.npy --dim n=2 -o other.so")
+        self.assertEqual(Path("other.so").read_bytes(), Path("net.so").read_bytes())
+
     def test_the_manifest_has_the_sources_and_the_needs(self) -> None:
         manifest = json.loads(Path("net.json").read_text())
         external = [{"name": "w #1$.bin", "sha256": sha256("my models/w #1$.bin")}]

@@ -1,5 +1,7 @@
 #include "tools/cli/compile_flags.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <charconv>
 
@@ -29,6 +31,14 @@ struct NamedSizes {
   }
 };
 
+// In NAME=FILE either side may hold an '=', so the last one that a file follows ends the name.
+size_t endOfName(const std::string& text) {
+  for (size_t at = text.size(); at-- > 0;) {
+    if (text[at] == '=' && access(text.c_str() + at + 1, F_OK) == 0) return at;
+  }
+  return text.rfind('=');
+}
+
 ImportOptions importOptions(const CompileFlags& flags) {
   ImportOptions options;
   for (const std::string& text : flags.inputShapes) {
@@ -53,7 +63,7 @@ std::vector<std::pair<std::string, std::string>> recordOf(const CompileFlags& fl
   for (const std::string& value : flags.inputShapes) record.emplace_back("--input-shape", value);
   for (const std::string& value : flags.dims) record.emplace_back("--dim", value);
   for (const std::string& value : flags.constants)
-    record.emplace_back("--const", value.substr(0, value.rfind('=')));
+    record.emplace_back("--const", value.substr(0, endOfName(value)));
   for (const std::string& value : flags.disabledPasses) record.emplace_back("--disable-pass", value);
   for (const std::string& value : flags.forcedImpls) record.emplace_back("--force-impl", value);
   for (const std::string& value : flags.keptInFp32) record.emplace_back("--keep-fp32", value);
@@ -117,7 +127,7 @@ CompileOptions toOptions(const CompileFlags& flags) {
 std::map<std::string, std::string> constantFiles(const CompileFlags& flags) {
   std::map<std::string, std::string> files;
   for (const std::string& text : flags.constants) {
-    const size_t equals = text.rfind('=');
+    const size_t equals = endOfName(text);
     if (equals == std::string::npos) fail("cannot read --const {}; write it like axes=axes.npy", text);
     files[text.substr(0, equals)] = text.substr(equals + 1);
   }

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/codegen/function.h"
 #include "backends/cpu/codegen/values.h"
+#include "lib/graph/builder.h"
 #include "lib/kernel/firmware.h"
 
 namespace kiln::cpu {
@@ -146,17 +147,7 @@ class EntryEmitter {
   }
 
   // The message is a constant, so it names the sizes that a hosted module would print.
-  void emit(const step::Guard& s) {
-    std::string message = s.message;
-    size_t at = 0;
-    for (const Expr value : s.values) {
-      const std::string text = toString(value);
-      at = message.find("{}", at);
-      message.replace(at, 2, text);
-      at += text.size();
-    }
-    failIf(valueOf(!s.condition), message);
-  }
+  void emit(const step::Guard& s) { failIf(valueOf(!s.condition), fillBlanks(s.message, s.values)); }
 
   void emit(const step::Assign& s) {
     std::vector<Value*> values;

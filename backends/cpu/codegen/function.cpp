@@ -148,15 +148,6 @@ llvm::Function* declareFunction(llvm::Module& module, const std::string& name, l
   return function;
 }
 
-std::vector<Buffer> sharedBuffersOf(const Function& function) {
-  std::vector<Buffer> buffers;
-  walk(function.body, [&](const Stmt& statement) {
-    const auto* allocate = std::get_if<stmt::Allocate>(&statement);
-    if (allocate != nullptr && allocate->buffer->scope == Scope::Shared) buffers.push_back(allocate->buffer);
-  });
-  return buffers;
-}
-
 // The body is a function of its own so that each buffer can be a `noalias` parameter.
 llvm::Function* emitBody(llvm::Module& module, const Function& function, const CpuSpec& cpu) {
   std::vector<Buffer> buffers = function.buffers;

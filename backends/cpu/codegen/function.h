@@ -13,7 +13,6 @@ void emitFunction(llvm::Module& module, const Function& function, const CpuSpec&
 /// Adds one block of a kernel as an internal function of its buffers, its `sharedBuffersOf`, its scalars and
 /// the block's number.
 llvm::Function* emitBody(llvm::Module& module, const Function& function, const CpuSpec& cpu);
-std::vector<Buffer> sharedBuffersOf(const Function& function);
 
 llvm::Function* declareFunction(llvm::Module& module, const std::string& name, llvm::Type* result,
                                 llvm::ArrayRef<llvm::Type*> parameters, const CpuSpec& cpu);

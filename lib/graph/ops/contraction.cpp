@@ -27,11 +27,6 @@ Expr accumulate(const Node& node, Operands& in, const Exprs& index, Reducer redu
   return in.code.read(total);
 }
 
-Shape prepend(Shape front, const Shape& rest) {
-  front.insert(front.end(), rest.begin(), rest.end());
-  return front;
-}
-
 // One term of a product's sum.
 Expr multiplied(const Node& node, Operands& in, Expr x, Expr weight) {
   if (!isIntegerProduct(node)) return x * weight;
@@ -41,7 +36,7 @@ Expr multiplied(const Node& node, Operands& in, Expr x, Expr weight) {
 Types inferConv(const Node& node) {
   const Shape& weight = node.inputs[1]->shape();
   const Expr channels = node.is("conv_transpose") ? weight[1] * node.integer("groups") : weight[0];
-  return {{sumTypeOf(node), prepend({node.inputs[0]->shape()[0], channels}, node.get<Exprs>("size"))}};
+  return {{sumTypeOf(node), joined({node.inputs[0]->shape()[0], channels}, node.get<Exprs>("size"))}};
 }
 
 Expr convElement(const Node& node, Operands& in, const Exprs& index) {
@@ -52,7 +47,7 @@ Expr convElement(const Node& node, Operands& in, const Exprs& index) {
   const Expr outPerGroup = node.output()->shape()[1] / node.integer("groups");
   const Expr group = node.integer("groups") == 1 ? 0 : index[1] / outPerGroup;
   return accumulate(
-      node, in, index, Reducer::Sum, prepend({inPerGroup}, toShape(window.kernel)), [&](const Exprs& k) {
+      node, in, index, Reducer::Sum, joined({inPerGroup}, toShape(window.kernel)), [&](const Exprs& k) {
         Exprs source = {index[0], group * inPerGroup + k[0]};
         Exprs tap = transposed ? Exprs{source[1], index[1] - group * outPerGroup} : Exprs{index[1], k[0]};
         Expr inside = true;
@@ -195,7 +190,7 @@ Val matmul(Val a, Val b) {
   const Shape batch =
       broadcastShapes(g, {a.shape().begin(), a.shape().end() - 2}, {b.shape().begin(), b.shape().end() - 2});
   const auto aligned = [&](Val x) {
-    Shape shape = prepend(Shape(batch.size() + 2 - x.rank(), 1), x.shape());
+    Shape shape = joined(Shape(batch.size() + 2 - x.rank(), 1), x.shape());
     x = reshape(x, shape);
     for (size_t axis = 0; axis < batch.size(); ++axis) {
       if (shape[axis] != 1) shape[axis] = batch[axis];

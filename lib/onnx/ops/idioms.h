@@ -11,12 +11,6 @@ using namespace ops;  // NOLINT(google-build-using-namespace): the ops are writt
 Ints axesBetween(int64_t first, int64_t end);
 /// The dims from `first` to before `end`, by default to the last.
 Shape dimsOf(Val x, int64_t first, std::optional<int64_t> end = {});
-template <typename T>
-std::vector<T> joined(std::vector<T> front, const std::vector<T>& back) {
-  front.insert(front.end(), back.begin(), back.end());
-  return front;
-}
-
 /// `x`, guarded to have `shape` and typed with it. `what` names it in the message.
 Val expectShape(Val x, const Shape& shape, const std::string& what);
 Val unsqueeze(Val x, int64_t axis);
