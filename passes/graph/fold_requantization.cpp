@@ -2,8 +2,6 @@
 //
 //   quantize(move(dequantize(x)) / s)  =>  move(quantize(dequantize(x) / s)), so only bytes move
 //   (sums * a + dequantize(x, b) + c) / s  =>  sums * (a / s) + dequantize(x, b / s) + c / s
-#include <cmath>
-
 #include "lib/graph/integer_ops.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/rewrite.h"

@@ -31,11 +31,7 @@ struct Quantized {
   }
 };
 
-Val withRank(Val x, int rank) {
-  Shape shape = x.shape();
-  shape.insert(shape.begin(), rank - x.rank(), 1);
-  return reshape(x, shape);
-}
+Val withRank(Val x, int rank) { return reshape(x, joined(Shape(rank - x.rank(), 1), x.shape())); }
 
 Value* widenedBytes(const Value* value) {
   const Node* widening = value->producedBy("cast");
@@ -102,9 +98,7 @@ Val scaled(Val sums, Val inputScale, Val weightScale) {
 Val raiseConv(const Node& conv, const Quantized& x, const Quantized& weight) {
   if (!x.isUniform() || !weight.variesOnlyAlong([](int axis) { return axis == 0; })) return {};
   const auto perChannel = [&](Val parameter) {
-    Shape shape(x.bytes.rank() - 1, 1);
-    shape[0] = parameter->type.size();
-    return reshape(parameter, shape);
+    return reshape(parameter, withDim(Shape(x.bytes.rank() - 1, 1), 0, parameter->type.size()));
   };
   const SignedWeight w(weight);
   Val sums = integerConv(conv, x.bytes, w.bytes, x.zero);

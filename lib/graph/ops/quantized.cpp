@@ -106,8 +106,7 @@ Val withoutZeroPoint(Val sums, const Node& node, DType operand) {
   const Val weight = cast(g.wrap(node.inputs[1]), DType::I32);
   Val totals;
   if (node.is("integer_conv")) {
-    Shape perChannel(weight.rank() - 1, 1);
-    perChannel[0] = weight.dim(0);
+    const Shape perChannel = withDim(Shape(weight.rank() - 1, 1), 0, weight.dim(0));
     Ints axes = firstAxes(weight.rank());
     axes.erase(axes.begin());
     totals = reshape(reduce(weight, axes, Reducer::Sum), perChannel);
