@@ -7,7 +7,7 @@
 #include "backends/cuda/nvrtc.h"
 #include "backends/cuda/prelude.h"
 #include "backends/gpu/gpu_backend.h"
-#include "backends/gpu/source_writer.h"
+#include "backends/gpu/codegen/source_writer.h"
 #include "lib/support/parallel.h"
 
 namespace kiln {

@@ -1,6 +1,6 @@
 #include "backends/gpu/gpu_backend.h"
 
-#include "backends/gpu/schedules.h"
+#include "backends/gpu/schedules/schedules.h"
 
 namespace kiln::gpu {
 

@@ -4,7 +4,7 @@
 #include <unordered_set>
 
 #include "backends/gpu/gpu_backend.h"
-#include "backends/gpu/source_writer.h"
+#include "backends/gpu/codegen/source_writer.h"
 
 namespace kiln {
 namespace {

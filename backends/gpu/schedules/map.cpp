@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "backends/gpu/intrinsics.h"
-#include "backends/gpu/schedules.h"
+#include "backends/gpu/schedules/schedules.h"
 #include "lib/kernel/plan.h"
 
 namespace kiln::gpu {

@@ -1,9 +1,9 @@
-#include "backends/gpu/gemm.h"
+#include "backends/gpu/schedules/gemm.h"
 
 #include "backends/gpu/intrinsics.h"
-#include "backends/gpu/multiplier.h"
-#include "backends/gpu/schedules.h"
-#include "backends/gpu/stager.h"
+#include "backends/gpu/schedules/multiplier.h"
+#include "backends/gpu/schedules/schedules.h"
+#include "backends/gpu/schedules/stager.h"
 #include "lib/graph/integer_ops.h"
 #include "lib/graph/ops.h"
 

@@ -1,9 +1,9 @@
-#include "backends/gpu/stager.h"
+#include "backends/gpu/schedules/stager.h"
 
 #include <numeric>
 
 #include "backends/gpu/intrinsics.h"
-#include "backends/gpu/scalarize.h"
+#include "backends/gpu/codegen/scalarize.h"
 
 namespace kiln::gpu {
 

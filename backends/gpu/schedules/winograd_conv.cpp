@@ -7,10 +7,10 @@
 #include <algorithm>
 #include <bit>
 
-#include "backends/gpu/conv_shape.h"
-#include "backends/gpu/cost_model.h"
-#include "backends/gpu/schedules.h"
-#include "backends/gpu/tile_transform.h"
+#include "backends/gpu/schedules/conv_shape.h"
+#include "backends/gpu/schedules/costs.h"
+#include "backends/gpu/schedules/schedules.h"
+#include "backends/gpu/schedules/tile_transform.h"
 #include "lib/graph/packed_ops.h"
 #include "lib/ir/conversion.h"
 #include "lib/kernel/knobs.h"

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "backends/gpu/stager.h"
+#include "backends/gpu/schedules/stager.h"
 
 namespace kiln::gpu {
 

@@ -1,7 +1,7 @@
 // An anchor's input as an operand of the GEMM, whichever of its last two axes lies innermost.
 #pragma once
 
-#include "backends/gpu/schedules.h"
+#include "backends/gpu/schedules/schedules.h"
 
 namespace kiln::gpu {
 

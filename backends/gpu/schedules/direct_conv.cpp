@@ -2,9 +2,9 @@
 //
 // A row is one output position on the fused axis N·D·H·W, so batch 1 still fills the GPU. A column is an
 // output channel. Along k come the taps, and within a tap the input channels, which are contiguous.
-#include "backends/gpu/conv_shape.h"
-#include "backends/gpu/gemm_implementation.h"
-#include "backends/gpu/schedules.h"
+#include "backends/gpu/schedules/conv_shape.h"
+#include "backends/gpu/schedules/gemm_implementation.h"
+#include "backends/gpu/schedules/schedules.h"
 #include "lib/kernel/knobs.h"
 
 namespace kiln::gpu {

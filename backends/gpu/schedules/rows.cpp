@@ -10,8 +10,8 @@
 #include <numeric>
 
 #include "backends/gpu/intrinsics.h"
-#include "backends/gpu/schedules.h"
-#include "backends/gpu/team.h"
+#include "backends/gpu/schedules/schedules.h"
+#include "backends/gpu/schedules/team.h"
 
 namespace kiln::gpu {
 namespace {

@@ -1,4 +1,4 @@
-#include "backends/gpu/scalarize.h"
+#include "backends/gpu/codegen/scalarize.h"
 
 #include <numeric>
 

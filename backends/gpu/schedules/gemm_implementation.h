@@ -1,7 +1,7 @@
 // What the implementations that are one GEMM have in common.
 #pragma once
 
-#include "backends/gpu/cost_model.h"
+#include "backends/gpu/schedules/costs.h"
 #include "lib/graph/integer_ops.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"

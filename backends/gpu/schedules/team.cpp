@@ -1,4 +1,4 @@
-#include "backends/gpu/team.h"
+#include "backends/gpu/schedules/team.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "backends/gpu/cost_model.h"
+#include "backends/gpu/schedules/costs.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
 // Chooses the schedules' knobs, by a rough model of a GPU. Its rates are data sheets', not measured ones.
 #pragma once
 
-#include "backends/gpu/gemm.h"
+#include "backends/gpu/schedules/gemm.h"
 
 namespace kiln::gpu {
 

@@ -1,4 +1,4 @@
-#include "backends/gpu/multiplier.h"
+#include "backends/gpu/schedules/multiplier.h"
 
 #include <fmt/core.h>
 

@@ -4,7 +4,7 @@
 // a prologue, is loaded into registers by `fetch` and stored by `land`, with the multiplication in between.
 #pragma once
 
-#include "backends/gpu/gemm.h"
+#include "backends/gpu/schedules/gemm.h"
 
 namespace kiln::gpu {
 

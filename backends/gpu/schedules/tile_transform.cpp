@@ -1,4 +1,4 @@
-#include "backends/gpu/tile_transform.h"
+#include "backends/gpu/schedules/tile_transform.h"
 
 #include <algorithm>
 

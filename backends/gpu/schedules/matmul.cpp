@@ -1,7 +1,7 @@
 // Dense and batched matrix products. A constant right side is packed, and so is one of bytes, if need be by a
 // kernel of its own. Any other is read where it lies.
-#include "backends/gpu/gemm_implementation.h"
-#include "backends/gpu/matrix_operand.h"
+#include "backends/gpu/schedules/gemm_implementation.h"
+#include "backends/gpu/schedules/matrix_operand.h"
 
 namespace kiln::gpu {
 namespace {

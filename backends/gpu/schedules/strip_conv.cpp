@@ -6,9 +6,9 @@
 #include <map>
 #include <numeric>
 
-#include "backends/gpu/conv_shape.h"
-#include "backends/gpu/cost_model.h"
-#include "backends/gpu/matrix_operand.h"
+#include "backends/gpu/schedules/conv_shape.h"
+#include "backends/gpu/schedules/costs.h"
+#include "backends/gpu/schedules/matrix_operand.h"
 #include "lib/graph/integer_ops.h"
 #include "lib/graph/packed_ops.h"
 

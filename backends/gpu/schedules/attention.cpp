@@ -8,10 +8,10 @@
 #include <bit>
 #include <cmath>
 
-#include "backends/gpu/cost_model.h"
+#include "backends/gpu/schedules/costs.h"
 #include "backends/gpu/intrinsics.h"
-#include "backends/gpu/matrix_operand.h"
-#include "backends/gpu/multiplier.h"
+#include "backends/gpu/schedules/matrix_operand.h"
+#include "backends/gpu/schedules/multiplier.h"
 
 namespace kiln::gpu {
 namespace {

@@ -2,10 +2,10 @@
 // for a few rows. Where that leaves too few threads, as at batch 1, a team takes the blocks in turn instead.
 //
 // Knobs: block (its width); rows (of a thread); team (the threads that share a sum).
-#include "backends/gpu/conv_shape.h"
-#include "backends/gpu/cost_model.h"
-#include "backends/gpu/schedules.h"
-#include "backends/gpu/team.h"
+#include "backends/gpu/schedules/conv_shape.h"
+#include "backends/gpu/schedules/costs.h"
+#include "backends/gpu/schedules/schedules.h"
+#include "backends/gpu/schedules/team.h"
 #include "lib/kernel/sparse.h"
 
 namespace kiln::gpu {

@@ -1,4 +1,4 @@
-#include "backends/gpu/expression_writer.h"
+#include "backends/gpu/codegen/expression_writer.h"
 
 #include <algorithm>
 #include <bit>

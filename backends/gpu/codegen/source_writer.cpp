@@ -1,10 +1,10 @@
-#include "backends/gpu/source_writer.h"
+#include "backends/gpu/codegen/source_writer.h"
 
 #include <algorithm>
 #include <span>
 
-#include "backends/gpu/expression_writer.h"
-#include "backends/gpu/scalarize.h"
+#include "backends/gpu/codegen/expression_writer.h"
+#include "backends/gpu/codegen/scalarize.h"
 #include "lib/support/tensor.h"
 #include "lib/support/text.h"
 

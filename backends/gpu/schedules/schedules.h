@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "backends/gpu/gemm.h"
+#include "backends/gpu/schedules/gemm.h"
 #include "lib/kernel/backend.h"
 
 namespace kiln::gpu {
