@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "backends/gpu/gpu_backend.h"
 #include "backends/gpu/codegen/source_writer.h"
+#include "backends/gpu/gpu_backend.h"
+#include "lib/kernel/plan.h"
 
 namespace kiln {
 namespace {
@@ -77,7 +78,18 @@ constexpr std::string_view kAdrenoPrelude = R"(
 #define FMA mad
 __constant sampler_t exact = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
 #define READ_TEXEL(image, x, y) read_imagef(image, exact, (int2)((int)(x), (int)(y)))
-#define WRITE_TEXEL(image, x, y, value) write_imagef(image, (int2)((int)(x), (int)(y)), value)
+#define WRITE_TEXEL(image, x, y, value) write_imagef(image, (int2)((int)(x), (int)(y)), STORED(value))
+)";
+
+// A device may round toward zero when it writes a half, and may flush a subnormal one. So it is given values
+// that neither would change.
+constexpr std::string_view kHalfImagePrelude = R"(
+DEVICE f32x4 STORED(f32x4 value) {
+  ushort4 halves;
+  vstore_half4_rte(value, 0, (half*)&halves);
+  const f32x4 rounded = vload_half4(0, (const half*)&halves);
+  return select(rounded, (f32x4)0, fabs(rounded) < 0x1p-14f);
+}
 )";
 
 bool usesDoubles(const Function& kernel) {
@@ -100,6 +112,8 @@ class OpenClBackend : public gpu::GpuBackend {
     DeviceImage image{.format = DeviceImage::Format::OpenClSource, .bytes = std::string(kPrelude)};
     if (std::ranges::any_of(kernels, usesDoubles)) image.bytes += kDoublePrelude;
     image.bytes += target.gpu.prefersTextures() ? kAdrenoPrelude : "\n#define FMA fma\n";
+    if (target.gpu.prefersTextures())
+      image.bytes += imageType(target) == DType::F16 ? kHalfImagePrelude : "#define STORED(value) value\n";
     image.bytes += gpu::kCommonPrelude;
     for (int i = 0; i < std::ssize(kernels); ++i) {
       image.kernels.push_back(i);
