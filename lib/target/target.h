@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "lib/target/gpu_spec.h"
+
 namespace kiln {
 
 enum class Device : uint8_t { Cpu, Cuda, OpenCl };
@@ -26,20 +28,6 @@ struct CpuSpec {
   bool isX86() const { return triple.starts_with("x86_64"); }
   /// A microcontroller: one 32-bit core with no vectors, no operating system and little memory.
   bool isBareMetal() const { return triple.ends_with("-eabihf"); }
-};
-
-/// Schedules must suit every architecture in a module, so limits are the least among them.
-struct GpuSpec {
-  std::vector<int> architectures;  ///< CUDA: 80 for sm_80; ascending.
-  int multiprocessors = 16;
-  int maxThreadsPerBlock = 256;
-  int64_t sharedBytes = 32 << 10;
-  /// In texels; 0 if tensors stay out of images. A GPU that wants images is also slow at barriers.
-  int64_t longestImageSide = 0;
-
-  bool prefersTextures() const { return longestImageSide > 0; }
-  /// Whether `cp.async` pays. An older architecture in the same module copies at once instead.
-  bool hasAsyncCopies() const { return !architectures.empty() && architectures.back() >= 80; }
 };
 
 struct Target {

@@ -1,4 +1,5 @@
-// Chooses the schedules' knobs, by a rough model of a GPU. Its rates are data sheets', not measured ones.
+// Chooses the schedules' knobs, by a rough model of a GPU. Nothing in it is measured: rates are
+// those of the cards in lib/target/gpu_spec.cpp, and the rest is counted from the generated code or assumed.
 #pragma once
 
 #include "backends/gpu/schedules/gemm.h"
