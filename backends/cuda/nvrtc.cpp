@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <memory>
@@ -15,22 +16,29 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kLibraryName = "libnvrtc.so.13";
+std::vector<fs::path> folders() {
+  std::error_code ignored;
+  const fs::path above = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
+  std::vector<fs::path> all = {
+      above / "nvidia/lib",                // From build/bin.
+      above.parent_path() / "nvidia/lib",  // From build/test/bin.
+      // From site-packages/kiln/bin. Where both are installed, the modules of 12 run on more drivers.
+      above.parent_path() / "nvidia/cuda_nvrtc/lib",
+      above.parent_path() / "nvidia/cu13/lib",
+  };
+  if (const char* toolkit = std::getenv("CUDA_HOME")) all.push_back(fs::path(toolkit) / "lib64");
+  all.insert(all.end(), {"/usr/local/cuda/lib64", ""});
+  return all;
+}
 
 std::vector<fs::path> candidates() {
+  const char* variable = std::getenv("KILN_NVRTC");
+  const fs::path chosen = variable != nullptr ? variable : "";
   std::error_code ignored;
-  if (const char* chosen = std::getenv("KILN_NVRTC"); chosen != nullptr && *chosen != '\0') {
-    return {fs::is_directory(chosen, ignored) ? fs::path(chosen) / kLibraryName : chosen};
-  }
-  const fs::path above = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
-  std::vector<fs::path> paths = {
-      above / "nvidia/lib",                     // From build/bin.
-      above.parent_path() / "nvidia/lib",       // From build/test/bin.
-      above.parent_path() / "nvidia/cu13/lib",  // From site-packages/kiln/bin.
-  };
-  if (const char* toolkit = std::getenv("CUDA_HOME")) paths.push_back(fs::path(toolkit) / "lib64");
-  paths.insert(paths.end(), {"/usr/local/cuda/lib64", ""});
-  for (fs::path& path : paths) path /= kLibraryName;
+  if (!chosen.empty() && !fs::is_directory(chosen, ignored)) return {chosen};
+  std::vector<fs::path> paths;
+  for (const fs::path& folder : chosen.empty() ? folders() : std::vector{chosen})
+    paths.insert(paths.end(), {folder / "libnvrtc.so.13", folder / "libnvrtc.so.12"});
   return paths;
 }
 
@@ -38,7 +46,7 @@ std::vector<fs::path> candidates() {
 void preloadBuiltins(const fs::path& folder) {
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    if (entry.path().filename().string().starts_with("libnvrtc-builtins.so.13"))
+    if (entry.path().filename().string().starts_with("libnvrtc-builtins.so."))
       dlopen(entry.path().c_str(), RTLD_LAZY);
   }
 }
@@ -51,7 +59,8 @@ void* openLibrary() {
     return library;
   }
   fail(
-      "--target cuda needs NVRTC 13 ({}); install the CUDA Toolkit or the wheel's `cuda` extra, or set "
+      "--target cuda needs NVRTC 12 or 13 ({}); install the CUDA Toolkit or the wheel's `cuda` or `cuda12` "
+      "extra, or set "
       "KILN_NVRTC to the library",
       dlerror());
 }
@@ -62,7 +71,7 @@ struct Nvrtc {
   template <typename... Parameters>
   int call(const std::string& name, Parameters... arguments) const {
     auto* function = reinterpret_cast<int (*)(Parameters...)>(dlsym(library, name.c_str()));
-    if (function == nullptr) fail("the NVRTC library lacks {}; set KILN_NVRTC to {}", name, kLibraryName);
+    if (function == nullptr) fail("the NVRTC library lacks {}; set KILN_NVRTC to NVRTC 12 or 13", name);
     return function(arguments...);
   }
 
@@ -79,14 +88,26 @@ struct Nvrtc {
     return text.substr(0, text.find('\0'));
   }
 
-  /// Its version has no patch level, so the library's size stands in for one.
-  std::string identity() const {
+  int version() const {
     int major = 0, minor = 0;
     KILN_CHECK(call("nvrtcVersion", &major, &minor) == 0);
+    return major * 1000 + minor * 10;
+  }
+
+  std::vector<int> architectures() const {
+    int count = 0;
+    KILN_CHECK(call("nvrtcGetNumSupportedArchs", &count) == 0);
+    std::vector<int> all(count);
+    KILN_CHECK(call("nvrtcGetSupportedArchs", all.data()) == 0);
+    return all;
+  }
+
+  /// Its version has no patch level, so the library's size stands in for one.
+  std::string identity() const {
     Dl_info file{};
     KILN_CHECK(dladdr(dlsym(library, "nvrtcVersion"), &file) != 0);
     std::error_code ignored;
-    return fmt::format("NVRTC {}.{} of {} bytes", major, minor, fs::file_size(file.dli_fname, ignored));
+    return fmt::format("NVRTC {} of {} bytes", version(), fs::file_size(file.dli_fname, ignored));
   }
 
   /// The cubin, the PTX and the log.
@@ -104,19 +125,32 @@ struct Nvrtc {
   void* library = openLibrary();
 };
 
+const Nvrtc& loadedNvrtc() {
+  static const Nvrtc nvrtc;
+  return nvrtc;
+}
+
 }  // namespace
 
+int nvrtcVersion() { return loadedNvrtc().version(); }
+
+bool canCompileFor(int architecture) {
+  return std::ranges::count(loadedNvrtc().architectures(), architecture) > 0;
+}
+
 Compiled compile(const std::string& source, int architecture, const KernelCache& cache) {
-  static const Nvrtc nvrtc;
+  const Nvrtc& nvrtc = loadedNvrtc();
   const std::string architectureFlag = fmt::format("--gpu-architecture=sm_{}", architecture);
-  const std::vector<const char*> options = {
+  std::vector<const char*> options = {
       architectureFlag.c_str(),
       "--fmad=false",  // Only the IR's own Fma fuses, so a value that is computed twice comes out the same.
       "--ptxas-options=--verbose",
       "--disable-warnings",
-      "--minimal",   // Leaves out textures and the device runtime, and starts sooner.
-      "--no-cache",  // NVRTC would otherwise start the driver to look for its cache.
   };
+  // Leaves out textures and the device runtime, and starts sooner.
+  if (nvrtc.version() >= 12040) options.push_back("--minimal");
+  // NVRTC would otherwise start the driver to look for its cache.
+  if (nvrtc.version() >= 12090) options.push_back("--no-cache");
   KernelCache::Parts parts = cache.remember({nvrtc.identity(), join(options, " "), source},
                                             [&] { return nvrtc.compile(source, options); });
   return {std::move(parts.at(0)), std::move(parts.at(1)), std::move(parts.at(2))};

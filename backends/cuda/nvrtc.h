@@ -12,8 +12,12 @@ struct Compiled {
   std::string log;  ///< With each kernel's registers and spills.
 };
 
-/// Looks for NVRTC at $KILN_NVRTC (the library or its folder), where tools/bootstrap or pip has put it near
-/// the program, in the CUDA Toolkit, and on the library path. `architecture` is 80 for sm_80.
+/// 12090 for NVRTC 12.9.
+int nvrtcVersion();
+bool canCompileFor(int architecture);
+
+/// Looks for NVRTC 13 or 12 at $KILN_NVRTC (the library or its folder), where tools/bootstrap or pip has put
+/// it near the program, in the CUDA Toolkit, and on the library path. `architecture` is 80 for sm_80.
 Compiled compile(const std::string& source, int architecture, const KernelCache& cache);
 
 }  // namespace kiln::cuda

@@ -4,7 +4,7 @@
 
 namespace kiln::cuda {
 
-/// Starts every CUDA source, and holds all of its inline PTX. test/cuda_sim/prelude.h stands in for it.
+/// Starts every CUDA source, and holds all of its inline PTX.
 extern const std::string_view kPrelude;
 
 }  // namespace kiln::cuda

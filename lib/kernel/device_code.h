@@ -16,13 +16,19 @@ namespace kiln {
 /// - OpenCL: a `__global` pointer (or an image) and a 64-bit byte offset for each buffer, then one `long` for
 ///   each scalar; one axis; local memory declared in the source.
 struct DeviceImage {
-  /// No GPU needs the CudaSource. The test driver runs it in place of the Cubin or Ptx of the same kernels.
-  enum class Format : uint8_t { Object, Cubin, Ptx, CudaSource, OpenClSource };
+  enum class Format : uint8_t { Object, Cubin, Ptx, OpenClSource };
+  /// What a thread of one kernel takes.
+  struct Resources {
+    int registers = 0, spilledBytes = 0;
+  };
+
   Format format;
   int architecture = 0;      ///< Cubin and Ptx: 80 for sm_80.
   std::vector<int> kernels;  ///< Those that it holds. Kernels are compiled in parallel, so there are several.
   std::string bytes;
-  int64_t stackBytes = 0;  ///< Firmware only: the deepest that its stack gets.
+  int64_t stackBytes = 0;            ///< Firmware only: the deepest that its stack gets.
+  int oldestDriver = 0;              ///< Cubin and Ptx: 12040 for that of CUDA 12.4.
+  std::vector<Resources> resources;  ///< Cubin only: for each of `kernels`.
 };
 
 using DeviceCode = std::vector<DeviceImage>;

@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include <set>
+
 #include "lib/link/firmware_library.h"
 #include "lib/link/linker.h"
 #include "lib/link/ports.h"
@@ -52,12 +54,17 @@ int64_t activationImageBytes(const Plan& plan, const Target& target) {
   return texels * kTexelLanes * bytesOf(imageType(target));
 }
 
-Json describeRequirements(const Target& target, const ModuleOptions& options) {
-  return {{"triple", target.cpu.triple},
-          {"cpu_features", target.cpu.features},
-          {"cuda_architectures", target.gpu.architectures},
-          {"libraries", neededLibraries(target)},
-          {"weights_file", options.separateWeights}};
+Json describeRequirements(const DeviceCode& code, const Target& target, const ModuleOptions& options) {
+  std::set<int> architectures;
+  int oldestDriver = 0;
+  for (const DeviceImage& image : code) {
+    if (image.format != DeviceImage::Format::Cubin) continue;
+    architectures.insert(image.architecture);
+    oldestDriver = image.oldestDriver;
+  }
+  return {{"triple", target.cpu.triple},          {"cpu_features", target.cpu.features},
+          {"cuda_architectures", architectures},  {"cuda_driver", oldestDriver},
+          {"libraries", neededLibraries(target)}, {"weights_file", options.separateWeights}};
 }
 
 Json listVariants(const std::vector<ModuleVariant>& variants) {
@@ -69,8 +76,8 @@ Json listVariants(const std::vector<ModuleVariant>& variants) {
   return all;
 }
 
-Json describeVariant(const Plan& plan, const Target& target, const ModuleOptions& options,
-                     int64_t weightBytes) {
+Json describeVariant(const ModuleVariant& variant, const ModuleOptions& options, int64_t weightBytes) {
+  const auto& [plan, code, target] = variant;
   const ShapeKnowledge shapes(plan);
   Json buildOptions = Json::array();
   for (const auto& [name, value] : options.buildOptions)
@@ -81,7 +88,7 @@ Json describeVariant(const Plan& plan, const Target& target, const ModuleOptions
           {"name", options.name},
           {"target", target.key()},
           {"precision", nameOf(target.precision)},
-          {"requirements", describeRequirements(target, options)},
+          {"requirements", describeRequirements(code, target, options)},
           {"inputs", describePorts(plan.inputs, shapes)},
           {"outputs", describePorts(plan.outputs, shapes)},
           {"memory",
@@ -100,7 +107,7 @@ std::vector<std::string> describeVariants(const std::vector<ModuleVariant>& vari
                                           const ModuleOptions& options, int64_t weightBytes) {
   std::vector<std::string> all;
   for (const ModuleVariant& variant : variants) {
-    Json metadata = describeVariant(variant.plan, variant.target, options, weightBytes);
+    Json metadata = describeVariant(variant, options, weightBytes);
     metadata["variants"] = listVariants(variants);
     if (variant.target.cpu.isBareMetal()) {
       const FirmwareNeeds needs(variant);

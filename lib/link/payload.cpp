@@ -15,7 +15,6 @@ format::ImageFormat formatOf(const DeviceImage& image) {
   switch (image.format) {
     case DeviceImage::Format::Cubin: return format::ImageFormat::Cubin;
     case DeviceImage::Format::Ptx: return format::ImageFormat::Ptx;
-    case DeviceImage::Format::CudaSource: return format::ImageFormat::CudaSource;
     default: return format::ImageFormat::OpenClSource;
   }
 }
@@ -116,8 +115,8 @@ struct PayloadEncoder {
     std::vector<format::Image> encoded;
     for (const DeviceImage& image : code) {
       if (image.format == DeviceImage::Format::Object) continue;
-      encoded.push_back(
-          {tables.addText(image.bytes), tables.add(image.kernels), formatOf(image), image.architecture});
+      encoded.push_back({tables.addText(image.bytes), tables.add(image.kernels), formatOf(image),
+                         static_cast<int16_t>(image.architecture), static_cast<int16_t>(image.oldestDriver)});
     }
     return tables.add(encoded);
   }

@@ -142,6 +142,8 @@ ModuleInfo parseFields(const Json& root) {
     info.buildOptions.emplace_back(option.at("name"), option.at("value"));
   // The first modules of format 1 lack these.
   info.hasWeightsFile = needs.value("weights_file", false);
+  info.cudaArchitectures = needs.value("cuda_architectures", std::vector<int>{});
+  info.cudaDriver = needs.value("cuda_driver", 0);
   for (const Json& variant : root.value("variants", Json::array()))
     info.variants.push_back(variant.at("target"));
   return info;

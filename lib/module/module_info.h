@@ -37,6 +37,9 @@ struct ModuleInfo {
   std::vector<std::pair<std::string, std::string>> buildOptions;
   std::vector<std::string> variants;  ///< The targets that it holds code for. The rest is about `target`.
   bool hasWeightsFile = false;
+  std::vector<int> cudaArchitectures;
+  int cudaDriver =
+      0;  ///< The oldest that loads its cubins: 12000 for that of CUDA 12.0; 0 if it does not say.
 };
 
 bool isStaticLibrary(const std::string& path);

@@ -67,7 +67,7 @@ class CudaDevice final : public Device {
     if (elapsedNs == nullptr) return queue_->addLaunch(call);
     float milliseconds = 0;
     const bool isTimed =
-        record(events_[0]) && queue_->addLaunch(call) && record(events_[1]) && queue_->wait() &&
+        queue_->timeLaunch(call, events_[0], events_[1]) &&
         check(gpu_->cuEventElapsedTime(&milliseconds, events_[0], events_[1]), "time a kernel");
     *elapsedNs = static_cast<int64_t>(milliseconds * 1e6);
     return isTimed;
@@ -82,9 +82,6 @@ class CudaDevice final : public Device {
 
  private:
   bool check(int result, const char* action) { return gpu_->check(result, action, error_); }
-  bool record(cuda::Handle event) {
-    return queue_->submit() && check(gpu_->cuEventRecord(event, queue_->stream()), "record an event");
-  }
 
   Error& error_;
   int ordinal_ = 0;

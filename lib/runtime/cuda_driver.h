@@ -9,7 +9,8 @@ namespace kiln::runtime::cuda {
 using Handle = void*;
 using Address = uint64_t;
 
-// X(name in cuda.h, suffix of its symbol, parameters...). Each returns a CUresult.
+// X(name in cuda.h, suffix of its symbol, parameters...). Each returns a CUresult, and CUDA 12.0 has them
+// all.
 #define KILN_CUDA_FUNCTIONS(X)                                                                        \
   X(cuInit, "", unsigned)                                                                             \
   X(cuDriverGetVersion, "", int*)                                                                     \
@@ -44,8 +45,8 @@ using Address = uint64_t;
   X(cuGraphExecDestroy, "", Handle)                                                                   \
   X(cuEventCreate, "", Handle*, unsigned)                                                             \
   X(cuEventDestroy, "_v2", Handle)                                                                    \
-  X(cuEventRecord, "", Handle, Handle)                                                                \
-  X(cuEventElapsedTime, "_v2", float*, Handle, Handle)
+  X(cuEventRecordWithFlags, "", Handle, Handle, unsigned)                                             \
+  X(cuEventElapsedTime, "", float*, Handle, Handle)
 
 struct Driver {
 #define KILN_DECLARE(name, suffix, ...) int (*name)(__VA_ARGS__);
@@ -53,12 +54,9 @@ struct Driver {
 #undef KILN_DECLARE
 };
 
-constexpr int kErrorOutOfMemory = 2, kErrorUnsupportedPtx = 222;
+constexpr int kErrorOutOfMemory = 2, kErrorNoBinaryForGpu = 209;
 constexpr int kComputeCapabilityMajor = 75, kComputeCapabilityMinor = 76, kMostSharedBytesOptIn = 97;
 constexpr int kMostDynamicSharedBytes = 8;
-constexpr int kStreamNonBlocking = 1, kCaptureThreadLocal = 1;
-
-/// CUDA 13.0, whose NVRTC compiles the kernels.
-constexpr int kOldestDriver = 13000;
+constexpr int kStreamNonBlocking = 1, kCaptureThreadLocal = 1, kRecordExternal = 1;
 
 }  // namespace kiln::runtime::cuda

@@ -10,12 +10,32 @@ using format::Image;
 using format::ImageFormat;
 
 /// How well an image suits a GPU; 0 if it cannot run there. A cubin runs on later GPUs of its own major
-/// version, and PTX on all later ones after the driver has compiled it.
+/// version, unless they are Tegra's, and PTX on all later ones after the driver has compiled it.
 int fitness(const Image& image, int architecture) {
   if (image.architecture > architecture) return 0;
   if (image.format == ImageFormat::Ptx) return image.architecture * 2;
-  const bool isFamily = image.architecture / 10 == architecture / 10;
-  return image.format == ImageFormat::Cubin && isFamily ? image.architecture * 2 + 1 : 0;
+  return image.architecture / 10 == architecture / 10 ? image.architecture * 2 + 1 : 0;
+}
+
+/// The first of the images that suit a GPU best, among those whose fitness is below `limit`; or null.
+const Image* fittestBelow(int limit, int architecture) {
+  const Image* best = nullptr;
+  for (const Image& image : view(payload().images)) {
+    const int own = fitness(image, architecture);
+    if (own < limit && own > (best != nullptr ? fitness(*best, architecture) : 0)) best = &image;
+  }
+  return best;
+}
+
+int oldestDriver() {
+  int oldest = payload().images.count > 0 ? INT32_MAX : 12000;
+  for (const Image& image : view(payload().images)) oldest = min<int>(oldest, image.oldestDriver);
+  return oldest;
+}
+
+bool refuseDriver(int version, int needed, Error& error) {
+  return error.fail(KILN_UNAVAILABLE, "the NVIDIA driver serves CUDA {}.{}, and the module needs {}.{}",
+                    version / 1000, version % 1000 / 10, needed / 1000, needed % 1000 / 10);
 }
 
 }  // namespace
@@ -66,12 +86,12 @@ bool Gpu::loadDriver(Error& error) {
 #define KILN_LOAD(name, suffix, ...) isComplete &= findFunction(library, #name suffix, name);
   KILN_CUDA_FUNCTIONS(KILN_LOAD)
 #undef KILN_LOAD
-  int version = 0;
-  if (cuDriverGetVersion != nullptr) cuDriverGetVersion(&version);
-  if (!isComplete || version < kOldestDriver) {
-    return error.fail(KILN_UNAVAILABLE,
-                      "the NVIDIA driver serves CUDA {}.{}, and the module needs {}.0; update the driver",
-                      version / 1000, version % 1000 / 10, kOldestDriver / 1000);
+  if (cuDriverGetVersion != nullptr) cuDriverGetVersion(&version_);
+  if (!isComplete || version_ < oldestDriver()) {
+    refuseDriver(version_, oldestDriver(), error);
+    error.message.append(version_ / 1000 == 12 ? "; update the driver, or compile with NVRTC 12"
+                                               : "; update the driver");
+    return false;
   }
   if (check(cuInit(0), "start the CUDA driver", error)) return true;
   error.status = KILN_UNAVAILABLE;
@@ -89,22 +109,32 @@ bool Gpu::loadKernels(Error& error) {
   if (!modules_.allocate(images.count) || !kernels_.allocate(payload().kernels.count))
     return error.outOfMemory();
   const int architecture = attribute(kComputeCapabilityMajor) * 10 + attribute(kComputeCapabilityMinor);
-  int best = 0;
-  for (const Image& image : images) best = max(best, fitness(image, architecture));
-  if (best == 0 && kernels_.count > 0) {
-    return error.fail(KILN_UNAVAILABLE,
-                      "this GPU is sm_{}, and the module needs a later one; compile it with --arch sm_{}",
-                      architecture, architecture);
-  }
-  for (int64_t i = 0; i < images.count; ++i) {
-    if (fitness(images[i], architecture) != best) continue;
-    const int result = cuModuleLoadData(&modules_[i], textOf(images[i].bytes));
-    if (result == kErrorUnsupportedPtx) {
-      return error.fail(KILN_UNAVAILABLE,
-                        "the driver is too old for the module's PTX; update it, or compile with --arch sm_{}",
-                        architecture);
+  for (const Image* image = fittestBelow(INT32_MAX, architecture); image != nullptr;
+       image = fittestBelow(fitness(*image, architecture), architecture)) {
+    if (version_ < image->oldestDriver) {
+      refuseDriver(version_, image->oldestDriver, error);
+      error.message.format(
+          " for its PTX, since it has no cubin for this GPU; update the driver, or compile with --arch sm_{}",
+          architecture);
+      return false;
     }
-    if (!check(result, "load the kernels", error)) return false;
+    const int result = cuModuleLoadData(&modules_[image - images.items], textOf(image->bytes));
+    if (result != kErrorNoBinaryForGpu)
+      return check(result, "load the kernels", error) && loadImagesLike(*image, error);
+  }
+  return kernels_.count == 0 ||
+         error.fail(KILN_UNAVAILABLE,
+                    "this GPU is sm_{}, and the module needs a later one; compile it with --arch sm_{}",
+                    architecture, architecture);
+}
+
+bool Gpu::loadImagesLike(const Image& first, Error& error) {
+  const Span<const Image> images = view(payload().images);
+  for (int64_t i = 0; i < images.count; ++i) {
+    if (images[i].format != first.format || images[i].architecture != first.architecture) continue;
+    if (&images[i] != &first &&
+        !check(cuModuleLoadData(&modules_[i], textOf(images[i].bytes)), "load the kernels", error))
+      return false;
     for (const int32_t index : view(images[i].kernels)) {
       const char* name = textOf(view(payload().kernels)[index].name);
       // Without this, a block may have only 48 KB. Kernels declare no static shared memory.

@@ -3,6 +3,7 @@
 
 #include "lib/runtime/cuda_driver.h"
 #include "lib/runtime/error.h"
+#include "lib/runtime/format.h"
 
 namespace kiln::runtime::cuda {
 
@@ -27,10 +28,12 @@ class Gpu : public Driver {
  private:
   bool loadDriver(Error& error);
   bool loadKernels(Error& error);
+  /// Those of the same format and architecture as `first`, which is loaded already.
+  bool loadImagesLike(const format::Image& first, Error& error);
   bool uploadWeights(Error& error);
   int attribute(int which) const;
 
-  int device_ = 0;
+  int version_ = 0, device_ = 0;
   Handle context_ = nullptr;
   Array<Handle> modules_, kernels_;
   Address weights_ = 0;

@@ -60,6 +60,13 @@ bool Queue::addWrite(Kind kind, Address to, Address from, int64_t bytes) {
   return true;
 }
 
+bool Queue::addRecord(Handle event) {
+  int64_t* operands = append(kRecord, 1);
+  if (operands == nullptr) return error_.outOfMemory();
+  operands[0] = reinterpret_cast<int64_t>(event);
+  return true;
+}
+
 bool Queue::issueLaunch(int64_t kernel, Span<int64_t> operands, Handle stream) {
   for (int64_t i = 2; i < operands.count; ++i) parameters_[i - 2] = &operands[i];
   const format::Kernel& declared = view(payload().kernels)[kernel];
@@ -78,9 +85,11 @@ bool Queue::issue(const Batch& batch, Handle stream) {
       if (!issueLaunch(kind, operands, stream)) return false;
       continue;
     }
-    const int result = kind == kCopy ? gpu_.cuMemcpyDtoDAsync(operands[0], operands[1], operands[2], stream)
-                                     : gpu_.cuMemsetD8Async(operands[0], 0, operands[2], stream);
-    if (!gpu_.check(result, "write GPU memory", error_)) return false;
+    const int result = kind == kRecord ? gpu_.cuEventRecordWithFlags(reinterpret_cast<Handle>(operands[0]),
+                                                                     stream, kRecordExternal)
+                       : kind == kCopy ? gpu_.cuMemcpyDtoDAsync(operands[0], operands[1], operands[2], stream)
+                                       : gpu_.cuMemsetD8Async(operands[0], 0, operands[2], stream);
+    if (!gpu_.check(result, kind == kRecord ? "record an event" : "write GPU memory", error_)) return false;
   }
   return true;
 }
@@ -136,6 +145,17 @@ bool Queue::wait() {
   const bool isSubmitted = submit();
   const int result = gpu_.cuStreamSynchronize(stream_);
   return isSubmitted && gpu_.check(result, "finish the GPU's work", error_);
+}
+
+bool Queue::timeLaunch(const KernelCall& call, Handle start, Handle end) {
+  const bool isCaptured =
+      submit() && addRecord(start) && addLaunch(call) && addRecord(end) && capture(pending_);
+  pending_.size = pending_.commands = 0;
+  if (!isCaptured) return false;
+  const bool isDone =
+      gpu_.check(gpu_.cuGraphLaunch(pending_.graph, stream_), "launch a graph", error_) && wait();
+  gpu_.cuGraphExecDestroy(pending_.graph);
+  return isDone;
 }
 
 }  // namespace kiln::runtime::cuda

@@ -25,6 +25,9 @@ class Queue {
   bool submit();
   /// Submits, and waits for the stream.
   bool wait();
+  /// Runs a launch between two events, and waits. They go as one graph, so that the host's latency in
+  /// launching does not lie between them.
+  bool timeLaunch(const KernelCall& call, Handle start, Handle end);
 
  private:
   /// Commands, one after another: the kind (or a kernel's number), the count of operands, the operands.
@@ -33,7 +36,7 @@ class Queue {
     int64_t size = 0, commands = 0;
     Handle graph = nullptr;
   };
-  enum Kind : int64_t { kCopy = -1, kClear = -2 };
+  enum Kind : int64_t { kCopy = -1, kClear = -2, kRecord = -3 };
   static constexpr int kRememberedBatches = 8;
 
   /// Returns where the operands go, or null.
@@ -41,6 +44,7 @@ class Queue {
   bool addWrite(Kind kind, Address to, Address from, int64_t bytes);
   bool issue(const Batch& batch, Handle stream);
   bool issueLaunch(int64_t kernel, Span<int64_t> operands, Handle stream);
+  bool addRecord(Handle event);
   bool capture(Batch& batch);
   bool submitPending();
   void rememberPending();

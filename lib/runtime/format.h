@@ -107,13 +107,14 @@ struct Kernel {
   int64_t threadsPerBlock;
 };
 
-enum class ImageFormat : int32_t { Cubin, Ptx, CudaSource, OpenClSource };
+enum class ImageFormat : int32_t { Cubin, Ptx, OpenClSource = 3 };
 
 struct Image {
   Text bytes;
   Table<int32_t> kernels;
   ImageFormat format;
-  int32_t architecture;
+  int16_t architecture;
+  int16_t oldestDriver;  ///< 12040 for that of CUDA 12.4.
 };
 
 struct Header {

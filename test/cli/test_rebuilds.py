@@ -48,7 +48,7 @@ class Reproducibility(Workbench):
 
     @unittest.skipUnless(HAS_NVRTC, "needs NVRTC")
     def test_one_for_cuda(self) -> None:
-        self.check(Path("model.onnx"), "--target cuda -O1", ".so")
+        self.check(Path("model.onnx"), "--target cuda --arch sm_80 -O1", ".so")
 
 
 class BuildFiles(Workbench):
@@ -118,7 +118,7 @@ class Cache(Workbench):
 
     @unittest.skipUnless(HAS_NVRTC, "needs NVRTC")
     def test_new_weights_reuse_cuda_kernels(self) -> None:
-        self.check_new_weights_reuse_the_kernels("--target cuda -O1")
+        self.check_new_weights_reuse_the_kernels("--target cuda --arch sm_80 -O1")
 
     def test_other_flags_get_their_own_kernels(self) -> None:
         for flags in ("--arch x86-64", "--arch x86-64-v2", "--arch aarch64", "--arch aarch64 --dim rows=2"):

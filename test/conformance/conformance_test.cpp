@@ -3,6 +3,7 @@
 //
 //   KILN_ONNX_TESTS          the folder onnx/backend/test/data of an ONNX checkout
 //   KILN_CONFORMANCE_TARGET  the target to compile for; cpu by default
+//   KILN_CONFORMANCE_ARCH    its --arch
 //   KILN_CONFORMANCE_STRIDE  n, to run every nth case
 //   KILN_CONFORMANCE_FILTER  text that a case's name must hold
 #include <gtest/gtest.h>
@@ -92,7 +93,10 @@ TEST_P(Conformance, Reference) {
 TEST_P(Conformance, Compiled) {
   runShard([](Model model, const std::vector<Tensor>& inputs) {
     const TemporaryFolder folder;
-    compile(std::move(model), {.target = setting("KILN_CONFORMANCE_TARGET", "cpu"), .verifyEach = true},
+    compile(std::move(model),
+            {.target = setting("KILN_CONFORMANCE_TARGET", "cpu"),
+             .arch = setting("KILN_CONFORMANCE_ARCH", ""),
+             .verifyEach = true},
             folder.file("case.so"));
     return Module(folder.file("case.so")).run(inputs);
   });

@@ -5,15 +5,14 @@ if(NOT KILN_CUDA_INCLUDE)
   return()
 endif()
 
-set(folder ${PROJECT_BINARY_DIR}/cuda-sim)
-add_library(cuda_sim SHARED driver.cpp block_runner.cpp host_compiler.cpp memory.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+add_library(cuda_sim SHARED ${sources})
 target_include_directories(cuda_sim SYSTEM PRIVATE ${KILN_CUDA_INCLUDE})
-target_link_libraries(cuda_sim PRIVATE kiln_support ${CMAKE_DL_LIBS})
-# The fortified longjmp refuses to jump to another stack.
-target_compile_options(cuda_sim PRIVATE -O2 -U_FORTIFY_SOURCE)
-target_compile_definitions(cuda_sim PRIVATE KILN_CLANGXX="${KILN_CLANGXX}")
-target_link_options(cuda_sim PRIVATE -Wl,--exclude-libs,ALL)
-set_target_properties(cuda_sim PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${folder})
-foreach(header prelude.h thread.h)
-  configure_file(${header} ${folder}/${header} COPYONLY)
-endforeach()
+target_link_libraries(cuda_sim PRIVATE kiln_support)
+# As in PTX, integers wrap, memory has no type, and nothing fuses unasked. A warp's lanes become vectors.
+target_compile_options(cuda_sim PRIVATE -O2 -fwrapv -fno-strict-aliasing -ffp-contract=off -fno-math-errno
+  -fvisibility-inlines-hidden -fno-semantic-interposition -Wno-pass-failed
+  $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-march=x86-64-v3>)
+target_link_options(cuda_sim PRIVATE -Wl,--exclude-libs,ALL -Wl,-Bsymbolic)
+set_target_properties(cuda_sim PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                                          LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/cuda-sim)

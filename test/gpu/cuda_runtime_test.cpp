@@ -1,11 +1,12 @@
 // A module's CUDA device, against the test driver and cuda.h.
-#include <cuda.h>
 #include <gmock/gmock.h>
+
+#include <set>
 
 #include "lib/module/module.h"
 #include "lib/runtime/cuda_driver.h"
 #include "lib/support/error.h"
-#include "test/gpu/gpu_test.h"
+#include "test/gpu/cuda_driver.h"
 
 namespace kiln::test {
 namespace {
@@ -13,25 +14,37 @@ namespace {
 using namespace ops;
 using testing::HasSubstr;
 
-#define KILN_TEXT(name) #name
-#define KILN_SYMBOL(name) KILN_TEXT(name)
-#define KILN_DRIVER(name) reinterpret_cast<decltype(&name)>(dlsym(cudaSim(), KILN_SYMBOL(name)))
-
 TEST(CudaDriver, IsDeclaredAsInItsHeader) {
 #define KILN_COMPARE(name, suffix, ...)                                                      \
   static_assert(calledAlike(static_cast<int (*)(__VA_ARGS__)>(nullptr), decltype(&name){})); \
-  EXPECT_STREQ(#name suffix, KILN_SYMBOL(name));
+  if (#name != std::string("cuEventElapsedTime")) EXPECT_STREQ(#name suffix, KILN_SYMBOL(name));
   using namespace runtime::cuda;
   using runtime::cuda::Address;
   KILN_CUDA_FUNCTIONS(KILN_COMPARE)
   EXPECT_EQ(kErrorOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY);
-  EXPECT_EQ(kErrorUnsupportedPtx, CUDA_ERROR_UNSUPPORTED_PTX_VERSION);
+  EXPECT_EQ(kErrorNoBinaryForGpu, CUDA_ERROR_NO_BINARY_FOR_GPU);
+  EXPECT_EQ(kRecordExternal, CU_EVENT_RECORD_EXTERNAL);
   EXPECT_EQ(kComputeCapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   EXPECT_EQ(kComputeCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   EXPECT_EQ(kMostSharedBytesOptIn, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   EXPECT_EQ(kMostDynamicSharedBytes, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
   EXPECT_EQ(kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
   EXPECT_EQ(kCaptureThreadLocal, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+}
+
+// cudaTypedefs.h has a type for each version of a function, named after the release that brought it.
+TEST(CudaDriver, HasEveryFunctionInCuda12) {
+  const std::string typedefs = readFile(KILN_CUDA_INCLUDE "/cudaTypedefs.h");
+  const auto firstRelease = [&](const std::string& name, const std::string& suffix) {
+    std::set<int> releases;
+    const std::string stem = "PFN_" + name + "_v";
+    for (size_t at = 0; (at = typedefs.find(stem, at)) != std::string::npos;)
+      releases.insert(std::stoi(typedefs.substr(at += stem.size(), 5)));
+    return suffix.empty() ? *releases.begin() : *releases.rbegin();
+  };
+  EXPECT_EQ(firstRelease("cuEventElapsedTime", "_v2"), 12080);
+#define KILN_EXPECT_OLD(name, suffix, ...) EXPECT_LE(firstRelease(#name, suffix), 12000) << #name;
+  KILN_CUDA_FUNCTIONS(KILN_EXPECT_OLD)
 }
 
 int64_t counter(const char* name) { return reinterpret_cast<int64_t (*)()>(dlsym(cudaSim(), name))(); }
@@ -62,11 +75,42 @@ TEST_F(CudaRuntime, RunsOnLaterGpusOnly) {
   expectRefusal("compile it with --arch sm_80");
 }
 
+TEST_F(CudaRuntime, FallsBackToPtxWhereTegraRefusesTheCubin) {
+  for (const auto& [architecture, ptxLoads] : {std::pair("89", 0), {"87", 1}}) {
+    const ScopedVariable gpu("KILN_CUDA_SIM_ARCH", architecture);
+    const int64_t before = counter("kilnSimPtxLoads");
+    EXPECT_LT(relativeError(Module(file.path).run(c.inputs)[0], c.run()[0]), kLayerBound);
+    EXPECT_EQ(counter("kilnSimPtxLoads") - before, ptxLoads);
+  }
+}
+
+TEST_F(CudaRuntime, TheDefaultHasACubinFromTuringToBlackwell) {
+  const CompiledCase byDefault(c, {"cuda"});
+  const ScopedVariable driver("KILN_CUDA_SIM_VERSION",
+                              std::to_string(readModuleInfo(byDefault.path).cudaDriver));
+  const Tensor expected = c.run()[0];
+  const int64_t before = counter("kilnSimPtxLoads");
+  for (const char* architecture : {"75", "80", "86", "89", "90", "100", "103", "120", "121"}) {
+    const ScopedVariable gpu("KILN_CUDA_SIM_ARCH", architecture);
+    EXPECT_LT(relativeError(Module(byDefault.path).run(c.inputs)[0], expected), kLayerBound) << architecture;
+  }
+  EXPECT_EQ(counter("kilnSimPtxLoads"), before);
+  EXPECT_THAT(makeTarget("cuda", "aarch64").gpu.architectures, testing::IsSupersetOf({87, 110}));
+}
+
+TEST_F(CudaRuntime, TimesAKernelWithoutTheHostsLatency) {
+  constexpr int64_t kDay = 86'400;
+  const ScopedVariable latency("KILN_CUDA_SIM_LATENCY", std::to_string(kDay));
+  Module module(file.path);
+  for (const KilnTiming& timing : Inference(module, c.inputs).profile())
+    EXPECT_LT(timing.duration_ns / 1'000'000'000, kDay / 2);
+}
+
 TEST_F(CudaRuntime, NamesWhatIsMissingAndLeaksNothing) {
   expectRefusal("no CUDA device 3", {.device = 3});
   {
-    const ScopedVariable driver("KILN_CUDA_SIM_VERSION", "12040");
-    expectRefusal("serves CUDA 12.4");
+    const ScopedVariable driver("KILN_CUDA_SIM_VERSION", "11080");
+    expectRefusal("serves CUDA 11.8");
   }
   for (const int bytes : {100, 16384, 16384 + 256, 16384 + 1024, 16384 + 2048}) {
     const ScopedVariable memory("KILN_CUDA_SIM_MEMORY", std::to_string(bytes));

@@ -45,6 +45,12 @@ struct CompiledCase {
   std::string path = folder.file("case.so");
 };
 
+/// Overwrites the last `from` in a module's file.
+inline void patchModule(const std::string& path, const std::string& from, const std::string& to) {
+  std::string bytes = readFile(path);
+  writeFile(path, bytes.replace(bytes.rfind(from), to.size(), to));
+}
+
 class ScopedVariable {
  public:
   ScopedVariable(const char* name, const std::string& value) : name_(name) { setenv(name, value.c_str(), 1); }

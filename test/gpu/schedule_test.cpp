@@ -43,7 +43,7 @@ std::string chooseAtRandom(const CompileOptions& options, const std::string& imp
 }
 
 struct Schedules : OnGpu {};
-INSTANTIATE_TEST_SUITE_P(Gpu, Schedules, testing::Values("sm_75", "sm_90", "opencl"), nameOfTarget);
+INSTANTIATE_TEST_SUITE_P(Gpu, Schedules, testing::Values("sm_75", "sm_90", "sm_120", "opencl"), nameOfTarget);
 
 TEST_P(Schedules, DirectConv) {
   Case c;
@@ -111,7 +111,7 @@ struct Winograd : OnGpu {
     EXPECT_EQ(c.kernelsUsing("winograd." + tile), 1);
   }
 };
-INSTANTIATE_TEST_SUITE_P(Gpu, Winograd, testing::Values("sm_90", "opencl"), nameOfTarget);
+INSTANTIATE_TEST_SUITE_P(Gpu, Winograd, testing::Values("sm_80", "opencl"), nameOfTarget);
 
 TEST_P(Winograd, Volume) { check("f4x4x4", {2, 12, 5, 9, 7}, {21, 12, 3, 3, 3}); }
 TEST_P(Winograd, MixedTilesAndKernels) {
@@ -147,8 +147,8 @@ struct TensorCores : OnCuda, testing::WithParamInterface<Lowered> {
 };
 INSTANTIATE_TEST_SUITE_P(Gpu, TensorCores,
                          testing::Values(Lowered{"sm_80", "tf32", 5e-4}, Lowered{"sm_75", "fp16", 5e-4},
-                                         Lowered{"sm_90", "bf16", 4e-3}),
-                         [](const auto& info) { return info.param.precision; });
+                                         Lowered{"sm_90", "bf16", 4e-3}, Lowered{"sm_120", "fp16", 5e-4}),
+                         [](const auto& info) { return info.param.arch + "_" + info.param.precision; });
 
 TEST_P(TensorCores, DirectAndMatmul) {
   Case c;

@@ -219,11 +219,12 @@ TEST_F(Tuning, WorksOnOpenCl) {
 TEST_F(Tuning, ASimulatorsTimesAreNotAGpus) {
   if (!std::filesystem::exists(KILN_BUILD "/cuda-sim/libcuda.so.1"))
     GTEST_SKIP() << "the CUDA test driver is not built";
-  ASSERT_EQ(runInShell(
-                fmt::format("LD_LIBRARY_PATH='{}/cuda-sim' kiln tune \"$MODEL\" --target cuda --time 0 -o {}",
-                            KILN_BUILD, records)),
-            0);
-  const std::string gpu = targetKey(makeTarget("cuda"));
+  ASSERT_EQ(
+      runInShell(fmt::format(
+          "LD_LIBRARY_PATH='{}/cuda-sim' kiln tune \"$MODEL\" --target cuda --arch sm_80 --time 0 -o {}",
+          KILN_BUILD, records)),
+      0);
+  const std::string gpu = targetKey(makeTarget("cuda", "sm_80"));
   EXPECT_THAT(readRecords(records, gpu, warn), ElementsAre());
   EXPECT_FALSE(readRecords(records, gpu + " simulated", warn).empty());
 }

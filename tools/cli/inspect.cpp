@@ -6,6 +6,7 @@
 #include "lib/debug/model_facts.h"
 #include "lib/module/module_info.h"
 #include "lib/support/text.h"
+#include "lib/target/gpu_spec.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/display.h"
 
@@ -39,6 +40,11 @@ void printSummary(const ModuleInfo& info) {
       {"target", fmt::format("{} in {}, by Kiln {}", info.target, info.precision, info.kilnVersion)},
       {"processor", fmt::format("{} {}", info.triple, join(info.cpuFeatures, " "))},
       {"libraries", join(info.libraries, " ")}};
+  if (info.cudaDriver > 0) {
+    rows.push_back(
+        {"driver", fmt::format("NVIDIA's for CUDA {}.0 or later, with code for {}", info.cudaDriver / 1000,
+                               join(info.cudaArchitectures, " ", smName))});
+  }
   if (info.variants.size() > 1) rows.push_back({"variants", join(info.variants, " ")});
   addPorts(rows, "input", info.inputs);
   addPorts(rows, "output", info.outputs);

@@ -17,7 +17,7 @@ from kiln._errors import InputError, KilnError, UnavailableError
 from kiln._library import Library
 from kiln._tensors import Array, Tensor, View, copy_of, new_array, type_name, view_of
 
-_DEFAULT_CUDA_STREAM = 1  # A module's own stream waits for this one.
+_DEFAULT_CUDA_STREAM = 1  # CU_STREAM_LEGACY. A module's own stream waits for this one.
 _ERRORS = {
     _abi.INVALID_ARGUMENT: InputError,
     _abi.INVALID_DATA: InputError,
@@ -68,17 +68,20 @@ def _release(library: Library, context: ctypes.c_void_p) -> None:
 class Module:
     """What `load` returns. Its runs take turns; to run at once, each thread loads one of its own."""
 
-    def __init__(self, path: Path, options: _abi.Options) -> None:
+    def __init__(self, path: Path, options: _abi.Options, stream: int | None) -> None:
         library = Library(path)
         self._api = library.api
         self._context = ctypes.c_void_p()
-        self._stream = options.stream or _DEFAULT_CUDA_STREAM
         self._lock = threading.Lock()
         self._release = weakref.finalize(self, _release, library, self._context)
         # At exit, a daemon thread may still be running it.
         self._release.atexit = False  # type: ignore[misc]
 
         self.metadata: dict[str, Any] = json.loads(self._api.metadata())
+        self._stream = stream or _DEFAULT_CUDA_STREAM
+        # PyTorch calls its default stream 0, which the C interface would take for none.
+        if stream == 0 and self.metadata["target"].startswith("cuda"):
+            options.stream = _DEFAULT_CUDA_STREAM
         self.inputs = tuple(_describe_ports(self._api, _abi.INPUT))
         self.outputs = tuple(_describe_ports(self._api, _abi.OUTPUT))
         try:
@@ -196,10 +199,10 @@ def load(
 
     threads: for a CPU; 0 is one for each usable core.
     device, platform: the numbers of the GPU, and of its OpenCL platform.
-    stream: the address of your CUDA stream or OpenCL queue.
+    stream: the address of your CUDA stream or OpenCL queue; 0 is CUDA's default stream.
     weights: the file of separate weights, unless it lies beside the module.
     """
     options = _abi.Options(ctypes.sizeof(_abi.Options), threads, device, platform, stream)
     if weights is not None:
         options.weights_path = os.fsencode(weights)
-    return Module(Path(path), options)
+    return Module(Path(path), options, stream)
