@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kMostBytes = int64_t{1} << 28;
 
-void requireFixedShape(const Port& input) {
+void requireFixedShape(const Endpoint& input) {
   const auto symbol = std::ranges::find_if_not(input.shape, &Expr::isConst);
   if (symbol == input.shape.end()) return;
   fail(

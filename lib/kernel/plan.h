@@ -127,7 +127,7 @@ struct Operation {
 };
 
 /// A model's input or output: dense and row-major.
-struct Port {
+struct Endpoint {
   std::string name;
   DType dtype;
   /// An input's dims are constants or bare symbols, which the first input that has them binds; the runtime
@@ -139,7 +139,7 @@ struct Port {
 /// Expressions in a plan are Index or Bool, built from Add, Mul, Div, Mod, Min, Max, Eq, Lt, Le, Not, And, Or
 /// and Select. Their variables are input dims, `threadCount()`, and symbols that a Read or an Assign sets.
 struct Plan {
-  std::vector<Port> inputs, outputs;
+  std::vector<Endpoint> inputs, outputs;
   std::vector<Storage> storages;
   std::vector<Function> kernels;
   std::vector<Operation> operations;

@@ -78,9 +78,9 @@ struct Progress {
 
 void verify(const Plan& plan) {
   Progress progress{plan, {threadCount()}};
-  for (const Port& input : plan.inputs) progress.set.insert(input.shape.begin(), input.shape.end());
+  for (const Endpoint& input : plan.inputs) progress.set.insert(input.shape.begin(), input.shape.end());
   progress.run(plan.steps);
-  for (const Port& output : plan.outputs) {
+  for (const Endpoint& output : plan.outputs) {
     progress.use(Address{output.storage});
     for (const Expr dim : output.shape) progress.use(dim);
   }

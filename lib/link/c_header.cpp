@@ -1,7 +1,7 @@
 #include "lib/link/c_header.h"
 
 #include "lib/link/embedded.h"
-#include "lib/link/ports.h"
+#include "lib/link/endpoints.h"
 #include "lib/support/text.h"
 
 namespace kiln {
@@ -56,7 +56,7 @@ static inline void {p}_destroy(KilnContext* context) {{ {p}_api(KILN_ABI_VERSION
 #endif /* KILN_MODEL_{p}_H_ */
 )";
 
-std::string listPorts(std::string_view role, const std::vector<Port>& ports) {
+std::string listPorts(std::string_view role, const std::vector<Endpoint>& ports) {
   const auto dimText = [](Expr dim) { return dim.isConst() ? toString(dim) : quote(describeDim(dim).name); };
   std::string text;
   for (size_t i = 0; i < ports.size(); ++i) {

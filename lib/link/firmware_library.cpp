@@ -96,7 +96,7 @@ FirmwareNeeds::FirmwareNeeds(const ModuleVariant& variant)
       arena(FirmwareArena(variant.plan).bytes),
       stack(variant.code.at(0).stackBytes) {
   for (const auto* list : {&variant.plan.inputs, &variant.plan.outputs}) {
-    for (const Port& port : *list) ports += variant.plan.storages[port.storage].bytes.value();
+    for (const Endpoint& port : *list) ports += variant.plan.storages[port.storage].bytes.value();
   }
 }
 
@@ -127,7 +127,7 @@ std::string firmwareHeader(const ModuleVariant& variant, const std::string& pref
   for (const auto& [role, list] :
        {std::pair("input", &variant.plan.inputs), std::pair("output", &variant.plan.outputs)}) {
     for (size_t i = 0; i < list->size(); ++i) {
-      const Port& port = (*list)[i];
+      const Endpoint& port = (*list)[i];
       ports += fmt::format(
           "/* {1} {2}: {3} {4}{5} */\ntypedef {6} {0}_{1}{2}_t;\nenum {{ {0}_{1}{2}_size = {7} }};\n", prefix,
           role, i, quote(port.name), nameOf(port.dtype), toString(port.shape), cTypeOf(port.dtype),

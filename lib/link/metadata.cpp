@@ -6,7 +6,7 @@
 
 #include "lib/link/firmware_library.h"
 #include "lib/link/linker.h"
-#include "lib/link/ports.h"
+#include "lib/link/endpoints.h"
 #include "lib/runtime/format.h"
 
 namespace kiln {
@@ -14,9 +14,9 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-Json describePorts(const std::vector<Port>& ports, const ShapeKnowledge& shapes) {
+Json describePorts(const std::vector<Endpoint>& ports, const ShapeKnowledge& shapes) {
   Json all = Json::array();
-  for (const Port& port : ports) {
+  for (const Endpoint& port : ports) {
     Json shape = Json::array();
     for (const Expr dim : port.shape) {
       const auto [name, min, typical, max] = describeDim(dim);

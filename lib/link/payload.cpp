@@ -36,7 +36,7 @@ struct PayloadEncoder {
     return tables.add(added);
   }
 
-  format::Port encodePort(const Port& port) {
+  format::Port encodePort(const Endpoint& port) {
     std::vector<int64_t> shape;
     std::vector<format::Dim> dims;
     for (const Expr dim : port.shape) {
@@ -49,18 +49,18 @@ struct PayloadEncoder {
             dlpackType(port.dtype),    port.storage,      shapes.dependsOnData(port.shape)};
   }
 
-  format::Table<format::Port> addPorts(const std::vector<Port>& ports, Storage::Kind kind) {
+  format::Table<format::Port> addPorts(const std::vector<Endpoint>& ports, Storage::Kind kind) {
     std::vector<format::Port> encoded;
-    for (const Port& port : ports) {
+    for (const Endpoint& port : ports) {
       KILN_CHECK(plan.storages.at(port.storage).kind == kind);
       encoded.push_back(encodePort(port));
     }
     return tables.add(encoded);
   }
 
-  static format::Storage placeAtPort(Place place, const std::vector<Port>& ports, int storage) {
-    KILN_CHECK(std::ranges::count(ports, storage, &Port::storage) == 1);
-    return {place, std::ranges::find(ports, storage, &Port::storage) - ports.begin(), 0};
+  static format::Storage placeAtPort(Place place, const std::vector<Endpoint>& ports, int storage) {
+    KILN_CHECK(std::ranges::count(ports, storage, &Endpoint::storage) == 1);
+    return {place, std::ranges::find(ports, storage, &Endpoint::storage) - ports.begin(), 0};
   }
 
   format::Storage encodeStorage(int index) const {

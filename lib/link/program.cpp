@@ -59,7 +59,7 @@ format::Table<format::Instruction> ProgramEncoder::encodeShapeProgram() {
   for (const Step& step : plan_.steps) {
     if (isShapeGuard(step)) encodeStep(std::get<step::Guard>(step));
   }
-  for (const Port& port : plan_.outputs) {
+  for (const Endpoint& port : plan_.outputs) {
     for (const Expr dim : port.shape) {
       if (!shapes_.dependsOnData(dim)) compute(dim);
     }
@@ -71,7 +71,7 @@ format::Table<format::Instruction> ProgramEncoder::encodeRunProgram() {
   for (const Step& step : plan_.steps) {
     if (!isShapeGuard(step)) std::visit([&](const auto& kind) { encodeStep(kind); }, step);
   }
-  for (const Port& port : plan_.outputs) compute(port.shape);
+  for (const Endpoint& port : plan_.outputs) compute(port.shape);
   return tables_.add(std::exchange(program_, {}));
 }
 

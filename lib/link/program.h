@@ -8,7 +8,7 @@
 #include <unordered_set>
 
 #include "lib/kernel/plan.h"
-#include "lib/link/ports.h"
+#include "lib/link/endpoints.h"
 #include "lib/link/table_writer.h"
 
 namespace kiln {

@@ -263,7 +263,7 @@ Plan lowerToPlan(const Model& model, const Backend& backend, std::vector<Operati
   const auto port = [&](Kind kind, const std::string& name, const Value* value) {
     const int storage = builder.addStorage(kind, name, value->type.byteSize());
     builder.setAddress(value, {storage});
-    return Port{name, value->dtype(), value->shape(), storage};
+    return Endpoint{name, value->dtype(), value->shape(), storage};
   };
   for (const auto& input : model.graph.params)
     builder.plan.inputs.push_back(port(Kind::Input, input->name, input.get()));

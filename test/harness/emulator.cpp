@@ -14,7 +14,7 @@ namespace {
 
 // Calls `line` with "input0", "input1"... and then the outputs' names, and joins what it returns.
 std::string forEachPort(const Plan& plan,
-                        const std::function<std::string(const std::string&, const Port&, size_t)>& line) {
+                        const std::function<std::string(const std::string&, const Endpoint&, size_t)>& line) {
   std::string text;
   for (size_t i = 0; i < plan.inputs.size(); ++i) text += line("input", plan.inputs[i], i);
   for (size_t i = 0; i < plan.outputs.size(); ++i) text += line("output", plan.outputs[i], i);
@@ -23,7 +23,7 @@ std::string forEachPort(const Plan& plan,
 
 std::string programFor(const Plan& plan, const CpuSpec& cpu) {
   const auto each = [&](std::string_view role, const char* format) {
-    return forEachPort(plan, [&](const std::string& own, const Port& port, size_t i) {
+    return forEachPort(plan, [&](const std::string& own, const Endpoint& port, size_t i) {
       if (!own.starts_with(role)) return std::string();
       return fmt::format(
           fmt::runtime(format), fmt::arg("role", own), fmt::arg("i", i), fmt::arg("rank", port.shape.size()),
@@ -93,7 +93,7 @@ EmulatedRun emulate(const Plan& plan, const CpuSpec& cpu, const TemporaryFolder&
           .c_str());
   EmulatedRun run{.printed = readFile(folder.file("printed"))};
   if (status != 0) fail("{}", run.printed);
-  for (const Port& port : plan.outputs) {
+  for (const Endpoint& port : plan.outputs) {
     const std::string bytes = readFile(folder.file(fmt::format("output{}.bin", run.outputs.size())));
     const Tensor& output = run.outputs.emplace_back(port.dtype, toInts(port.shape));
     KILN_CHECK(std::ssize(bytes) == output.byteSize());

@@ -27,7 +27,7 @@ class EntryEmitter {
     for (const Storage& storage : plan.storages) storages_.push_back(addressOf(storage));
     llvm::Argument* argument = entry.arg_begin();
     for (const auto* ports : {&plan.inputs, &plan.outputs}) {
-      for (const Port& port : *ports) storages_[port.storage] = ++argument;
+      for (const Endpoint& port : *ports) storages_[port.storage] = ++argument;
     }
   }
 

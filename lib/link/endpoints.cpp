@@ -1,4 +1,4 @@
-#include "lib/link/ports.h"
+#include "lib/link/endpoints.h"
 
 #include <algorithm>
 
@@ -33,7 +33,7 @@ DimDescription describeDim(Expr dim) {
 }
 
 ShapeKnowledge::ShapeKnowledge(const Plan& plan) : known_{threadCount()} {
-  for (const Port& port : plan.inputs) known_.insert(port.shape.begin(), port.shape.end());
+  for (const Endpoint& port : plan.inputs) known_.insert(port.shape.begin(), port.shape.end());
 }
 
 bool ShapeKnowledge::dependsOnData(Expr e) const {
