@@ -64,6 +64,7 @@ void GraphText::nameSymbols(const Exprs& list) {
       if (symbolNames_.contains(symbol)) continue;
       symbolNames_[symbol] = unique(bareOrQuoted(symbol->name));
       if (symbol->bound.defined()) nameSymbols({symbol->bound});
+      if (symbol->definition.defined()) nameSymbols({symbol->definition});
     }
   }
 }
@@ -136,6 +137,10 @@ std::string GraphText::text() const {
   std::ranges::sort(symbols, {}, [](const auto& entry) { return entry.first->id; });
   std::string text;
   for (const auto& [symbol, name] : symbols) {
+    if (symbol->definition.defined()) {
+      text += fmt::format("symbol {} = {}\n", name, spellAll({symbol->definition}));
+      continue;
+    }
     text += symbol->bound.defined()
                 ? fmt::format("symbol {} below {}\n", name, spellAll({symbol->bound}))
                 : fmt::format("symbol {} from {} to {} typically {}\n", name, spellBound(symbol->range.min),

@@ -121,7 +121,10 @@ class Parser {
   void declareSymbol() {
     const auto [name, key] = label();
     if (symbols_.contains(key)) fail("symbol {} is declared twice", key);
-    if (in_.accept("below")) {
+    if (in_.accept("=")) {
+      const Expr size = abbreviated(expression());
+      symbols_[key] = size;
+    } else if (in_.accept("below")) {
       symbols_[key] = makeCounter(name, expression());
     } else {
       Range range;

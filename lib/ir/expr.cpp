@@ -46,10 +46,7 @@ Expr applyToIndices(Op op, const Exprs& args) {
     case Op::Le: return algebra::atMost(a, b);
     case Op::Lt: return algebra::atMost(a + 1, b);
     case Op::Min:
-    case Op::Max:
-      if (provablyAtMost(a, b)) return op == Op::Min ? a : b;
-      if (provablyAtMost(b, a)) return op == Op::Min ? b : a;
-      return intern(op, DType::Index, a.isConst() ? Exprs{b, a} : args);
+    case Op::Max: return algebra::extreme(op, a, b);
     case Op::Eq:
       if (a == b) return true;
       if (provablyAtMost(a + 1, b) || provablyAtMost(b + 1, a)) return false;

@@ -112,9 +112,11 @@ struct ExprNode {
   std::string name;     ///< Var: for people; two variables may share one.
   int64_t typical = 0;  ///< Var: the value that cost models assume.
   Expr bound;           ///< Var: if defined, the variable is less than this.
+  Expr definition;      ///< Var: if defined, the size that it abbreviates.
 
   uint32_t id = 0;         ///< Order of creation.
   uint32_t newestVar = 0;  ///< Id of the youngest variable inside, or 0.
+  uint16_t length = 1;     ///< Its nodes when written out in full. Saturates.
 };
 
 using Exprs = std::vector<Expr>;
@@ -183,6 +185,14 @@ inline Exprs withDim(Exprs dims, int64_t axis, Expr value) {
 /// `e` with other operands, simplified afresh.
 Expr withArgs(Expr e, Exprs args);
 
+/// `size`, with each long part replaced by a symbol that is defined as that part. Equal parts get the same
+/// one.
+///
+/// A layer's sizes are built from those of the layer before, often from several copies. Abbreviating keeps
+/// them short however deep the model: the host computes each such symbol once, and kernels take it as an
+/// argument. `substitute`, `dependsOn` and `evaluate` see through these symbols; `variablesOf` stops at them.
+Expr abbreviated(Expr size);
+
 using Substitution = std::unordered_map<Expr, Expr>;
 Expr substitute(Expr e, const Substitution& replacements);
 
@@ -201,7 +211,8 @@ std::optional<Expr> exactDiv(Expr a, Expr b);
 /// A number that provably divides the Index expression `e`; 0 for the constant 0.
 int64_t knownDivisor(Expr e);
 
-/// Infix text. `nameOf` spells the variables; by default they go by their own names.
+/// Infix text. `nameOf` spells the variables. By default they go by their own names, and an abbreviation by
+/// what it depends on, as in "f(height, width)".
 std::string toString(Expr e, const std::function<std::string(Expr)>& nameOf = {});
 
 }  // namespace kiln

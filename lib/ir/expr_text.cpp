@@ -1,4 +1,5 @@
 // Expressions as infix text.
+#include <algorithm>
 #include <array>
 
 #include "lib/ir/expr.h"
@@ -33,9 +34,25 @@ std::string constantText(Expr e) {
   return fmt::format("{}({})", nameOf(e->dtype), e.value());
 }
 
+std::string nameOfAbbreviation(Expr symbol) {
+  constexpr size_t kShown = 4;
+  std::unordered_set<Expr> seen;
+  Exprs symbols = {symbol};
+  for (size_t i = 0; i < symbols.size(); ++i) {
+    if (symbols[i]->definition.defined()) collectVariables(symbols[i]->definition, seen, symbols);
+  }
+  std::erase_if(symbols, [](Expr each) { return each->definition.defined(); });
+  std::ranges::sort(symbols, {}, [](Expr each) { return each->id; });
+  const bool isCut = symbols.size() > kShown;
+  if (isCut) symbols.resize(kShown - 1);
+  return fmt::format("f({}{})", join(symbols, ", ", [](Expr each) { return each->name; }),
+                     isCut ? ", ..." : "");
+}
+
 std::string text(Expr e, int context, const std::function<std::string(Expr)>& nameOfVar) {
   if (e.isConst()) return constantText(e);
-  if (e->op == Op::Var) return nameOfVar ? nameOfVar(e) : e->name;
+  if (e->op == Op::Var && nameOfVar) return nameOfVar(e);
+  if (e->op == Op::Var) return e->definition.defined() ? nameOfAbbreviation(e) : e->name;
   if (e->op == Op::Lane) return fmt::format("lane({})", e->lanes);
   const Spelling& spelling = kSpellings[static_cast<size_t>(e->op)];
   if (!spelling.infix.empty()) {

@@ -8,13 +8,30 @@
 namespace kiln {
 namespace {
 
-Expr substituteInto(Expr e, const Substitution& replacements, Substitution& done) {
-  if (const auto found = replacements.find(e); found != replacements.end()) return found->second;
-  if (e->args.empty()) return e;
-  if (const auto found = done.find(e); found != done.end()) return found->second;
-  Exprs args;
-  for (const Expr arg : e->args) args.push_back(substituteInto(arg, replacements, done));
-  return done[e] = withArgs(e, std::move(args));
+struct Substituter {
+  const Substitution& replacements;
+  uint32_t oldest;  ///< What was made before every replaced expression holds none of them.
+  Substitution done;
+
+  Expr into(Expr e) {
+    if (e->id < oldest) return e;
+    if (const auto found = replacements.find(e); found != replacements.end()) return found->second;
+    if (e->args.empty() && !e->definition.defined()) return e;
+    if (const auto found = done.find(e); found != done.end()) return found->second;
+    if (e->definition.defined()) {
+      const Expr definition = into(e->definition);
+      return done[e] = definition == e->definition ? e : abbreviated(definition);
+    }
+    Exprs args;
+    for (const Expr arg : e->args) args.push_back(into(arg));
+    return done[e] = withArgs(e, std::move(args));
+  }
+};
+
+bool holds(Expr e, Expr part, std::unordered_set<Expr>& seen) {
+  if (e->id <= part->id || !seen.insert(e).second) return e == part;
+  if (e->definition.defined()) return holds(e->definition, part, seen);
+  return std::ranges::any_of(e->args, [&](Expr arg) { return holds(arg, part, seen); });
 }
 
 int64_t evaluateOp(Expr e, const std::vector<int64_t>& args) {
@@ -55,8 +72,9 @@ int64_t evaluateOnce(Expr e, const std::function<int64_t(Expr)>& valueOf,
 }  // namespace
 
 Expr substitute(Expr e, const Substitution& replacements) {
-  Substitution done;
-  return substituteInto(e, replacements, done);
+  uint32_t oldest = UINT32_MAX;
+  for (const auto& [part, replacement] : replacements) oldest = std::min(oldest, part->id);
+  return Substituter{replacements, oldest}.into(e);
 }
 
 void collectVariables(Expr e, std::unordered_set<Expr>& seen, Exprs& variables) {
@@ -74,18 +92,21 @@ Exprs variablesOf(Expr e) {
 
 bool dependsOn(Expr e, Expr part) {
   std::unordered_set<Expr> seen;
-  Exprs variables;
-  collectVariables(e, seen, variables);
-  return seen.contains(part);
+  return holds(e, part, seen);
 }
 
 int64_t evaluate(Expr e, const std::function<int64_t(Expr)>& valueOf) {
   std::unordered_map<Expr, int64_t> done;
-  return evaluateOnce(e, valueOf, done);
+  const std::function<int64_t(Expr)> throughDefinitions = [&](Expr var) {
+    if (!var->definition.defined()) return valueOf(var);
+    return evaluateOnce(var->definition, throughDefinitions, done);
+  };
+  return evaluateOnce(e, throughDefinitions, done);
 }
 
 int64_t typicalValue(Expr e) {
-  return evaluate(e, [](Expr var) { return var->typical; });
+  std::unordered_map<Expr, int64_t> done;
+  return evaluateOnce(e, [](Expr var) { return var->typical; }, done);
 }
 
 }  // namespace kiln

@@ -225,6 +225,7 @@ Division divideSimply(Expr x, Expr d) {
 
 // Expressions that `monomial` never exceeds (or, with `upper` false, never falls below).
 Exprs boundsOf(Expr monomial, bool upper) {
+  if (monomial->definition.defined()) return {monomial->definition};
   if (monomial->op == (upper ? Op::Min : Op::Max)) return monomial->args;
   if (!upper) return {};
   if (monomial->op == Op::Var && monomial->bound.defined()) return {add(monomial->bound, -1)};
@@ -299,6 +300,20 @@ bool provablyAtMost(Expr a, Expr b) {
   return provablyNotPositive(difference.build(), 4);
 }
 
+Expr extreme(Op op, Expr a, Expr b) {
+  if (provablyAtMost(a, b)) return op == Op::Min ? a : b;
+  if (provablyAtMost(b, a)) return op == Op::Min ? b : a;
+  if (a.isConst()) std::swap(a, b);
+  // max(max(x, j) + c, k)  =>  max(x + c, max(j + c, k)), which keeps a chain of crops one level deep.
+  const bool isShifted = a->op == Op::Add && a->args[1].isConst();
+  const Expr inner = isShifted ? a->args[0] : a;
+  if (b.isConst() && inner->op == op && inner->args[1].isConst()) {
+    const Expr shift = isShifted ? a->args[1] : 0;
+    return extreme(op, add(inner->args[0], shift), extreme(op, add(inner->args[1], shift), b));
+  }
+  return intern(op, DType::Index, {a, b});
+}
+
 Expr atMost(Expr a, Expr b) {
   if (provablyAtMost(a, b)) return true;
   if (provablyAtMost(add(b, 1), a)) return false;
@@ -316,6 +331,22 @@ Expr atMost(Expr a, Expr b) {
 }
 
 }  // namespace algebra
+
+Expr abbreviated(Expr size) {
+  constexpr int kLongest = 24;  // About what fits a line, and more than ordinary layers make.
+  constexpr size_t kMostTerms = 8;
+  if (size->length <= kLongest) return size;
+  if (size->op == Op::Add && algebra::Sum(size).terms.size() > kMostTerms) {
+    const int64_t divisor = knownDivisor(size);  // Which tells the alignment of an offset.
+    return algebra::symbolFor(size / divisor) * divisor;
+  }
+  // Sums and products stay in sight, since reshapes cancel their terms and factors.
+  if (size->op != Op::Add && size->op != Op::Mul && size->dtype == DType::Index)
+    return algebra::symbolFor(size);
+  Exprs args;
+  std::ranges::transform(size->args, std::back_inserter(args), abbreviated);
+  return withArgs(size, std::move(args));
+}
 
 std::optional<Expr> exactDiv(Expr a, Expr b) {
   if (b == 0) return std::nullopt;

@@ -8,10 +8,16 @@ namespace kiln::algebra {
 /// Interns a node as it is, working out its lanes and range.
 Expr intern(Op op, DType dtype, Exprs args, int64_t intValue = 0);
 
+/// The one symbol that stands for `size`.
+Expr symbolFor(Expr size);
+
 Expr add(Expr a, Expr b);
 Expr multiply(Expr a, Expr b);
 Expr divide(Expr a, Expr b);
 Expr modulo(Expr a, Expr b);
+
+/// The Min or the Max of two indices.
+Expr extreme(Op op, Expr a, Expr b);
 
 /// Whether a <= b for every value of the variables. False means unknown.
 bool provablyAtMost(Expr a, Expr b);

@@ -69,12 +69,13 @@ struct StructureOf {
     const auto mix = [&](uint64_t value) { hash = (hash ^ value) * 0x9e3779b97f4a7c15 + (hash >> 29); };
     mix(node->intValue);
     mix(std::bit_cast<uint64_t>(node->floatValue));
+    mix(std::hash<Expr>()(node->definition));
     for (const Expr arg : node->args) mix(arg->id);
     return hash;
   }
   bool operator()(const ExprNode* a, const ExprNode* b) const {
     return a->op == b->op && a->dtype == b->dtype && a->lanes == b->lanes && a->args == b->args &&
-           a->intValue == b->intValue &&
+           a->intValue == b->intValue && a->definition == b->definition &&
            std::bit_cast<uint64_t>(a->floatValue) == std::bit_cast<uint64_t>(b->floatValue);
   }
 };
@@ -88,14 +89,15 @@ Expr store(ExprNode node) {
   static Pool& pool = *new Pool;  // Never destroyed, so that expressions in statics stay valid.
   const std::lock_guard lock(pool.mutex);
   const bool isVar = node.op == Op::Var;
-  if (!isVar) {
+  const bool isShared = !isVar || node.definition.defined();
+  if (isShared) {
     if (const auto found = pool.byStructure.find(&node); found != pool.byStructure.end()) return Expr(*found);
-    node.range = rangeOf(node);
   }
+  if (!isVar) node.range = rangeOf(node);
   node.id = pool.nodes.size() + 1;
   if (isVar) node.newestVar = node.id;
   const ExprNode* stored = &pool.nodes.emplace_back(std::move(node));
-  if (!isVar) pool.byStructure.insert(stored);
+  if (isShared) pool.byStructure.insert(stored);
   return Expr(stored);
 }
 
@@ -107,10 +109,20 @@ Expr algebra::intern(Op op, DType dtype, Exprs args, int64_t intValue) {
     KILN_CHECK(arg->lanes == 1 || node.lanes == 1 || arg->lanes == node.lanes);
     node.lanes = std::max(node.lanes, arg->lanes);
     node.newestVar = std::max(node.newestVar, arg->newestVar);
+    node.length = std::min(node.length + arg->length, UINT16_MAX);
   }
   if (op == Op::Pack) node.lanes = static_cast<int>(node.args.size());
   if (op == Op::Extract) node.lanes = 1;
   return store(std::move(node));
+}
+
+Expr algebra::symbolFor(Expr size) {
+  return store({.op = Op::Var,
+                .dtype = DType::Index,
+                .range = size->range,
+                .name = "size",
+                .typical = typicalValue(size),
+                .definition = size});
 }
 
 Expr Expr::intConst(DType dtype, int64_t value) {

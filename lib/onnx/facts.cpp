@@ -116,7 +116,7 @@ void Facts::learn(const Node& node) {
   if (node.outputs.empty() || !node.regions.empty() || !isStatic(node.output()->shape())) return;
   const Value* output = node.output();
   if (node.is("dims")) {
-    for (const Expr size : node.get<Exprs>("values")) symbolic_[output].push_back({size});
+    for (const Expr size : node.get<Exprs>("values")) symbolic_[output].push_back({abbreviated(size)});
     return;
   }
   if (!hasStaticAttributes(node)) return;
@@ -181,7 +181,10 @@ Elements Facts::computed(const Node& node) {
     }
   }
   Elements results;
-  for (const Elements& each : operands) results.push_back(applyToElements(node, each));
+  for (const Elements& each : operands) {
+    Element& result = results.emplace_back(applyToElements(node, each));
+    if (isKnown(result)) result.numerator = abbreviated(result.numerator);
+  }
   return results;
 }
 

@@ -84,7 +84,8 @@ Expr copyElement(const Node&, Operands& in, const Exprs& index) { return in.load
 
 // Whether `size` is the result of broadcasting with `part` already.
 bool includes(Expr size, Expr part) {
-  if (size == part || part == 1) return true;
+  if (size == part || part == 1 || (part->op == Op::Max && part->args == Exprs{size, 0})) return true;
+  if (size->definition.defined()) size = size->definition;
   const bool isBroadcast = size->op == Op::Select && size->args[0] == eq(size->args[2], 1);
   return isBroadcast && (includes(size->args[1], part) || includes(size->args[2], part));
 }
@@ -153,7 +154,7 @@ Shape broadcastShapes(GraphBuilder& g, const Shape& a, const Shape& b) {
     const Expr agree = kiln::eq(x, y) || kiln::eq(x, 1) || kiln::eq(y, 1);
     if (agree == false) fail("shapes {} and {} do not broadcast", toString(a), toString(b));
     g.require(agree, "sizes {} and {} do not broadcast", {x, y});
-    *dim++ = decides(x, y) ? x : decides(y, x) ? y : kiln::select(kiln::eq(x, 1), y, x);
+    *dim++ = decides(x, y) ? x : decides(y, x) ? y : abbreviated(kiln::select(kiln::eq(x, 1), y, x));
   }
   return shape;
 }

@@ -50,7 +50,7 @@ Expr broadcastElement(const Node& node, Operands& in, const Exprs& index) {
   const auto full = node.output()->shape().end() - std::ssize(own);
   Exprs source = broadcastIndex(index, own);
   for (int axis = 0; axis < std::ssize(own); ++axis) {
-    if (own[axis] != full[axis]) source[axis] = select(eq(own[axis], 1), 0, source[axis]);
+    if (max(own[axis], 0) != max(full[axis], 0)) source[axis] = select(eq(own[axis], 1), 0, source[axis]);
   }
   return in.load(0, source);
 }
@@ -73,7 +73,7 @@ Types inferConcat(const Node& node) {
   const int64_t axis = node.integer("axis");
   Shape shape = node.inputs[0]->shape();
   shape[axis] = 0;
-  for (const Value* part : node.inputs) shape[axis] = shape[axis] + part->shape()[axis];
+  for (const Value* part : node.inputs) shape[axis] = abbreviated(shape[axis] + part->shape()[axis]);
   return {{node.inputs[0]->dtype(), shape}};
 }
 

@@ -9,16 +9,29 @@ struct Span {
   Expr start, size;
 };
 
+bool isExtreme(Expr bound) { return bound.isConst() && std::abs(bound.value()) > kMaxSize << 16; }
+
 // A bound of a slice, counted from the front and held within low..high.
 Expr boundWithin(Expr bound, Expr extent, Expr low, Expr high) {
-  if (bound.isConst() && std::abs(bound.value()) > kMaxSize << 16) return bound.value() > 0 ? high : low;
+  if (isExtreme(bound)) return bound.value() > 0 ? high : low;
   return select(bound < 0, min(max(bound + extent, low), high), min(max(bound, 0), high));
+}
+
+// Only the clamps that can change the result, so that the size names the extent as seldom as it can.
+Span forwardSpan(Expr start, Expr end, Expr extent) {
+  const Expr last =
+      isExtreme(end) ? (end.value() > 0 ? extent : 0) : select(end < 0, end + extent, min(end, extent));
+  const Expr first = boundWithin(start, extent, 0, extent);
+  if (!start.isConst() || isExtreme(start)) return {first, max(last - first, 0)};
+  // An empty slice reads nothing, so its start may lie beyond the end.
+  if (start.value() >= 0) return {start, max(last - start, 0)};
+  return {first, max(min(last - (extent + start), last), 0)};
 }
 
 Span spanOf(Expr start, Expr end, Expr step, Expr extent) {
   const auto forward = [&] {
-    const Expr first = boundWithin(start, extent, 0, extent);
-    return Span{first, ceilDiv(max(boundWithin(end, extent, 0, extent) - first, 0), max(step, 1))};
+    const Span span = forwardSpan(start, end, extent);
+    return Span{span.start, ceilDiv(span.size, max(step, 1))};
   };
   const auto backward = [&] {
     const Expr first = boundWithin(start, extent, 0, extent - 1);
@@ -53,8 +66,8 @@ Outputs sliceOp(Call& call) {
     call.g.require(!eq(steps[i], 0), "a slice's step must not be 0");
     const Expr step = kiln::clamp(steps[i], -kMaxSize, kMaxSize);
     const Span span = spanOf(starts[i], ends[i], step, x.dim(axes[i]));
-    firsts[axes[i]] = span.start;
-    shape[axes[i]] = span.size;
+    firsts[axes[i]] = abbreviated(span.start);
+    shape[axes[i]] = abbreviated(span.size);
     if (span.size != 1) strides[axes[i]] = step;
   }
   return slice(x, firsts, strides, shape);
@@ -66,10 +79,10 @@ Exprs splitSizes(Call& call, Expr extent) {
   const int64_t parts = call.positive("num_outputs", call.outputCount());
   if (parts != call.outputCount())
     fail("num_outputs is {}, but the node has {} outputs", parts, call.outputCount());
-  if (call.opset < 18) return Exprs(parts, extent / parts);
+  if (call.opset < 18) return Exprs(parts, abbreviated(extent / parts));
   const Expr chunk = ceilDiv(extent, parts);
   Exprs sizes;
-  for (int64_t i = 0; i < parts; ++i) sizes.push_back(kiln::clamp(extent - chunk * i, 0, chunk));
+  for (int64_t i = 0; i < parts; ++i) sizes.push_back(abbreviated(kiln::clamp(extent - chunk * i, 0, chunk)));
   return sizes;
 }
 
@@ -94,7 +107,7 @@ Val padByRepeating(Val x, int64_t axis, Expr before, Expr after, const std::stri
   const Expr padded = x.dim(axis) + before + after;
   g.require(extent > 0 || (eq(extent, 0) && eq(padded, 0)), "there is nothing to repeat along axis {}",
             {axis});
-  const Val position = positions(g, max(padded, 0)) - number(g, max(before, 0));
+  const Val position = positions(g, abbreviated(max(padded, 0))) - number(g, max(before, 0));
   const Val last = number(g, extent - 1);
   const auto source = [&] {
     if (mode == "edge") return clamp(position, 0, last);
@@ -152,13 +165,13 @@ Outputs trilu(Call& call) {
 Vals splitInto(Val x, int64_t axis, const Exprs& sizes) {
   Vals parts;
   Expr total = 0;
-  for (const Expr size : sizes) total = total + size;
+  for (const Expr size : sizes) total = abbreviated(total + size);
   x.builder().require(eq(total, x.dim(axis)), "the parts add up to {}, but the axis has size {}",
                       {total, x.dim(axis)});
   Expr start = 0;
   for (const Expr size : sizes) {
     parts.push_back(sliceAxis(x, axis, start, size));
-    start = start + size;
+    start = abbreviated(start + size);
   }
   return parts;
 }
