@@ -56,9 +56,16 @@ Vals Call::inputs() {
   return all;
 }
 
-Vals Call::sequence(int index) {
-  const Item given = item(index);
+Item Call::anySequence(int index) {
+  Item given = item(index);
   if (!given.sequence) fail("input {} must be a sequence", index);
+  if (given.earlierTrips != nullptr) fail("it reads a sequence that the loop is still building");
+  return given;
+}
+
+Vals Call::sequence(int index) {
+  const Item given = anySequence(index);
+  if (given.stacked.defined()) needConstant(g.dim(given.stacked.dim(0)), "the length of this sequence");
   return *given.sequence;
 }
 
@@ -72,8 +79,8 @@ Val Call::folded(Val x) const {
   return value ? g.constant(*value) : x;
 }
 
-void Call::needConstant(Val x, std::string_view what) const {
-  const Names inputs = scope.region().inputsBehind(x);
+void Call::needConstant(const Region& region, Val x, std::string_view what) {
+  const Names inputs = region.inputsBehind(x);
   if (inputs.empty()) {
     fail("{} must be known at compile time; pin the sizes that it depends on with --dim or --input-shape",
          what);

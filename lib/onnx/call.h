@@ -28,7 +28,10 @@ class Call {
   Val scalar(int index);
   /// At least one.
   Vals inputs();
+  /// One of a length that is known now.
   Vals sequence(int index);
+  /// One of any length, all of whose elements can be read.
+  Item anySequence(int index);
 
   // ---- What is known of values.
 
@@ -42,7 +45,10 @@ class Call {
   /// The same for sizes, which must not be negative.
   Exprs countsIn(Val x) const;
   Expr countIn(Val x) const;
-  [[noreturn]] void needConstant(Val x, std::string_view what) const;
+  [[noreturn]] void needConstant(Val x, std::string_view what) const {
+    needConstant(scope.region(), x, what);
+  }
+  [[noreturn]] static void needConstant(const Region& region, Val x, std::string_view what);
 
   // ---- Attributes. One with no fallback is required.
 

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "lib/support/error.h"
+#include "lib/support/file.h"
 
 namespace kiln::frontend {
 namespace {
@@ -16,12 +17,6 @@ constexpr std::string_view kLfsAdvice = "a Git LFS pointer; fetch the real file 
 
 bool liesUnder(const fs::path& file, const fs::path& folder) {
   return !folder.empty() && std::ranges::mismatch(folder, file).in1 == folder.end();
-}
-
-bool isLfsPointer(const std::string& path) {
-  std::string start(kLfsMagic.size(), '\0');
-  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
-  return start == kLfsMagic;
 }
 
 }  // namespace
@@ -48,7 +43,7 @@ std::string ExternalData::checkedPathFor(const std::string& modelPath, int64_t b
   if (!fs::exists(file, error))
     fail("external data file '{}' is missing; put it beside the model", file.string());
   if (!fs::is_regular_file(file, error)) fail("external data '{}' is not a regular file", location);
-  if (isLfsPointer(file)) fail("external data file '{}' is {}", location, kLfsAdvice);
+  if (fileStartsWith(file, kLfsMagic)) fail("external data file '{}' is {}", location, kLfsAdvice);
   if (length && *length != bytes)
     fail("its external data has length {}, but its shape needs {} bytes", *length, bytes);
   const auto size = static_cast<int64_t>(fs::file_size(file, error));
@@ -78,6 +73,7 @@ std::optional<std::string> recogniseForeignFile(std::string_view start) {
   if (at(8, "{\"")) return "a safetensors file, which holds only weights; export the model to ONNX";
   if (at(0, "\x89HDF")) return "an HDF5 file, such as Keras writes; export the model to ONNX";
   if (at(0, "\x1f\x8b")) return "a gzip archive; unpack it first";
+  if (at(text, "after \"") || at(text, "# after ")) return "a dumped graph; give it the extension .txt";
   if (at(text, "<")) return "an HTML page; download the raw file, not the page that shows it";
   return std::nullopt;
 }

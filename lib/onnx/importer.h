@@ -17,6 +17,8 @@ struct ImportOptions {
   std::map<std::string, Ints> inputShapes;  ///< By input. Also pins the symbols that the input names.
   std::map<std::string, DimBounds> dims;    ///< By symbol.
   std::map<std::string, Tensor> constants;  ///< Inputs that become constants, and leave the model's inputs.
+  std::string
+      seedInput;  ///< Unless empty, names one more input, the last: an I64 scalar that seeds the random ops.
 };
 
 /// An input that has an initializer is a constant. Errors start with `path`.

@@ -5,7 +5,7 @@
 
 namespace kiln::frontend {
 
-constexpr int64_t kNewestOpset = 27;
+constexpr int64_t kNewestOpset = 29;
 constexpr int64_t kMaxRank = 32;
 /// Of subgraphs and function calls within each other.
 constexpr int64_t kMaxNesting = 64;

@@ -31,13 +31,13 @@ void requireKnownNames(const auto& given, const Names& known, std::string_view f
 
 class InputDeclarer {
  public:
-  InputDeclarer(const SourceGraph& graph, const ImportOptions& options) : graph_(graph), options_(options) {
+  InputDeclarer(const SourceGraph& graph, const ImportOptions& options, const DimGroups& groups)
+      : graph_(graph), options_(options), groups_(groups) {
     checkNames();
     for (const auto& [name, bounds] : options.dims) {
       if (bounds.min < 0 || bounds.min > bounds.typical || bounds.typical > bounds.max) {
         fail("--dim {} needs 0 <= min <= typical <= max", name);
       }
-      if (bounds.min == bounds.max) symbols_[name] = bounds.min;
     }
     for (const SourceValue& input : graph.inputs) {
       if (const Ints* shape = givenShape(input)) pin(input, *shape);
@@ -91,13 +91,28 @@ class InputDeclarer {
         continue;
       }
       const std::string name = symbolName(input, axis);
-      const Expr pinned = symbols_.emplace(name, shape[axis]).first->second;
+      const Expr pinned =
+          pinnedByDim(name).value_or(symbols_.emplace(keyOf(input, axis), shape[axis]).first->second);
       if (pinned != shape[axis]) refuse(fmt::format(": '{}' is already {}", name, pinned.value()));
     }
   }
 
-  Expr symbol(const std::string& name, int64_t typical) {
-    Expr& symbol = symbols_[name];
+  std::optional<Expr> pinnedByDim(const std::string& name) const {
+    const auto found = options_.dims.find(name);
+    const bool isPinned = found != options_.dims.end() && found->second.min == found->second.max;
+    return isPinned ? std::optional<Expr>(found->second.min) : std::nullopt;
+  }
+
+  std::pair<std::string, size_t> keyOf(const SourceValue& input, size_t axis) const {
+    const auto group = groups_.find({input.name, axis});
+    return {symbolName(input, axis), group == groups_.end() ? 0 : group->second};
+  }
+
+  Expr symbol(const SourceValue& input, size_t axis) {
+    const std::string name = symbolName(input, axis);
+    if (const auto pinned = pinnedByDim(name)) return *pinned;
+    const int64_t typical = typicalSize(axis, input.shape->size());
+    Expr& symbol = symbols_[keyOf(input, axis)];
     if (symbol.defined()) return symbol;
     const DimBounds bounds =
         options_.dims.contains(name) ? options_.dims.at(name) : DimBounds{0, typical, kMaxInputDim};
@@ -114,9 +129,7 @@ class InputDeclarer {
       for (const SourceDim& dim : *input.shape) {
         const size_t axis = shape.size();
         const auto* size = std::get_if<int64_t>(&dim);
-        shape.push_back(size != nullptr
-                            ? *size
-                            : symbol(symbolName(input, axis), typicalSize(axis, input.shape->size())));
+        shape.push_back(size != nullptr ? *size : symbol(input, axis));
       }
     }
     if (std::ssize(shape) > kMaxRank) {
@@ -128,13 +141,33 @@ class InputDeclarer {
 
   const SourceGraph& graph_;
   const ImportOptions& options_;
-  std::map<std::string, Expr> symbols_;
+  const DimGroups& groups_;
+  std::map<std::pair<std::string, size_t>, Expr> symbols_;
 };
 
 }  // namespace
 
-Items declareInputs(const SourceGraph& graph, const ImportOptions& options, GraphBuilder& g) {
-  InputDeclarer declarer(graph, options);
+DimGroups repeatedDims(const SourceGraph& graph, const ImportOptions& options) {
+  std::map<std::string, std::vector<DimGroups::key_type>> uses;
+  for (const SourceValue& input : graph.inputs) {
+    for (size_t axis = 0; input.shape && axis < input.shape->size(); ++axis) {
+      if (std::holds_alternative<std::string>((*input.shape)[axis]))
+        uses[symbolName(input, axis)].emplace_back(input.name, axis);
+    }
+  }
+  DimGroups groups;
+  for (const auto& [name, dims] : uses) {
+    const bool isPinned =
+        options.dims.contains(name) && options.dims.at(name).min == options.dims.at(name).max;
+    if (dims.size() == 1 || isPinned) continue;
+    for (const auto& dim : dims) groups.emplace(dim, groups.size());
+  }
+  return groups;
+}
+
+Items declareInputs(const SourceGraph& graph, const ImportOptions& options, const DimGroups& groups,
+                    GraphBuilder& g) {
+  InputDeclarer declarer(graph, options, groups);
   Items items;
   for (const SourceValue& input : graph.inputs) items.push_back(declarer.declare(input, g));
   return items;

@@ -24,12 +24,15 @@ const std::vector<Family>& onnxFamilies() {
       {"Attention", attentionOps()},
       {"Quantization", quantizationOps()},
       {"ONNX Runtime's quantized ops", qLinearOps()},
+      {"Codes of a few bits", lowBitOps()},
       {"Signals", signalOps()},
       {"Random numbers", randomOps()},
       {"Losses", lossOps()},
       {"Control flow", controlFlowOps()},
       {"Sequences and optionals", sequenceOps()},
       {"ONNX Runtime's own ops", microsoftOps()},
+      {"ONNX Runtime's transformer ops", microsoftAttentionOps()},
+      {"Experimental ops of early opsets", retiredOps()},
   };
   return families;
 }

@@ -16,11 +16,16 @@ Kiln imports the {count} ops below, up to opset {opset}, each with the meaning t
 functions are inlined. An attribute or an input that Kiln does not read is an error.
 
 - **Types:** bool, integers of 8 to 64 bits, f16, bf16, f32 and f64; the 8-, 4- and 2-bit types for casts and
-  quantization. Strings and complex numbers are refused, and so are the string, image-decoding, training and
-  `ai.onnx.ml` ops.
+  quantization. Strings and complex numbers are refused, and so are 6-bit floats, DequantizePacked, and the string,
+  image-decoding, training and `ai.onnx.ml` ops.
 - **Operands** may be run-time inputs unless a note says "constant". For such an operand the error prints the
   `--const` flag to add.
-- **Sequences and optionals** are resolved at compile time. They cannot be a model's inputs or outputs.
+- **Sequences and optionals** are resolved at compile time. They cannot be a model's inputs or outputs. A list that a
+  Loop appends to may have a dynamic length, and can then be stacked, joined, indexed and measured.
+- **Ranks** are static. After a Squeeze or an If that drops a size only when it is 1, the next nodes run in a variant
+  for each case until they agree again. An output whose rank depends on data is refused.
+- **A dim's name** makes two sizes one only where the model compares them, so a source and a target may both be
+  `sequence`. `--dim` applies to all of that name.
 - **External data**, with links resolved, must lie under the model's folder or under the folder that the model file
   resolves to.
 

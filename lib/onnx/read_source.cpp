@@ -2,6 +2,9 @@
 // fields that came after ONNX 1.12 are looked up by number.
 #include <google/protobuf/io/coded_stream.h>
 
+#include <algorithm>
+#include <array>
+
 #include "lib/onnx/limits.h"
 #include "lib/onnx/source.h"
 #include "lib/onnx/tensor_proto.h"
@@ -90,6 +93,8 @@ struct Messages {
   protobuf::RepeatedPtrField<onnx::AttributeProto> defaults;
 };
 
+[[noreturn]] void refuseNesting() { fail("subgraphs nest deeper than Kiln's limit of {}", kMaxNesting); }
+
 class Reader {
  public:
   explicit Reader(std::shared_ptr<Messages> messages) : messages_(std::move(messages)) {}
@@ -167,7 +172,7 @@ class Reader {
   }
 
   SourceGraph readGraph(const onnx::GraphProto& proto, int depth) {
-    if (depth > kMaxNesting) fail("subgraphs nest deeper than Kiln's limit of {}", kMaxNesting);
+    if (depth > kMaxNesting) refuseNesting();
     SourceGraph graph;
     for (const auto& input : proto.input()) graph.inputs.push_back(readValue(input));
     for (const auto& output : proto.output()) graph.outputs.push_back(readValue(output));
@@ -202,6 +207,25 @@ class Reader {
   int64_t nodesRead_ = 0;
 };
 
+// For a file that the parser gave up on. Follows the fields that lead from a graph to its subgraphs.
+bool nestsTooDeep(const std::string& bytes, int level) {
+  constexpr int kGraphOrNode = 7, kFunctions = 25, kNode = 1, kAttribute = 5, kGraph = 6;
+  protobuf::UnknownFieldSet fields;
+  if (level > 3 * (kMaxNesting + 2)) return true;
+  if (!fields.ParseFromString(bytes)) return false;
+  for (int i = 0; i < fields.field_count(); ++i) {
+    const protobuf::UnknownField& field = fields.field(i);
+    const int number = field.number();
+    const bool leadsOn = number == std::array{kGraph, kNode, kAttribute}[level % 3] ||
+                         (level < 2 && (number == kGraphOrNode || number == kFunctions));
+    if (leadsOn && field.type() == protobuf::UnknownField::TYPE_LENGTH_DELIMITED &&
+        nestsTooDeep(std::string(field.length_delimited()), level + 1)) {
+      return true;
+    }
+  }
+  return false;
+}
+
 void parse(const std::string& bytes, onnx::ModelProto& model) {
   if (bytes.size() <= INT32_MAX) {
     protobuf::io::CodedInputStream stream(reinterpret_cast<const uint8_t*>(bytes.data()),
@@ -213,6 +237,7 @@ void parse(const std::string& bytes, onnx::ModelProto& model) {
   if (const auto foreign = recogniseForeignFile(bytes)) fail("the file is {}", *foreign);
   if (bytes.size() > INT32_MAX) fail("an ONNX file cannot pass 2 GiB; save the model with external data");
   if (!model.has_ir_version()) fail("the file is not an ONNX model");
+  if (nestsTooDeep(bytes, 0)) refuseNesting();
   fail("the file is cut short or damaged; download or export the model again");
 }
 
@@ -226,7 +251,9 @@ SourceModel readSource(const std::string& path) {
     parse(bytes, messages->model);
     // The opsets follow the graph in the file, so a cut can fall neatly between them.
     if (messages->model.opset_import().empty()) fail("the model names no opset; the file may be cut short");
-    return Reader(messages).read();
+    SourceModel model = Reader(messages).read();
+    std::ranges::for_each(model.externalFiles, noteInput);
+    return model;
   });
 }
 

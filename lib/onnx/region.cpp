@@ -13,7 +13,9 @@ constexpr int64_t kTypicalRunTimeSize = 32;
 }  // namespace
 
 Region::Region(Region* outer) : outer_(outer) {
-  if (outer != nullptr) g.origins = outer->g.origins;
+  if (outer == nullptr) return;
+  g.origins = outer->g.origins;
+  loopSteps = outer->loopSteps;
 }
 
 Val Region::bring(Val x) {

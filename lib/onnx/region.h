@@ -26,6 +26,8 @@ class Region {
   /// The names of the model's inputs that `x` depends on.
   std::vector<std::string> inputsBehind(Val x) const;
 
+  /// The counters of the loops that this region lies in.
+  Exprs loopSteps;
   Graph graph;
   GraphBuilder g{graph};
   Facts facts{graph};

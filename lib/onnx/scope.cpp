@@ -1,5 +1,8 @@
 #include "lib/onnx/scope.h"
 
+#include <algorithm>
+
+#include "lib/onnx/forms.h"
 #include "lib/onnx/limits.h"
 #include "lib/onnx/op_table.h"
 #include "lib/support/error.h"
@@ -12,8 +15,8 @@ Item Item::sequenceOf(Vals elements) {
   return item;
 }
 
-Scope::Scope(const SourceModel& model, Region& region)
-    : model_(model), region_(region), opsets_(&model.opsets), nodesImported_(std::make_shared<int64_t>(0)) {}
+Scope::Scope(const SourceModel& model, Region& region, ImportState& state)
+    : model_(model), region_(region), opsets_(&model.opsets), state_(state) {}
 
 Scope::Scope(Scope& parent, Region& region)
     : model_(parent.model_),
@@ -23,7 +26,7 @@ Scope::Scope(Scope& parent, Region& region)
       callAttributes_(parent.callAttributes_),
       prefix_(parent.prefix_),
       depth_(parent.depth_ + 1),
-      nodesImported_(parent.nodesImported_) {
+      state_(parent.state_) {
   if (depth_ > kMaxNesting) fail("subgraphs and functions nest deeper than Kiln's limit of {}", kMaxNesting);
 }
 
@@ -43,7 +46,10 @@ Items Scope::run(const SourceGraph& graph, const Items& arguments) {
   }
   region_.g.origins = origins;
   Items results;
-  for (const SourceValue& output : graph.outputs) results.push_back(bring(find(output.name)));
+  for (const SourceValue& output : graph.outputs) {
+    if (!results.emplace_back(bring(find(output.name))).forms.empty())
+      fail("{} '{}'", kRankVaries, output.name);
+  }
   return results;
 }
 
@@ -64,8 +70,8 @@ Attributes Scope::attributesOf(const SourceNode& node) const {
 
 Item Scope::find(const std::string& name) {
   if (const auto found = items_.find(name); found != items_.end()) return found->second;
-  if (const auto found = graph_->initializers.find(name); found != graph_->initializers.end()) {
-    define(name, region_.g.constant(found->second()));
+  if (graph_ != nullptr && graph_->initializers.contains(name)) {
+    define(name, region_.g.constant(graph_->initializers.at(name)()));
     return items_.at(name);
   }
   if (parent_ == nullptr) fail("'{}' is not defined by any node, input or initializer", name);
@@ -74,25 +80,40 @@ Item Scope::find(const std::string& name) {
 
 Item Scope::bring(Item item) const {
   item.tensor = region_.bring(item.tensor);
+  item.stacked = region_.bring(item.stacked);
   if (item.sequence) {
     for (Val& element : *item.sequence) element = region_.bring(element);
   }
   return item;
 }
 
-void Scope::importNode(const SourceNode& node) {
-  if (++*nodesImported_ > kMaxNodes)
+Items Scope::outputsOf(const SourceNode& node, Items inputs) {
+  if (++state_.nodesImported > kMaxNodes)
     fail("the model expands to more than Kiln's limit of {} nodes", kMaxNodes);
+  const auto varying = std::ranges::find_if(inputs, [](const Item& item) { return !item.forms.empty(); });
+  if (varying != inputs.end()) {
+    const std::string& name = node.inputs[varying - inputs.begin()];
+    return forEachForm(*this, *varying, [&](Scope& scope, Val settled) {
+      Items own;
+      for (size_t i = 0; i < inputs.size(); ++i)
+        own.push_back(node.inputs[i] == name ? settled : scope.bring(inputs[i]));
+      Items outputs = scope.outputsOf(node, own);
+      outputs.resize(std::min(outputs.size(), node.outputs.size()));
+      return outputs;
+    });
+  }
+  if (const SourceFunction* function = model_.functionFor(node))
+    return callFunction(node, *function, std::move(inputs));
+  Call call(*this, node, opsets_->at(node.domain), std::move(inputs));
+  Items outputs = findOnnxOp(node.fullOp())->import(call).items;
+  call.checkEverythingWasRead();
+  return outputs;
+}
+
+void Scope::importNode(const SourceNode& node) {
   Items inputs;
   for (const std::string& name : node.inputs) inputs.push_back(name.empty() ? Item() : bring(find(name)));
-  Items outputs;
-  if (const SourceFunction* function = model_.functionFor(node)) {
-    outputs = callFunction(node, *function, std::move(inputs));
-  } else {
-    Call call(*this, node, opsets_->at(node.domain), std::move(inputs));
-    outputs = findOnnxOp(node.fullOp())->import(call).items;
-    call.checkEverythingWasRead();
-  }
+  const Items outputs = outputsOf(node, std::move(inputs));
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     if (node.outputs[i].empty()) continue;
     if (i >= outputs.size())
@@ -119,7 +140,7 @@ Items Scope::callFunction(const SourceNode& node, const SourceFunction& function
 }
 
 void Scope::define(const std::string& name, Item item) {
-  if (Val& tensor = item.tensor; tensor.defined()) {
+  if (Val& tensor = item.tensor; tensor.defined() && item.forms.empty()) {
     if (tensor.rank() > kMaxRank)
       fail("'{}' has rank {}, and Kiln's limit is {}", name, tensor.rank(), kMaxRank);
     tensor = region_.simplified(tensor);

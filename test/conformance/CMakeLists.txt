@@ -2,11 +2,11 @@ kiln_test(conformance_test kiln_driver kiln_module kiln_onnx kiln_reference)
 
 # ONNX's test data is not part of the repository.
 cmake_path(GET PROJECT_SOURCE_DIR PARENT_PATH parent)
-set(archive ${parent}/shared/onnx-tests.tar.xz)
-set(unpacked ${CMAKE_CURRENT_BINARY_DIR}/onnx-tests)
+set(archive ${parent}/shared/onnx-tests-2026-08.tar.xz)
+set(unpacked ${CMAKE_CURRENT_BINARY_DIR}/onnx-tests-2026-08)
 if(EXISTS ${archive} AND NOT EXISTS ${unpacked})
   file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${unpacked}.part)
   file(RENAME ${unpacked}.part/onnx-tests ${unpacked})
 endif()
 target_compile_definitions(conformance_test PRIVATE KILN_UNPACKED_ONNX_TESTS="${unpacked}"
-  KILN_REGRESSION_CASES="${parent}/shared/cases" KILN_REFUSALS="${CMAKE_CURRENT_SOURCE_DIR}/refusals.txt")
+  KILN_SHARED="${parent}/shared" KILN_REFUSALS="${CMAKE_CURRENT_SOURCE_DIR}/refusals.txt")

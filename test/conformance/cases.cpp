@@ -26,12 +26,21 @@ constexpr double kLayerBound = 1e-5;
 
 // Ten values of these cases are 0 in exact arithmetic, but ONNX's files hold NumPy's float32 rounding error
 // of 1.9e-7 there, which is more than their own tolerance.
-Tensor expectedOutput(const OnnxCase& test, size_t index) {
-  Tensor expected = readTensorProto(fmt::format("{}output_{}.pb", test.dataPrefix, index));
+Tensor expectedOutput(const OnnxCase& test, const std::string& dataPrefix, size_t index) {
+  Tensor expected = readTensorProto(fmt::format("{}output_{}.pb", dataPrefix, index));
   if (test.name == "test_dft_inverse" || test.name == "test_dft_inverse_opset19") {
     for (int64_t i = 101; i < 120; i += 2) expected.setDouble(i, 0);
   }
   return expected;
+}
+
+// The indices of this case count in a smaller shape than its output's, which ONNX 1.24 corrected.
+Tensor storedInput(const OnnxCase& test, const std::string& file) {
+  Tensor input = readTensorProto(file);
+  if (test.name == "test_maxunpool_export_with_output_shape" && file.ends_with("input_1.pb")) {
+    for (int64_t i = 0; i < input.size(); ++i) input.setInt(i, input.getInt(i) / 4 * 5 + input.getInt(i) % 4);
+  }
+  return input;
 }
 
 // A light model has no input file. ONNX's runner gives it evenly spaced numbers from 0 to 1.
@@ -85,10 +94,10 @@ std::string differenceOf(const OnnxCase& test, const Tensor& actual, const Tenso
   return "";
 }
 
-Outcome runHere(const OnnxCase& test, const Runner& runner) {
+Outcome runOn(const OnnxCase& test, const std::string& dataPrefix, const Runner& runner) {
   std::map<std::string, std::string> inputFiles;
   for (int i = 0; const auto& input : summarizeModel(test.modelPath).inputs) {
-    inputFiles[input.name] = fmt::format("{}input_{}.pb", test.dataPrefix, i++);
+    inputFiles[input.name] = fmt::format("{}input_{}.pb", dataPrefix, i++);
   }
   Model model;
   try {
@@ -100,12 +109,12 @@ Outcome runHere(const OnnxCase& test, const Runner& runner) {
   std::vector<Tensor> inputs;
   for (const auto& param : model.graph.params) {
     const std::string& file = inputFiles.at(param->name);
-    inputs.push_back(fs::exists(file) ? readTensorProto(file) : rampFor(*param));
+    inputs.push_back(fs::exists(file) ? storedInput(test, file) : rampFor(*param));
   }
   const size_t outputCount = model.outputNames.size();
   const std::vector<Tensor> outputs = runner(std::move(model), inputs);
   for (size_t i = 0; i < outputCount; ++i) {
-    const std::string difference = differenceOf(test, outputs.at(i), expectedOutput(test, i));
+    const std::string difference = differenceOf(test, outputs.at(i), expectedOutput(test, dataPrefix, i));
     if (!difference.empty()) return {Verdict::Wrong, fmt::format("output {} {}", i, difference)};
   }
   return {Verdict::Passed};
@@ -119,9 +128,11 @@ std::vector<OnnxCase> findCases(const std::string& folder) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, missing)) {
     const fs::path& path = entry.path();
     if (path.extension() == ".onnx") {
-      cases.push_back({path.stem(), path, (path.parent_path() / path.stem()).string() + "_"});
+      cases.push_back({path.stem(), path, {(path.parent_path() / path.stem()).string() + "_"}});
     } else if (fs::exists(path / "model.onnx")) {
-      cases.push_back({path.filename(), path / "model.onnx", path / "test_data_set_0/"});
+      const auto dataSet = [&](int number) { return path / fmt::format("test_data_set_{}/", number); };
+      OnnxCase& test = cases.emplace_back(OnnxCase{path.filename(), path / "model.onnx"});
+      for (int i = 0; i == 0 || fs::exists(dataSet(i)); ++i) test.dataPrefixes.push_back(dataSet(i));
     }
   }
   std::ranges::sort(cases, {}, &OnnxCase::name);
@@ -133,9 +144,11 @@ Outcome runCase(const OnnxCase& test, const Runner& runner) {
   const pid_t child = fork();
   KILN_CHECK(child >= 0);
   if (child == 0) {
-    Outcome outcome;
+    Outcome outcome{Verdict::Passed};
     try {
-      outcome = runHere(test, runner);
+      for (const std::string& dataPrefix : test.dataPrefixes) {
+        if (outcome.verdict == Verdict::Passed) outcome = runOn(test, dataPrefix, runner);
+      }
     } catch (const std::exception& error) {
       outcome = {Verdict::Crashed, error.what()};
     }

@@ -11,8 +11,8 @@ namespace kiln::test {
 
 struct OnnxCase {
   std::string name, modelPath;
-  /// Followed by "input_0.pb", "output_0.pb" and so on.
-  std::string dataPrefix;
+  /// One for each data set. Followed by "input_0.pb", "output_0.pb" and so on.
+  std::vector<std::string> dataPrefixes;
   /// Holds floats to Kiln's bound for one layer, in place of ONNX's tolerance for each element.
   bool usesLayerBound = false;
 };

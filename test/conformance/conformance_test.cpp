@@ -33,7 +33,7 @@ std::map<std::string, std::string> knownRefusals() {
   std::string words;
   for (const std::string& line : split(readFile(KILN_REFUSALS), '\n')) {
     if (line.starts_with("> ")) words = line.substr(2);
-    if (line.starts_with("test_")) refusals[line] = words;
+    if (!line.empty() && !line.starts_with("> ") && !line.starts_with("#")) refusals[line] = words;
   }
   return refusals;
 }
@@ -44,12 +44,28 @@ bool isRandom(const OnnxCase& test) {
                                                      test.name.find("zero_ratio") == std::string::npos);
 }
 
+struct Suite {
+  std::string folder;
+  size_t leastCases;  ///< So that data which failed to unpack cannot pass for a clean run.
+  bool usesLayerBound = false;
+};
+
+std::vector<Suite> suites() {
+  const std::string onnx = setting("KILN_ONNX_TESTS", KILN_UNPACKED_ONNX_TESTS);
+  return {{KILN_SHARED "/cases", 51, true},
+          {KILN_SHARED "/exported", 13, true},
+          {onnx + "/node", 1613},
+          {onnx + "/pytorch-operator", 35},
+          {onnx + "/light", 9}};
+}
+
 std::vector<OnnxCase> allCases() {
-  std::vector<OnnxCase> cases = findCases(KILN_REGRESSION_CASES);
-  for (OnnxCase& test : cases) test.usesLayerBound = true;
-  for (const char* suite : {"/node", "/pytorch-operator", "/light"}) {
-    std::ranges::copy(findCases(setting("KILN_ONNX_TESTS", KILN_UNPACKED_ONNX_TESTS) + suite),
-                      std::back_inserter(cases));
+  std::vector<OnnxCase> cases;
+  for (const Suite& suite : suites()) {
+    const std::vector<OnnxCase> found = findCases(suite.folder);
+    if (found.empty() && std::getenv("CI") == nullptr) continue;
+    EXPECT_GE(found.size(), suite.leastCases) << suite.folder;
+    for (const OnnxCase& test : found) cases.emplace_back(test).usesLayerBound = suite.usesLayerBound;
   }
   std::erase_if(cases, isRandom);
   return cases;
@@ -59,9 +75,7 @@ class Conformance : public testing::TestWithParam<int> {
  protected:
   static void runShard(const Runner& runner) {
     std::vector<OnnxCase> cases = allCases();
-    if (cases.empty())
-      GTEST_SKIP()
-          << "no ONNX test data; set KILN_ONNX_TESTS to onnx/backend/test/data in a checkout of ONNX 1.22";
+    if (cases.empty()) GTEST_SKIP() << "no ONNX test data; set KILN_ONNX_TESTS to a folder of it";
     const std::string filter = setting("KILN_CONFORMANCE_FILTER", "");
     std::erase_if(cases, [&](const OnnxCase& test) { return test.name.find(filter) == std::string::npos; });
     const size_t stride = std::max(std::stoi(setting("KILN_CONFORMANCE_STRIDE", "1")), 1);
@@ -79,6 +93,7 @@ class Conformance : public testing::TestWithParam<int> {
                       << outcome.message << "'";
       }
     }
+    EXPECT_GE(counts[Verdict::Passed] + counts[Verdict::Refused], cases.size() / (kShards * stride));
     fmt::print("{} passed, {} refused, {} wrong, {} crashed\n", counts[Verdict::Passed],
                counts[Verdict::Refused], counts[Verdict::Wrong], counts[Verdict::Crashed]);
   }

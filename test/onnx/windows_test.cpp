@@ -184,6 +184,12 @@ TEST(Pooling, UnpoolingRestoresAnOddSize) {
   EXPECT_TRUE(model.gives({ramp({1, 2, 3})}, {floats({1, 2, 3}, {0, 1, 0, 0, 4, 0})}));
 }
 
+TEST(Pooling, StoredIndicesCountInTheOutputShape) {
+  TextModel model(R"((float[1,2,1] x) => (float y) <int64[1,2,1] at = {1, 4}, int64[3] s = {1, 2, 3}> {
+    y = MaxUnpool <kernel_shape=[2], strides=[2]> (x, at, s) })");
+  EXPECT_TRUE(model.gives({floats({1, 2, 1}, {7, 8})}, {floats({1, 2, 3}, {0, 7, 0, 0, 8, 0})}));
+}
+
 TEST(Pooling, RegionsTakeTheirMaximumAndAnEmptyOneGivesZero) {
   TextModel model(
       "(float[1,1,4,4] x, float[2,5] r) => (float y) { y = MaxRoiPool <pooled_shape=[2,1]> (x, r) }");

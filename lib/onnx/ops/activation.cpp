@@ -10,14 +10,14 @@ namespace {
 constexpr double kSeluAlpha = 1.67326319217681884765625;
 constexpr double kSeluGamma = 1.05070102214813232421875;
 
-// e^x - 1 for x <= 0, without the cancellation near 0.
-Val expMinusOne(Val x) {
+// e^x - 1 for x below about 1, without the cancellation near 0.
+Val expMinusOneByTanh(Val x) {
   const Val half = tanh(x * 0.5);
   return 2 * half / (1 - half);
 }
 
 Val leakyRelu(Val x, Operand slope) { return select(x < 0, x * slope, x); }
-Val elu(Val x, double alpha) { return select(x < 0, expMinusOne(x) * alpha, x); }
+Val elu(Val x, double alpha) { return select(x < 0, expMinusOneByTanh(x) * alpha, x); }
 Val hardSigmoid(Val x, double alpha, double beta) { return clamp(x * alpha + beta, 0, 1); }
 Val softplus(Val x) { return max(x, 0) + logOnePlus(exp(-abs(x))); }
 Val softsign(Val x) { return x / (abs(x) + 1); }
@@ -38,11 +38,22 @@ Val prelu(Call& call, Val x) {
 
 Val celu(Call& call, Val x) {
   const double alpha = call.real("alpha", 1);
-  return select(x < 0, (alpha > 0 ? expMinusOne(x / alpha) : exp(x / alpha) - 1) * alpha, x);
+  return select(x < 0, (alpha > 0 ? expMinusOneByTanh(x / alpha) : expMinusOne(x / alpha)) * alpha, x);
 }
 
 std::function<Outputs(Call&)> formula(Val (*function)(Call&, Val)) {
   return [=](Call& call) { return cast(function(call, promoted(call.input(0))), call.input(0).dtype()); };
+}
+
+Val geluOf(Call& call, Val x) { return gelu(x, call.choice("approximate", {"none", "tanh"}) == "tanh"); }
+Val swish(Call& call, Val x) { return x * sigmoid(x * call.real("alpha", 1)); }
+
+std::function<Outputs(Call&)> gated(Val (*gate)(Call&, Val)) {
+  return [=](Call& call) {
+    const Val x = call.input(0);
+    const Val value = promoted(expectShape(call.input(1), x.shape(), "the second input"));
+    return cast(gate(call, promoted(x)) * value, x.dtype());
+  };
 }
 
 double takeFront(Reals& list, double fallback) {
@@ -53,6 +64,11 @@ double takeFront(Reals& list, double fallback) {
 }
 
 }  // namespace
+
+Val expMinusOne(Val x) {
+  // Halving the least numbers would lose them.
+  return select(abs(x) < 0x1p-60, x, select(x < 1, expMinusOneByTanh(x), exp(x) - 1));
+}
 
 Val sigmoid(Val x) { return 1 / (exp(-x) + 1); }
 
@@ -85,9 +101,8 @@ OnnxOps activationOps() {
   return {
       {"Celu", 12, formula(celu)},
       {"Elu", 1, formula([](Call& call, Val x) { return elu(x, call.real("alpha", 1)); })},
-      {"Gelu", 20, formula([](Call& call, Val x) {
-         return gelu(x, call.choice("approximate", {"none", "tanh"}) == "tanh");
-       })},
+      {"GeGLU", 29, gated(geluOf)},
+      {"Gelu", 20, formula(geluOf)},
       {"HardSigmoid", 1, formula([](Call& call, Val x) {
          return hardSigmoid(x, call.real("alpha", 0.2F), call.real("beta", 0.5));
        })},
@@ -103,7 +118,8 @@ OnnxOps activationOps() {
       {"Sigmoid", 1, formula([](Call&, Val x) { return sigmoid(x); })},
       {"Softplus", 1, formula([](Call&, Val x) { return softplus(x); })},
       {"Softsign", 1, formula([](Call&, Val x) { return softsign(x); })},
-      {"Swish", 24, formula([](Call& call, Val x) { return x * sigmoid(x * call.real("alpha", 1)); })},
+      {"SwiGLU", 28, gated(swish)},
+      {"Swish", 24, formula(swish)},
       {"Tanh", 1, [](Call& call) { return tanh(call.input(0)); }},
       {"ThresholdedRelu", 10,
        formula([](Call& call, Val x) { return thresholdedRelu(x, call.real("alpha", 1)); })},

@@ -106,7 +106,11 @@ Outputs power(Call& call) {
 }
 
 Outputs mod(Call& call) {
-  return call.flag("fmod") ? call.input(0) % call.input(1) : floorMod(call.input(0), call.input(1));
+  const Val a = call.input(0), b = call.input(1);
+  if (call.flag("fmod")) return a % b;
+  const Val remainder = floorMod(a, b);
+  if (!isFloat(a.dtype())) return remainder;
+  return select(eq(remainder, 0), select(b < 0, call.g.scalar(a.dtype(), -0.0), 0), remainder);
 }
 
 Outputs sign(Call& call) {
@@ -183,6 +187,7 @@ OnnxOps arithmeticOps() {
       {"Equal", 1, binaryOp(Op::Eq)},
       {"Erf", 9, formula(erf)},
       {"Exp", 1, unaryOp(Op::Exp)},
+      {"Expm1", 29, formula(expMinusOne)},
       {"Floor", 1, roundingOp(Op::Floor)},
       {"Greater", 1, binaryOp(Op::Lt, true)},
       {"GreaterOrEqual", 12, binaryOp(Op::Le, true)},
@@ -191,6 +196,7 @@ OnnxOps arithmeticOps() {
       {"Less", 1, binaryOp(Op::Lt)},
       {"LessOrEqual", 12, binaryOp(Op::Le)},
       {"Log", 1, unaryOp(Op::Log)},
+      {"Log1p", 29, formula(logOnePlus)},
       {"Max", 1, variadicOp(Op::Max)},
       {"Mean", 1,
        [](Call& call) { return cast(foldInputs(call, Op::Add) / call.inputCount(), call.input(0).dtype()); }},

@@ -1,4 +1,5 @@
 // If, Loop and Scan.
+#include "lib/onnx/forms.h"
 #include "lib/onnx/limits.h"
 #include "lib/onnx/ops/families.h"
 #include "lib/onnx/ops/loops.h"
@@ -23,6 +24,7 @@ std::vector<Val*> leavesOf(Items& items) {
   std::vector<Val*> leaves;
   for (Item& item : items) {
     if (item.tensor.defined()) leaves.push_back(&item.tensor);
+    if (item.stacked.defined()) leaves.push_back(&item.stacked);
     for (size_t i = 0; item.sequence && i < item.sequence->size(); ++i)
       leaves.push_back(&(*item.sequence)[i]);
   }
@@ -31,6 +33,7 @@ std::vector<Val*> leavesOf(Items& items) {
 
 // Whether one core node can stand for either item.
 bool haveSameForm(const Item& a, const Item& b) {
+  if (a.earlierTrips != b.earlierTrips || a.stacked.defined() != b.stacked.defined()) return false;
   if (a.sequence && b.sequence)
     return std::ranges::equal(*a.sequence, *b.sequence, {}, &Val::rank, &Val::rank);
   if (a.tensor.defined() && b.tensor.defined()) return a.tensor.rank() == b.tensor.rank();
@@ -60,6 +63,14 @@ Outputs ifOp(Call& call) {
   Items others = Scope(call.scope, otherwise).run(elseSource, {});
   for (const Val& capture : otherwise.captures()) then.bring(capture);
   if (!std::ranges::equal(results, others, haveSameForm)) {
+    const auto isTensor = [](const Item& item) { return item.tensor.defined(); };
+    if (call.scope.state().ifHasForms && std::ranges::all_of(joined(results, others), isTensor)) {
+      call.scope.state().madeForms = true;
+      const Expr holds = !eq(call.countIn(cast(condition, DType::I64)), 0);
+      return eitherOf(
+          call.scope, holds, [&](Scope& scope) { return scope.run(thenSource, {}); },
+          [&](Scope& scope) { return scope.run(elseSource, {}); });
+    }
     call.needConstant(condition, "the branches' results differ in rank or in length, so the condition");
   }
   for (const Val* leaf : leavesOf(results)) then.graph.results.push_back(leaf->value());
@@ -70,11 +81,16 @@ Outputs ifOp(Call& call) {
   return results;
 }
 
-// A loop that carries a sequence or an optional runs at compile time.
-Outputs unrollLoop(Call& call, const SourceGraph& body, Items state, bool watchesCondition) {
+// Runs the loop at compile time, in `scope`, so that its body may do anything with sequences and optionals.
+Items unrollLoop(Call& call, Scope& scope, Items state, bool watchesCondition) {
+  const SourceGraph& body = call.graph("body");
+  Region& region = scope.region();
   const auto valueOf = [&](Val x) {
-    return call.constantInts(reshape(x, {}), "the trip count of a loop over sequences")[0];
+    const Val scalar = reshape(region.bring(x), {});
+    if (region.facts.isConstant(scalar.value())) return region.facts.valueOf(scalar.value()).getInt(0);
+    Call::needConstant(region, scalar, "the trip count of a loop that does more to a sequence than append");
   };
+  for (Item& item : state) item = scope.bring(item);
   const int64_t limit = call.has(0) ? valueOf(call.input(0)) : INT64_MAX;
   const auto carried = std::ssize(state);
   if (std::ssize(body.outputs) <= carried) fail("the body returns fewer values than the loop carries");
@@ -83,8 +99,8 @@ Outputs unrollLoop(Call& call, const SourceGraph& body, Items state, bool watche
   for (int64_t trip = 0; trip < limit && goesOn; ++trip) {
     if (trip == kMaxListLength)
       fail("a loop over sequences makes more than Kiln's limit of {} trips", kMaxListLength);
-    const Items arguments = joined({call.g.dim(trip), call.g.scalar(DType::Bool, 1)}, state);
-    const Items results = Scope(call.scope, call.scope.region()).run(body, arguments);
+    const Items arguments = joined({region.g.dim(trip), region.g.scalar(DType::Bool, 1)}, state);
+    const Items results = Scope(scope, region).run(body, arguments);
     goesOn = !watchesCondition || valueOf(tensorsOf({results[0]})[0]) != 0;
     state.assign(results.begin() + 1, results.begin() + 1 + carried);
     const Vals stacked = tensorsOf({results.begin() + 1 + carried, results.end()});
@@ -97,26 +113,85 @@ Outputs unrollLoop(Call& call, const SourceGraph& body, Items state, bool watche
   return state;
 }
 
+// A loop that runs with the module. What each trip appends to a sequence is one more value for it to stack.
+class RunTimeLoop {
+ public:
+  RunTimeLoop(Call& call, Items initial, bool watchesCondition)
+      : call_(call), initial_(std::move(initial)), watchesCondition_(watchesCondition) {}
+
+  Items run() {
+    const Expr limit = call_.has(0) ? min(call_.integersIn(call_.scalar(0))[0], kMaxSize) : kMaxSize;
+    const Val condition = call_.has(1) ? conditionOf(call_, 1) : call_.g.scalar(DType::Bool, 1);
+    Items tensors = initial_;
+    std::erase_if(tensors, [](const Item& item) { return item.sequence.has_value(); });
+    const Vals results =
+        repeatWhile(call_.scope.region(), limit, condition, tensorsOf(tensors),
+                    [&](Region& body, Expr step, const Vals& state) { return trip(body, step, state); });
+    auto carried = results.begin(), stacks = carried + std::ssize(tensors);
+    Items outputs = initial_;
+    for (Item& output : outputs) {
+      if (!output.sequence) {
+        output = *carried++;
+        continue;
+      }
+      const Val appended = mergeAxes(*stacks++, 0, 2);
+      const Val before = stackedElements(output);
+      output.stacked = before.defined() ? concat({before, appended}, 0) : appended;
+      output.sequence->clear();
+    }
+    return joined(outputs, itemsOf({stacks, results.end()}));
+  }
+
+ private:
+  Vals trip(Region& body, Expr step, const Vals& state) const {
+    const Val yes = body.g.scalar(DType::Bool, 1);
+    Items arguments = {body.g.dim(step), yes};
+    for (auto carried = state.begin(); const Item& item : initial_) {
+      arguments.push_back(item.sequence ? Item::sequenceOf({}) : *carried++);
+      if (item.sequence) arguments.back().earlierTrips = &item;
+    }
+    const Items results = Scope(call_.scope, body).run(call_.graph("body"), arguments);
+    if (results.size() <= initial_.size()) fail("the body returns fewer values than the loop carries");
+    Items next = {watchesCondition_ ? results[0] : yes}, stacks;
+    for (size_t i = 0; i < initial_.size(); ++i) {
+      const Item& result = results[i + 1];
+      if (!initial_[i].sequence) {
+        next.push_back(result);
+      } else if (result.earlierTrips != &initial_[i] ||
+                 !stacks.emplace_back(stackedElements(result)).present()) {
+        fail("the body must append to each sequence that the loop carries");
+      }
+    }
+    return tensorsOf(
+        joined(joined(next, stacks), {results.begin() + 1 + std::ssize(initial_), results.end()}));
+  }
+
+  Call& call_;
+  Items initial_;
+  bool watchesCondition_;
+};
+
 Outputs loopOp(Call& call) {
-  const SourceGraph& source = call.graph("body");
   // With a trip count and no condition it is a plain for loop.
   const bool watchesCondition = call.has(1) || !call.has(0);
   Items initial;
   for (int i = 2; i < call.inputCount(); ++i) initial.push_back(call.item(i));
-  if (!std::ranges::all_of(initial, [](const Item& item) { return item.tensor.defined(); })) {
-    return unrollLoop(call, source, initial, watchesCondition);
+  if (std::ranges::all_of(initial, [](const Item& item) { return item.tensor.defined(); }))
+    return RunTimeLoop(call, initial, watchesCondition).run();
+  try {
+    Region scratch(&call.scope.region());  // A try that fails must leave none of its guards behind.
+    Scope trial(call.scope, scratch);
+    unrollLoop(call, trial, initial, watchesCondition);
+  } catch (const UserError& whyNotUnrolled) {
+    try {
+      return RunTimeLoop(call, initial, watchesCondition).run();
+    } catch (const UserError& error) {
+      if (std::string_view(whyNotUnrolled.what()).find("trip count") == std::string_view::npos)
+        fail("{}", whyNotUnrolled.what());
+      fail("{}; as it is, {}", whyNotUnrolled.what(), error.what());
+    }
   }
-  const Expr limit = call.has(0) ? min(call.integersIn(call.scalar(0))[0], kMaxSize) : kMaxSize;
-  const Val condition = call.has(1) ? conditionOf(call, 1) : call.g.scalar(DType::Bool, 1);
-  return repeatWhile(
-      call.scope.region(), limit, condition, tensorsOf(initial),
-      [&](Region& body, Expr step, const Vals& state) {
-        const Val yes = body.g.scalar(DType::Bool, 1);
-        Vals results =
-            tensorsOf(Scope(call.scope, body).run(source, itemsOf(joined({body.g.dim(step), yes}, state))));
-        if (!watchesCondition && !results.empty()) results[0] = yes;
-        return results;
-      });
+  return unrollLoop(call, call.scope, initial, watchesCondition);
 }
 
 // Walks along axis 0 of each of `scanned`, for `length` steps.
@@ -195,9 +270,10 @@ Outputs scan(Call& call) {
 
 OnnxOps controlFlowOps() {
   return {
-      {"If", 1, ifOp, "A constant condition if the branches' results differ in rank."},
+      {"If", 1, ifOp, "Results may differ in rank only if later nodes restore one rank."},
       {"Loop", 1, loopOp,
-       "Carried values may change size, not rank. A constant trip count if it carries a sequence."},
+       "Carried values may change size, not rank. A constant trip count, unless it only appends tensors of "
+       "one shape to each sequence."},
       {"Scan", 8, scan},
   };
 }

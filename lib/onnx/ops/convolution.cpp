@@ -40,7 +40,9 @@ Outputs convTransposeOp(Call& call) {
     }
     const Expr size =
         wanted.empty() ? x.dim(axis + 2) * window.strides[axis] : wanted[wanted.size() - rank + axis];
-    const Expr total = max(full - size, 0);
+    // Under SAME a kernel shorter than its stride has negative padding. An output_shape only extends the far
+    // end.
+    const Expr total = wanted.empty() ? full - size : max(full - size, 0);
     window.pads.push_back(autoPad == "SAME_UPPER" ? total / 2 : total - total / 2);
     window.size.push_back(size);
   }
@@ -96,9 +98,9 @@ PaddedWindow windowOf(Call& call, const Shape& input, const Ints& kernel, bool c
       before = autoPad == "SAME_UPPER" ? total / 2 : total - total / 2;
       after = total - before;
     }
-    window.pads.push_back(before);
-    window.endPads.push_back(after);
-    window.size.push_back(size);
+    window.pads.push_back(abbreviated(before));
+    window.endPads.push_back(abbreviated(after));
+    window.size.push_back(abbreviated(size));
   }
   return window;
 }

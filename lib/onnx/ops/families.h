@@ -16,8 +16,10 @@ OnnxOps convolutionOps();
 OnnxOps generatorOps();
 OnnxOps indexingOps();
 OnnxOps lossOps();
+OnnxOps lowBitOps();
 OnnxOps matrixOps();
 OnnxOps microsoftOps();
+OnnxOps microsoftAttentionOps();
 OnnxOps normalizationOps();
 OnnxOps poolingOps();
 OnnxOps qLinearOps();
@@ -26,6 +28,7 @@ OnnxOps randomOps();
 OnnxOps recurrentOps();
 OnnxOps reductionOps();
 OnnxOps resizeOps();
+OnnxOps retiredOps();
 OnnxOps samplingOps();
 OnnxOps selectionOps();
 OnnxOps sequenceOps();
@@ -37,6 +40,8 @@ OnnxOps slicingOps();
 using Activation = std::function<Val(Val)>;
 Activation namedActivation(std::string name, Reals& alphas, Reals& betas);
 Val sigmoid(Val x);
+/// e^x - 1, accurate for small x too.
+Val expMinusOne(Val x);
 Val gelu(Val x, bool approximate);
 
 /// The window that a node's strides, dilations, pads and auto_pad describe, and the padding at its far end.
@@ -56,6 +61,9 @@ Val addBias(Val x, Val bias);
 /// An AveragePool of `x`, which has the shape of the first input.
 Val averagePool(Call& call, Val x);
 
+/// A sequence's elements along a new axis 0, without those of earlier trips. Undefined if there are none.
+Val stackedElements(const Item& sequence);
+
 /// Consecutive parts that must cover the axis.
 Vals splitInto(Val x, int64_t axis, const Exprs& sizes);
 
@@ -73,6 +81,15 @@ Val dequantizeLinear(Call& call);
 /// added.
 Val quantized(Val steps, Val zeroPoint, DType to, bool saturate = true);
 Val dequantized(Val x, Val scale, Val zeroPoint);
+
+/// Integers, and what turns them into real numbers. The zero point may be undefined.
+struct Quantized {
+  Val values, scale, zeroPoint;
+};
+/// As bytes that span the range of `x` and zero.
+Quantized quantizedDynamically(Val x);
+/// The exact product of the integers, scaled. `a` may have parameters for each row, and `b` for each column.
+Val realProduct(const Quantized& a, const Quantized& b);
 
 /// The weight of a sample at `distance` in cubic interpolation with coefficient `a`.
 Val cubicWeight(Val distance, double a);

@@ -64,19 +64,33 @@ Outputs gatherNd(Call& call) {
   return gather(call.input(0), tuples.parts, tuples.from, tuples.shape);
 }
 
-std::optional<Reducer> reductionOf(Call& call) {
-  const std::string name = call.choice("reduction", {"none", "add", "mul", "max", "min"});
-  if (name == "none") return std::nullopt;
-  return name == "add"   ? Reducer::Sum
-         : name == "mul" ? Reducer::Product
-         : name == "max" ? Reducer::Max
-                         : Reducer::Min;
+// Into the first input, by the node's reduction.
+Val scatterInto(Call& call, Val updates, const Vals& indices, const Ints& from) {
+  const Val data = call.input(0);
+  const std::string name = call.choice("reduction", {"none", "add", "mul", "max", "min", "mean"});
+  if (name == "none") return scatter(data, updates, indices, from);
+  if (name != "mean") {
+    const Reducer reducer = name == "add"   ? Reducer::Sum
+                            : name == "mul" ? Reducer::Product
+                            : name == "max" ? Reducer::Max
+                                            : Reducer::Min;
+    return scatter(data, updates, indices, from, reducer);
+  }
+  const DType wide = isFloat(data.dtype())       ? computeType(data.dtype())
+                     : isSignedInt(data.dtype()) ? DType::I64
+                                                 : DType::U64;
+  const auto total = [&](Val start, Val terms) { return scatter(start, terms, indices, from, Reducer::Sum); };
+  const Val ones = filled(call.g, wide, updates.shape(), 1);
+  const Val counts = total(filled(call.g, wide, data.shape(), 1), ones);
+  const Val wideUpdates = cast(updates, wide);
+  const Val sums = total(cast(data, wide), wideUpdates);
+  return cast((isFloat(wide) ? sums : sums - floorMod(sums, counts)) / counts, data.dtype());
 }
 
 Outputs scatterNd(Call& call) {
   const Tuples tuples(call, call.input(0), call.inputOfRank(1, 1), 0);
   const Val updates = expectShape(call.input(2), tuples.shape, "the tensor of updates");
-  return scatter(call.input(0), updates, tuples.parts, tuples.from, reductionOf(call));
+  return scatterInto(call, updates, tuples.parts, tuples.from);
 }
 
 Outputs scatterElements(Call& call) {
@@ -85,7 +99,7 @@ Outputs scatterElements(Call& call) {
   Ints from = firstAxes(data.rank());
   from[call.axis(data.rank(), 0)] = kIndexed;
   const Val updates = expectShape(call.input(2), indices.shape(), "the tensor of updates");
-  return scatter(data, updates, {indices}, from, reductionOf(call));
+  return scatterInto(call, updates, {indices}, from);
 }
 
 Outputs tensorScatter(Call& call) {

@@ -45,6 +45,7 @@ Vals repeatWhile(Region& outer, Expr count, Val condition, const Vals& carried, 
   for (const Val& value : carried) shapes.push_back(value.shape());
   while (true) {
     Region body(&outer);
+    body.loopSteps.push_back(step);
     Vals state;
     body.g.param({DType::Bool, {}});
     for (size_t i = 0; i < carried.size(); ++i)

@@ -38,6 +38,14 @@ Outputs det(Call& call) {
   return cast(reshape(end[1], batch), x.dtype());
 }
 
+Outputs groupedMatMul(Call& call) {
+  const Val groups = call.input(2, 2);
+  const Val weights = take(call.input(1, 3), groups, 0);
+  const Val rows = unsqueeze(unsqueeze(call.input(0, 2), 1), 1);
+  const Val y = squeeze(matmul(rows, call.flag("transB") ? swapLastAxes(weights) : weights), {2});
+  return call.has(3) ? y + take(call.input(3, 2), groups, 0) : y;
+}
+
 }  // namespace
 
 Val scaled(Val x, double factor) {
@@ -47,16 +55,18 @@ Val scaled(Val x, double factor) {
 }
 
 Val gemmProduct(Call& call, Val a, Val b) {
-  if (call.flag("transA")) a = swapLastAxes(a);
-  return scaled(matmul(a, call.flag("transB") ? swapLastAxes(b) : b), call.real("alpha", 1));
+  if (call.flag("transA") && a.rank() > 1) a = swapLastAxes(a);
+  return scaled(multiplyMatrices(a, call.flag("transB") ? swapLastAxes(b) : b), call.real("alpha", 1));
 }
 
 Val gemm(Call& call) {
   if (call.opset < 7) call.ignore("broadcast");
-  const Val product = gemmProduct(call, call.input(0, 2), call.input(1, 2));
+  const Val a = call.opset < 29 ? call.input(0, 2) : call.inputOfRank(0, 1);
+  const Val product = gemmProduct(call, a, call.input(1, 2));
   const double beta = call.real("beta", 1);
   if (!call.has(2) || beta == 0) return product;
-  return expectShape(product + scaled(call.inputOfRank(2, 0, 2), beta), product.shape(), "the sum with C");
+  return expectShape(product + scaled(call.inputOfRank(2, 0, a.rank()), beta), product.shape(),
+                     "the sum with C");
 }
 
 Val multiplyMatrices(Val a, Val b) {
@@ -72,6 +82,7 @@ OnnxOps matrixOps() {
       {"Det", 11, det},
       {"Einsum", 12, [](Call& call) { return einsum(call.text("equation"), call.inputs()); }},
       {"Gemm", 1, gemm},
+      {"GroupedMatMul", 29, groupedMatMul, "It copies each chosen matrix, so it suits few rows."},
       {"MatMul", 1, [](Call& call) { return multiplyMatrices(call.input(0), call.input(1)); }},
   };
 }

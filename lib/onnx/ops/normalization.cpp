@@ -80,9 +80,10 @@ Outputs rmsNorm(Call& call) {
 Outputs meanVarianceNorm(Call& call) {
   const Val x = promoted(call.input(0));
   Ints axes = normalizedAxes(call.ints("axes", Ints{0, 2, 3}), x.rank());
+  if (axes.empty()) axes = firstAxes(x.rank());
   std::ranges::sort(axes);
   const auto [mean, variance] = moments(x, axes);
-  return cast((x - mean) / (sqrt(variance) + 1e-9), call.input(0).dtype());
+  return cast((x - mean) / (sqrt(variance) + call.real("epsilon", 1e-9)), call.input(0).dtype());
 }
 
 Outputs lpNorm(Call& call) {

@@ -9,8 +9,8 @@ Ints poolKernel(Call& call, Val x) {
   return call.intsFrom("kernel_shape", x.rank() - 2, 1);
 }
 
-PaddedWindow poolWindow(Call& call) {
-  const Val x = call.inputOfRank(0, 3);
+PaddedWindow poolWindow(Call& call, Val x) {
+  call.inputOfRank(0, 3);
   return windowOf(call, dimsOf(x, 2), poolKernel(call, x), call.flag("ceil_mode"));
 }
 
@@ -61,7 +61,7 @@ Val positionsOfMaxima(Val x, Val maxima, const Window& window, bool columnMajor)
 }
 
 Outputs maxPool(Call& call) {
-  const Window window = poolWindow(call);
+  const Window window = poolWindow(call, call.input(0));
   const Val maxima = poolSpace(call.input(0), window, Reducer::Max);
   const bool columnMajor = call.flag("storage_order");
   if (!call.wants(1)) return maxima;
@@ -77,7 +77,7 @@ Val lpNorm(Call& call, const std::function<Val(Val)>& total) {
 }
 
 Outputs lpPool(Call& call) {
-  return lpNorm(call, [&](Val x) { return poolSpace(x, poolWindow(call), Reducer::Sum); });
+  return lpNorm(call, [&](Val x) { return poolSpace(x, poolWindow(call, call.input(0)), Reducer::Sum); });
 }
 
 Ints spatialAxes(Call& call) { return axesBetween(2, call.inputOfRank(0, 2).rank()); }
@@ -95,20 +95,14 @@ Outputs maxUnpool(Call& call) {
   const Shape wanted = call.has(2) ? call.countsIn(call.input(2)) : shape;
   if (wanted.size() != shape.size())
     fail("output_shape has {} sizes for {} axes", wanted.size(), shape.size());
-  // Indices that a MaxPool computed count in the shape of its input, which output_shape restores. ONNX's test
-  // data has stored ones count in the shape that the attributes give, and pads the result.
-  if (call.input(1)->producer != nullptr && !call.known(call.input(1))) shape = wanted;
   const Val indices = expectShape(call.input(1), x.shape(), "the tensor of indices");
-  const Val flat = scatter(filled(call.g, x.dtype(), {product(shape)}, 0), x, {indices}, {kIndexed});
-  Exprs growth;
-  for (size_t axis = 0; axis < shape.size(); ++axis) growth.push_back(wanted[axis] - shape[axis]);
-  return pad(reshape(flat, shape), call.g.scalar(x.dtype(), 0), Exprs(shape.size(), 0), growth);
+  return reshape(scatter(filled(call.g, x.dtype(), {product(wanted)}, 0), x, {indices}, {kIndexed}), wanted);
 }
 
 }  // namespace
 
 Val averagePool(Call& call, Val x) {
-  const PaddedWindow window = poolWindow(call);
+  const PaddedWindow window = poolWindow(call, x);
   const Val wide = promoted(x);
   const Val share = 1 / tapCounts(wide, window, call.flag("count_include_pad"));
   return cast(poolSpace(wide, window, Reducer::Sum) * share, x.dtype());

@@ -30,14 +30,20 @@ std::function<Outputs(Call&)> binary(Op op) {
   };
 }
 
-Val channelsFirst(Call& call, Val x) {
-  if (call.flag("channels_last"))
-    fail("channels_last is not supported; quantize the model before ONNX Runtime optimises it");
-  call.inputOfRank(0, 3);
-  return x;
+std::function<Outputs(Call&)> pooling(Val (*op)(Call&, Val)) {
+  return unary([=](Call& call, Val x) {
+    const int rank = call.inputOfRank(0, 3).rank();
+    const int64_t channels = call.flag("channels_last") ? rank - 1 : 1;
+    return moveAxis(op(call, moveAxis(x, channels, 1)), 1, channels);
+  });
 }
 
-Val globalAverage(Call& call, Val x) { return mean(x, axesBetween(2, channelsFirst(call, x).rank())); }
+Val globalAverage(Call&, Val x) { return mean(x, axesBetween(2, x.rank())); }
+
+Outputs qLinearWhere(Call& call) {
+  const Val x = realInput(call, 1);
+  return requantized(call, select(call.input(0), x, realInput(call, 4)), 7, call.input(1).dtype());
+}
 
 Val softmaxOf(Call& call, Val x) {
   const int64_t axis = call.axis(x.rank(), -1);
@@ -72,15 +78,15 @@ OnnxOps qLinearOps() {
   return {
       {"com.microsoft.QGemm", 1, qGemm},
       {"com.microsoft.QLinearAdd", 1, binary(Op::Add)},
-      {"com.microsoft.QLinearAveragePool", 1,
-       unary([](Call& call, Val x) { return averagePool(call, channelsFirst(call, x)); })},
+      {"com.microsoft.QLinearAveragePool", 1, pooling(averagePool)},
       {"com.microsoft.QLinearConcat", 1, qLinearConcat},
-      {"com.microsoft.QLinearGlobalAveragePool", 1, unary(globalAverage)},
+      {"com.microsoft.QLinearGlobalAveragePool", 1, pooling(globalAverage)},
       {"com.microsoft.QLinearLeakyRelu", 1,
        unary([](Call& call, Val x) { return select(x < 0, x * call.real("alpha", 0.01F), x); })},
       {"com.microsoft.QLinearMul", 1, binary(Op::Mul)},
       {"com.microsoft.QLinearSigmoid", 1, unary([](Call&, Val x) { return sigmoid(x); })},
       {"com.microsoft.QLinearSoftmax", 1, unary(softmaxOf)},
+      {"com.microsoft.QLinearWhere", 1, qLinearWhere},
   };
 }
 

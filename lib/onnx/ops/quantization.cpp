@@ -39,11 +39,15 @@ Val integerConv(Call& call, int x, int xZero, int weight, int weightZero) {
                   centered(w, along(call.optional(weightZero), 0, w.rank())));
 }
 
-Val integerMatMul(Call& call, int a, int aZero, int b, int bZero) {
-  const Val left = centered(call.input(a), perRow(call.optional(aZero)));
-  const Val right = centered(call.input(b), along(call.optional(bZero), 0, 1));
+Val integerProduct(const Quantized& a, const Quantized& b) {
+  const Val left = centered(a.values, perRow(a.zeroPoint));
+  const Val right = centered(b.values, along(b.zeroPoint, 0, 1));
   return left.dtype() == right.dtype() ? multiplyMatrices(left, right)
                                        : multiplyMatrices(cast(left, DType::F32), cast(right, DType::F32));
+}
+
+Val integerMatMul(Call& call, int a, int aZero, int b, int bZero) {
+  return integerProduct({call.input(a), {}, call.optional(aZero)}, {call.input(b), {}, call.optional(bZero)});
 }
 
 Outputs qLinearConv(Call& call) {
@@ -60,16 +64,39 @@ Outputs qLinearMatMul(Call& call) {
 }
 
 Outputs dynamicQuantizeLinear(Call& call) {
-  const Val x = call.input(0);
+  const Quantized x = quantizedDynamically(call.input(0));
+  return Vals{x.values, x.scale, x.zeroPoint};
+}
+
+Val withBiasAt(Call& call, int index, Val y) { return call.has(index) ? y + call.input(index, 1) : y; }
+
+Outputs dynamicQuantizeMatMul(Call& call) {
+  const Quantized weight{call.input(1), call.input(2), call.optional(3)};
+  return withBiasAt(call, 4, realProduct(quantizedDynamically(call.input(0)), weight));
+}
+
+Outputs matMulIntegerToFloat(Call& call) {
+  // The optimiser fuses any Mul of two scales, so a vector in either place runs along the columns.
+  const Val sums = cast(integerMatMul(call, 0, 4, 1, 5), DType::F32);
+  const Val scale = promoted(along(call.input(2), 0, 1)) * promoted(along(call.input(3), 0, 1));
+  return withBiasAt(call, 6, cast(sums * scale, call.input(2).dtype()));
+}
+
+}  // namespace
+
+Quantized quantizedDynamically(Val x) {
   const auto extreme = [&](Reducer reducer) { return reshape(reduce(x, firstAxes(x.rank()), reducer), {}); };
   const Val low = min(extreme(Reducer::Min), 0);
   const Val high = max(extreme(Reducer::Max), 0);
   const Val scale = select(eq(low, high), 1, high - low) / 255;
   const Val zeroPoint = quantized(-low / scale, {}, DType::U8);
-  return Vals{quantized(x / scale, zeroPoint, DType::U8), scale, zeroPoint};
+  return {quantized(x / scale, zeroPoint, DType::U8), scale, zeroPoint};
 }
 
-}  // namespace
+Val realProduct(const Quantized& a, const Quantized& b) {
+  const Val sums = cast(integerProduct(a, b), DType::F32);
+  return cast(sums * (promoted(perRow(a.scale)) * promoted(along(b.scale, 0, 1))), b.scale.dtype());
+}
 
 Val quantized(Val steps, Val zeroPoint, DType to, bool saturate) {
   if (isFloat(to))
@@ -116,6 +143,10 @@ OnnxOps quantizationOps() {
       {"QLinearConv", 10, qLinearConv},
       {"QLinearMatMul", 10, qLinearMatMul},
       {"QuantizeLinear", 10, quantizeLinear},
+      {"com.microsoft.DynamicQuantizeMatMul", 1, dynamicQuantizeMatMul},
+      {"com.microsoft.MatMulInteger16", 1,
+       [](Call& call) { return integerProduct({call.input(0)}, {call.input(1)}); }},
+      {"com.microsoft.MatMulIntegerToFloat", 1, matMulIntegerToFloat},
   };
 }
 

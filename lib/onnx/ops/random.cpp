@@ -1,4 +1,5 @@
-// Random ops. A module keeps no state, so each element is a hash of its position and the node's seed.
+// Random ops. A module keeps no state, so each element is a hash of its position, the node's seed and,
+// if the model takes one, the run's.
 #include <bit>
 #include <numbers>
 
@@ -21,10 +22,23 @@ Val mixed(Val x) {
   return x ^ binary(Op::Shr, x, 16);
 }
 
+// With a seed of the run's, each trip of a loop draws afresh too. Zeros change nothing, since they hash to
+// zero.
+Val keyOf(Call& call, uint32_t seed) {
+  Val key = call.g.scalar(DType::U32, seed) + 0x9e3779b9;
+  Region& region = call.scope.region();
+  if (const Val given = region.bring(call.scope.state().seed); given.defined()) {
+    Val run = mixed(cast(given, DType::U32) ^ mixed(cast(binary(Op::Shr, given, 32), DType::U32)));
+    for (const Expr step : region.loopSteps) run = mixed(run + number(call.g, step, DType::U32));
+    key = key ^ run;
+  }
+  return mixed(key);
+}
+
 // F32 numbers strictly between 0 and 1. Each `stream` is independent of the others.
-Val uniform(GraphBuilder& g, const Shape& shape, uint32_t seed, int stream = 0) {
-  const Val position = reshape(positions(g, product(shape)), shape) * 2 + stream;
-  const Val key = mixed(g.scalar(DType::U32, seed) + 0x9e3779b9);
+Val uniform(Call& call, const Shape& shape, uint32_t seed, int stream = 0) {
+  const Val position = reshape(positions(call.g, product(shape)), shape) * 2 + stream;
+  const Val key = keyOf(call, seed);
   const Val bits =
       mixed(mixed(cast(position, DType::U32) ^ key) + key + cast(binary(Op::Shr, position, 32), DType::U32));
   return (cast(binary(Op::Shr, bits, 9), DType::F32) + 0.5) * 0x1p-23;
@@ -32,13 +46,13 @@ Val uniform(GraphBuilder& g, const Shape& shape, uint32_t seed, int stream = 0) 
 
 Val uniformValues(Call& call, const Shape& shape) {
   const double low = call.real("low", 0);
-  return uniform(call.g, shape, seedOf(call)) * (call.real("high", 1) - low) + low;
+  return uniform(call, shape, seedOf(call)) * (call.real("high", 1) - low) + low;
 }
 
 // By Box and Muller's transform.
 Val normalValues(Call& call, const Shape& shape) {
-  const Val radius = sqrt(log(uniform(call.g, shape, seedOf(call))) * -2);
-  const Val angle = uniform(call.g, shape, seedOf(call), 1) * (2 * std::numbers::pi);
+  const Val radius = sqrt(log(uniform(call, shape, seedOf(call))) * -2);
+  const Val angle = uniform(call, shape, seedOf(call), 1) * (2 * std::numbers::pi);
   return radius * cos(angle) * call.real("scale", 1) + call.real("mean", 0);
 }
 
@@ -58,14 +72,14 @@ std::function<Outputs(Call&)> likeInput(Distribution draw) {
 }
 
 Val bernoulliValues(Call& call, const Shape& shape) {
-  return uniform(call.g, shape, seedOf(call)) < cast(call.input(0), DType::F32);
+  return uniform(call, shape, seedOf(call)) < cast(call.input(0), DType::F32);
 }
 
 // The class whose log-probability is largest after adding Gumbel noise.
 Outputs multinomial(Call& call) {
   const Val logits = cast(call.input(0, 2), DType::F32);
   const Val noise =
-      uniform(call.g, {logits.dim(0), call.positive("sample_size", 1), logits.dim(1)}, seedOf(call));
+      uniform(call, {logits.dim(0), call.positive("sample_size", 1), logits.dim(1)}, seedOf(call));
   const Val classes = argReduce(unsqueeze(logits, 1) - log(-log(noise)), 2, Reducer::Max, false);
   return cast(squeeze(classes, {2}), call.dtype("dtype", DType::I32));
 }
@@ -80,20 +94,19 @@ Outputs dropout(Call& call) {
   if (training && training->getInt(0) == 0)
     return Vals{x, filled(call.g, call.opset < 10 ? x.dtype() : DType::Bool, x.shape(), 1)};
   const Val dropped = select(call.scalar(2), ratio, 0);
-  const Val kept = uniform(call.g, x.shape(), seed) >= dropped;
+  const Val kept = uniform(call, x.shape(), seed) >= dropped;
   const Val factor = cast(1 / (1 - dropped), computeType(x.dtype()));
   return Vals{cast(select(kept, promoted(x) * factor, 0), x.dtype()), kept};
 }
 
-constexpr std::string_view kRepeats = "Every run gives the same draw.";
+constexpr std::string_view kRepeats = "Every run gives the same draw, unless `--seed-input` adds a seed.";
 
 }  // namespace
 
 OnnxOps randomOps() {
   return {
       {"Bernoulli", 15, likeInput(bernoulliValues), kRepeats},
-      {"Dropout", 1, dropout,
-       "The identity unless `training_mode` is true; then every run gives the same draw."},
+      {"Dropout", 1, dropout, "The identity unless `training_mode` is true; then it draws as the others do."},
       {"Multinomial", 7, multinomial, kRepeats},
       {"RandomNormal", 1, ofShape(normalValues), kRepeats},
       {"RandomNormalLike", 1, likeInput(normalValues), kRepeats},

@@ -5,20 +5,31 @@
 namespace kiln::frontend {
 namespace {
 
+// W or R: floats as [gates * hidden, inputs] or, with a scale, bytes as [inputs, gates * hidden].
+struct Weight : Quantized {
+  // Some columns of the product. Before bytes, `x` is quantized too.
+  Val times(Val x, Expr first, Expr count) const {
+    if (!scale.defined()) return matmul(x, swapLastAxes(sliceAxis(values, 0, first, count)));
+    KILN_CHECK(first == 0 && count == values.dim(1));
+    return realProduct(quantizedDynamically(x), *this);
+  }
+  Weight broughtInto(Region& body) const {
+    return {{body.bring(values), body.bring(scale), body.bring(zeroPoint)}};
+  }
+};
+
 // What one direction's cell needs, as values of the loop's body.
 struct Cell {
-  Val input;       // [batch, gates * hidden]: this step's x W + biases.
-  Val recurrence;  // [gates * hidden, hidden]
-  Val extra;       // A GRU's recurrent bias for its last gate, or an LSTM's peepholes.
+  Val input;  // [batch, gates * hidden]: this step's x W + biases.
+  Weight recurrence;
+  Val extra;  // A GRU's recurrent bias for its last gate, or an LSTM's peepholes.
   Expr hidden;
   std::vector<Activation> activations;
   std::optional<double> clip;
   bool variant;  // linear_before_reset, or input_forget.
 
   Val gate(Val gates, int index) const { return sliceAxis(gates, gates.rank() - 1, hidden * index, hidden); }
-  Val recur(Val h, int first, int count) const {
-    return matmul(h, swapLastAxes(sliceAxis(recurrence, 0, hidden * first, hidden * count)));
-  }
+  Val recur(Val h, int first, int count) const { return recurrence.times(h, hidden * first, hidden * count); }
   Val activate(int index, Val x) const { return activations[index](clip ? clamp(x, -*clip, *clip) : x); }
 };
 
@@ -53,6 +64,7 @@ struct Kind {
   Names activations;
   std::string_view variant;
   Vals (*step)(const Cell&, const Vals&);
+  bool isQuantized = false;
 };
 
 class Layer {
@@ -64,10 +76,11 @@ class Layer {
         direction_(call.choice("direction", {"forward", "reverse", "bidirectional"})),
         directions_(direction_ == "bidirectional" ? 2 : 1),
         x_(swapIfBatchFirst(promoted(call.input(0, 3)))),
-        hidden_(call.has("hidden_size") ? call.positive("hidden_size") : call.input(2, 3).dim(2)),
+        hidden_(call.has("hidden_size") ? call.positive("hidden_size")
+                                        : call.input(2, 3).dim(kind_.isQuantized ? 1 : 2)),
         alphas_(call.reals("activation_alpha", Reals())),
         betas_(call.reals("activation_beta", Reals())) {
-    if (call.opset < 7) call.ignore("output_sequence");
+    if (call.opset < 7 && !kind_.isQuantized) call.ignore("output_sequence");
     if (call.has(4))
       lengths_ = unsqueeze(cast(expectShape(call.input(4), {x_.dim(1)}, "sequence_lens"), DType::I64), 1);
   }
@@ -93,6 +106,17 @@ class Layer {
     return promoted(pick(expectShape(call_.input(index), joined({directions_}, shape), name), 0, direction));
   }
 
+  Weight weight(int index, int direction, Expr inputs, const std::string& name) const {
+    const Expr width = hidden_ * kind_.gates;
+    if (!kind_.isQuantized) return {{parameter(index, direction, {width, inputs}, name)}};
+    const auto ofColumns = [&](int at) {
+      return parameter(at, direction, call_.input(at).rank() == 2 ? Shape{width} : Shape{},
+                       name + "'s scale or zero point");
+    };
+    return {{parameter(index, direction, {inputs, width}, name), ofColumns(6 + 2 * index),
+             ofColumns(7 + 2 * index)}};
+  }
+
   Vals initialState(int direction) const {
     const Shape shape = {directions_, x_.dim(1), hidden_};
     Vals state;
@@ -109,8 +133,8 @@ class Layer {
   // Its `input` holds every step.
   Cell cellFor(int direction) {
     const Expr width = hidden_ * kind_.gates;
-    Cell cell{.input = matmul(x_, swapLastAxes(parameter(1, direction, {width, x_.dim(2)}, "W"))),
-              .recurrence = parameter(2, direction, {width, hidden_}, "R"),
+    Cell cell{.input = weight(1, direction, x_.dim(2), "W").times(x_, 0, width),
+              .recurrence = weight(2, direction, hidden_, "R"),
               .hidden = hidden_,
               .clip = call_.has("clip") ? std::optional(call_.real("clip")) : std::nullopt,
               .variant = !kind_.variant.empty() && call_.flag(kind_.variant)};
@@ -142,7 +166,7 @@ class Layer {
       const Expr time = backwards ? steps - 1 - step : step;
       Cell cell = outer;
       cell.input = pick(body.bring(outer.input), 0, time);
-      cell.recurrence = body.bring(outer.recurrence);
+      cell.recurrence = outer.recurrence.broughtInto(body);
       cell.extra = body.bring(outer.extra);
       Vals next = kind_.step(cell, state);
       if (!lengths_.defined()) return joined(next, {next[0]});
@@ -178,6 +202,8 @@ OnnxOps recurrentOps() {
       {"GRU", 1, layer({3, 1, {"Sigmoid", "Tanh"}, "linear_before_reset", gruStep})},
       {"LSTM", 1, layer({4, 2, {"Sigmoid", "Tanh", "Tanh"}, "input_forget", lstmStep})},
       {"RNN", 1, layer({1, 1, {"Tanh"}, "", rnnStep})},
+      {"com.microsoft.DynamicQuantizeLSTM", 1,
+       layer({4, 2, {"Sigmoid", "Tanh", "Tanh"}, "input_forget", lstmStep, true})},
   };
 }
 

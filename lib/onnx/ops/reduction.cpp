@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "lib/onnx/ops/families.h"
+#include "lib/onnx/ops/loops.h"
 
 namespace kiln::frontend {
 namespace {
@@ -54,6 +55,22 @@ Import cumulativeOp(Reducer reducer) {
 
 constexpr std::string_view kConstantAxes = "Constant axes.";
 
+// One step at a time, since no single shift keeps every prefix from overflowing or vanishing.
+Outputs logCumSumExp(Call& call) {
+  const int64_t axis = call.axis(call.input(0).rank(), 0);
+  const Val rows = moveAxis(promoted(call.input(0)), axis, 0);
+  const Val start = filled(call.g, rows.dtype(), dimsOf(rows, 1), -INFINITY);
+  const Vals results =
+      repeat(call.scope.region(), rows.dim(0), {start}, [&](Region& body, Expr step, const Vals& state) {
+        const Val x = pick(body.bring(rows), 0, step);
+        const Val high = max(state[0], x);
+        const Val next =
+            select(eq(abs(high), INFINITY), high, high + logOnePlus(exp(min(state[0], x) - high)));
+        return Vals{next, next};
+      });
+  return cast(moveAxis(results[1], 0, axis), call.input(0).dtype());
+}
+
 }  // namespace
 
 OnnxOps reductionOps() {
@@ -62,6 +79,7 @@ OnnxOps reductionOps() {
       {"ArgMin", 1, argOp(Reducer::Min)},
       {"CumProd", 26, cumulativeOp(Reducer::Product), "A constant axis."},
       {"CumSum", 11, cumulativeOp(Reducer::Sum), "A constant axis."},
+      {"LogCumSumExp", 29, logCumSumExp},
       {"ReduceL1", 1, reductionOp([](Val x, const Ints& axes) { return sum(abs(x), axes); }), kConstantAxes},
       {"ReduceL2", 1, reductionOp([](Val x, const Ints& axes) { return sqrt(asFloat(sum(x * x, axes))); }),
        kConstantAxes},

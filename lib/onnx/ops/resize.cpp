@@ -80,11 +80,10 @@ class AxisResizer {
     if (transform == "tf_half_pixel_for_nn") return unscaled(output + 0.5);
     const Val centered = unscaled(output + 0.5) - 0.5;
     if (transform == "half_pixel") return centered;
-    // The resized length before it is rounded down.
-    const Val length = real(extent_) * cast(stretch_.numerator, real_) / cast(stretch_.denominator, real_);
-    if (transform == "pytorch_half_pixel") return select(real(stretch_.size) > 1, centered, 0);
-    if (transform == "half_pixel_symmetric")
-      return centered + real(extent_) * 0.5 * (1 - real(stretch_.size) / length);
+    const Val length = real(stretch_.size);
+    if (transform == "pytorch_half_pixel") return select(length > 1, centered, 0);
+    // It centres the part of the axis that is left when the length is rounded down.
+    if (transform == "half_pixel_symmetric") return centered + (real(extent_) - unscaled(length)) * 0.5;
     const Val last = real(extent_ - 1);
     if (transform == "align_corners") return select(length > 1, output * last / (length - 1), 0);
     const Val start = cast(stretch_.roiStart, real_);
@@ -240,8 +239,7 @@ Val cubicWeight(Val distance, double a) {
 
 OnnxOps resizeOps() {
   return {
-      {"Resize", 10, resize,
-       "With `scales`, `align_corners` uses the unrounded length, as ONNX's test data does."},
+      {"Resize", 10, resize},
       {"Upsample", 1, upsample},
   };
 }

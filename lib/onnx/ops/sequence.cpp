@@ -15,7 +15,15 @@ int64_t positionIn(Call& call, int index, int64_t length, int64_t last) {
   return position;
 }
 
+bool hasDynamicLength(Call& call) { return call.anySequence(0).stacked.defined(); }
+
+Outputs sequenceLength(Call& call) {
+  const Item list = call.anySequence(0);
+  return call.g.dim(std::ssize(*list.sequence) + (list.stacked.defined() ? list.stacked.dim(0) : 0));
+}
+
 Outputs sequenceAt(Call& call) {
+  if (hasDynamicLength(call)) return take(stackedElements(call.item(0)), call.scalar(1), 0);
   const Vals elements = call.sequence(0);
   const Val position = call.scalar(1);
   const auto likeFirst = [&](Val x) { return x.shape() == elements[0].shape(); };
@@ -26,6 +34,10 @@ Outputs sequenceAt(Call& call) {
 }
 
 Outputs sequenceInsert(Call& call) {
+  if (Item list = call.item(0); list.sequence && !call.has(2)) {
+    list.sequence->push_back(call.input(1));
+    return list;
+  }
   Vals elements = call.sequence(0);
   elements.insert(elements.begin() + positionIn(call, 2, std::ssize(elements), std::ssize(elements)),
                   call.input(1));
@@ -44,6 +56,12 @@ Outputs sequenceEmpty(Call& call) {
 }
 
 Outputs concatFromSequence(Call& call) {
+  if (hasDynamicLength(call)) {
+    const Val all = stackedElements(call.item(0));
+    const bool stacks = call.flag("new_axis");
+    const int64_t axis = call.axis(all.rank() - (stacks ? 0 : 1));
+    return stacks ? moveAxis(all, 0, axis) : mergeAxes(moveAxis(all, 0, axis), axis, axis + 2);
+  }
   const Vals elements = call.sequence(0);
   if (elements.empty()) fail("the sequence is empty");
   const int rank = elements[0].rank();
@@ -56,9 +74,14 @@ Outputs splitToSequence(Call& call) {
   const bool squeezes = !call.flag("keepdims", true) && !call.has(1);
   if (call.has(1) && call.input(1).rank() > 0)
     return Item::sequenceOf(splitInto(x, axis, call.countsIn(call.input(1))));
-  const int64_t extent = call.constantInts(call.g.dim(x.dim(axis)), "the length of a sequence")[0];
   const int64_t chunk = call.has(1) ? call.constantInts(call.input(1), "the length of a sequence")[0] : 1;
   if (chunk < 1) fail("split is {}, but must be positive", chunk);
+  if (chunk == 1 && !x.dim(axis).isConst()) {
+    Item list = Item::sequenceOf({});
+    list.stacked = moveAxis(squeezes ? x : unsqueeze(x, axis + 1), axis, 0);
+    return list;
+  }
+  const int64_t extent = call.constantInts(call.g.dim(x.dim(axis)), "the length of a sequence")[0];
   if (extent / chunk > kMaxListLength) fail("the sequence is longer than Kiln's limit of {}", kMaxListLength);
   Vals parts;
   for (int64_t start = 0; start < extent; start += chunk) {
@@ -75,7 +98,7 @@ Outputs sequenceMap(Call& call) {
   Items operands;
   for (int input = 0; input < call.inputCount(); ++input) {
     const Item& operand = operands.emplace_back(call.item(input));
-    if (operand.sequence && operand.sequence->size() != length) fail("the sequences differ in length");
+    if (operand.sequence && call.sequence(input).size() != length) fail("the sequences differ in length");
   }
   for (size_t i = 0; i < length; ++i) {
     Items arguments;
@@ -102,6 +125,12 @@ Outputs optionalGetElement(Call& call) {
 
 }  // namespace
 
+Val stackedElements(const Item& sequence) {
+  if (sequence.sequence->empty()) return sequence.stacked;
+  const Val last = stack(*sequence.sequence, 0);
+  return sequence.stacked.defined() ? concat({sequence.stacked, last}, 0) : last;
+}
+
 OnnxOps sequenceOps() {
   return {
       {"ConcatFromSequence", 11, concatFromSequence},
@@ -113,9 +142,9 @@ OnnxOps sequenceOps() {
       {"SequenceEmpty", 11, sequenceEmpty},
       {"SequenceErase", 11, sequenceErase, "A constant position."},
       {"SequenceInsert", 11, sequenceInsert, "A constant position."},
-      {"SequenceLength", 11, [](Call& call) { return call.g.dim(std::ssize(call.sequence(0))); }},
+      {"SequenceLength", 11, sequenceLength},
       {"SequenceMap", 17, sequenceMap},
-      {"SplitToSequence", 11, splitToSequence, "A constant number of parts."},
+      {"SplitToSequence", 11, splitToSequence, "A constant number of parts, unless each has size 1."},
   };
 }
 

@@ -1,4 +1,5 @@
 // Ops that read or change a shape, and keep every element.
+#include "lib/onnx/forms.h"
 #include "lib/onnx/ops/families.h"
 
 namespace kiln::frontend {
@@ -37,7 +38,7 @@ Outputs reshapeOp(Call& call) {
     given.push_back(select(dim < 0, 1, max(dim, 0)));
   }
   const Expr rest = exactDiv(x->type.size(), product(given)).value_or(x->type.size() / product(given));
-  for (Expr& dim : target) dim = select(dim < 0, rest, max(dim, 0));
+  for (Expr& dim : target) dim = abbreviated(select(dim < 0, rest, max(dim, 0)));
   return reshape(x, target);
 }
 
@@ -47,6 +48,24 @@ Outputs flattenOp(Call& call) {
   return reshape(x, {product(dimsOf(x, 0, axis)), product(dimsOf(x, axis))});
 }
 
+// One for each set of the dynamic sizes that may be 1. The last keeps them all.
+std::vector<Form> squeezedForms(const Shape& shape) {
+  constexpr size_t kMostForms = 64;  // Spares the work on what `inOneOf` would refuse.
+  std::vector<Form> forms = {{true, shape}};
+  for (const Expr dim : shape) {
+    if (eq(dim, 1) == false || std::ranges::count(forms[0].shape, dim) == 0 || forms.size() > kMostForms)
+      continue;
+    std::vector<Form> without = forms;
+    for (Form& form : without) {
+      form.when = form.when && eq(dim, 1);
+      std::erase(form.shape, dim);
+    }
+    for (Form& form : forms) form.when = form.when && !eq(dim, 1);
+    forms = joined(without, forms);
+  }
+  return forms;
+}
+
 Outputs squeezeOp(Call& call) {
   const Val x = call.input(0);
   if (const auto axes = call.movedInts("axes", 1, 13); axes && !axes->empty()) {
@@ -54,6 +73,7 @@ Outputs squeezeOp(Call& call) {
   }
   Shape kept = x.shape();
   std::erase(kept, Expr(1));
+  if (call.scope.state().squeezeHasForms) return inOneOf(call.scope, x, squeezedForms(kept));
   for (const Expr dim : kept) {
     call.g.require(
         !eq(dim, 1),
@@ -110,7 +130,8 @@ Outputs spaceToDepth(Call& call) {
   const Val x = call.input(0, 4);
   const Expr block = call.positive("blocksize");
   const Val blocks = reshape(x, {x.dim(0), x.dim(1), x.dim(2) / block, block, x.dim(3) / block, block});
-  return mergeAxes(transpose(blocks, {0, 3, 5, 1, 2, 4}), 1, 4);
+  const bool depthFirst = call.choice("mode", {"DCR", "CRD"}) == "DCR";
+  return mergeAxes(transpose(blocks, depthFirst ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4}), 1, 4);
 }
 
 }  // namespace
@@ -126,7 +147,8 @@ OnnxOps shapeOps() {
       {"Shape", 1, shape},
       {"Size", 1, [](Call& call) { return call.g.dim(call.input(0)->type.size()); }},
       {"SpaceToDepth", 1, spaceToDepth},
-      {"Squeeze", 1, squeezeOp, "Constant axes. With none, a dynamic size must not be 1."},
+      {"Squeeze", 1, squeezeOp,
+       "Constant axes. With none, a dynamic size may be 1 only if later nodes restore one rank."},
       {"Tile", 6, tile},
       {"Transpose", 1, transposeOp},
       {"Unsqueeze", 1, unsqueezeOp, "Constant axes."},

@@ -165,13 +165,19 @@ Outputs melWeightMatrix(Call& call) {
   return cast(weight, call.dtype("output_datatype", DType::F32));
 }
 
+Outputs hammingWindow(Call& call) {
+  const double alpha = call.opset < 29 ? 25.0 / 46 : call.real("alpha", 0.54F);
+  const double beta = call.opset < 29 ? 21.0 / 46 : call.real("beta", 0.46F);
+  return cosineWindow(alpha - beta, beta, 0)(call);
+}
+
 }  // namespace
 
 OnnxOps signalOps() {
   return {
       {"BlackmanWindow", 17, cosineWindow(0, 0.5, 0.08)},
       {"DFT", 17, dft, "A constant axis. A prime or symbolic length takes quadratic time."},
-      {"HammingWindow", 17, cosineWindow(4.0 / 46, 21.0 / 46, 0)},
+      {"HammingWindow", 17, hammingWindow},
       {"HannWindow", 17, cosineWindow(0, 0.5, 0)},
       {"MelWeightMatrix", 17, melWeightMatrix},
       {"STFT", 17, stft},
