@@ -27,6 +27,7 @@ void Tuner::exportTrials(int count) {
     // A result by this name is of an earlier trial, with other variants.
     std::filesystem::remove(options_.folder + "/" + name + ".json");
     Json& trial = list["trials"].emplace_back(Json{{"module", name}, {"owners", build(changes, name)}});
+    trial["lowers_precision"] = precision_ != Precision::Fp32;
     for (const auto& [workload, variant] : changes) {
       trial["changes"].push_back(
           {{"workload", workload}, {"impl", variant.impl}, {"config", variant.config}});
@@ -52,6 +53,7 @@ void Tuner::importTrials() {
         options_.warn(fmt::format("{} has no new result; run kiln-measure on it", module));
         continue;
       }
+      precision_ = trial.value("lowers_precision", true) ? backend_->target.precision : Precision::Fp32;
       Changes changes;
       for (const Json& change : trial.at("changes")) {
         const size_t workload = change.at("workload");

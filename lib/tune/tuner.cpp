@@ -9,6 +9,7 @@
 #include "lib/driver/compiler.h"
 #include "lib/driver/pipeline.h"
 #include "lib/graph/rewrite.h"
+#include "lib/kernel/accuracy.h"
 #include "lib/support/error.h"
 #include "lib/support/statistics.h"
 
@@ -109,6 +110,7 @@ Tuner::Owners Tuner::build(const Changes& changes, const std::string& name) {
   }
   const Plan plan =
       compile({clone(model_.graph), model_.outputNames}, options_.compile, options_.folder + "/" + name);
+  precision_ = precisionUsedBy(plan, backend_->target);
   // A kernel with no workload of its own may be a prologue that the next one's variant left unfused.
   Owners owners(plan.operations.size());
   int next = -1;
@@ -153,7 +155,7 @@ Changes Tuner::propose() {
 
 std::string Tuner::failureOf(const Measurement& measurement) const {
   // Less than the whole bound, since the direct module has an error of its own.
-  const double bound = 0.8 * errorBoundOf(backend_->target.precision);
+  const double bound = 0.8 * errorBoundOf(precision_);
   if (!measurement.failure.empty() || measurement.trialError <= std::max(bound, measurement.startError))
     return measurement.failure;
   return fmt::format("the model's error would be {:.2g}", measurement.trialError);

@@ -76,6 +76,7 @@ class Tuner {
   std::vector<Workload> workloads_;
   std::map<size_t, Variant> saved_;
   Owners startOwners_;
+  Precision precision_ = Precision::Fp32;  ///< That the module which was built last computes in.
   /// Halves of trials that failed, to find the variant at fault.
   std::vector<Changes> suspects_;
 };
