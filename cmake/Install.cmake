@@ -9,6 +9,7 @@ install(DIRECTORY include/kiln DESTINATION include)
 install(FILES cmake/KilnConfig.cmake ${PROJECT_BINARY_DIR}/KilnConfigVersion.cmake DESTINATION lib/cmake/Kiln)
 install(FILES README.md DESTINATION share/doc/kiln)
 install(DIRECTORY docs DESTINATION share/doc/kiln)
+install(SCRIPT cmake/Notices.cmake)
 install(DIRECTORY tools/python/kiln DESTINATION lib/python3/dist-packages COMPONENT python
         PATTERN __pycache__ EXCLUDE)
 

@@ -54,7 +54,8 @@ typedef enum {
   KILN_OUT_OF_MEMORY = 3,
   KILN_UNAVAILABLE = 4, /* This machine lacks the instructions, the driver, the device or the weights. */
   KILN_DEVICE_ERROR = 5,
-  KILN_STOPPED = 6 /* The observer asked for it. */
+  KILN_STOPPED = 6, /* The observer or the progress callback asked for it. */
+  KILN_DAMAGED = 7  /* The module or its weights do not match their checksum. */
 } KilnStatus;
 
 typedef enum { KILN_INPUT = 0, KILN_OUTPUT = 1 } KilnDirection;
@@ -85,6 +86,8 @@ typedef struct {
   const char* cache_folder; /* OpenCL: an existing folder in which to keep built programs. */
   /* For a module with separate weights. Null: the module's own path, with the extension ".weights". */
   const char* weights_path;
+  /* Nonzero: read the whole module and its weights, and compare them with their checksums. */
+  int32_t verify;
 } KilnOptions;
 
 /* The time of one operation: an entry of the metadata's "kernels". */
@@ -98,10 +101,22 @@ typedef struct {
 typedef int (*KilnObserver)(void* user, KilnContext* context, int32_t operation);
 
 typedef struct {
+  uint32_t size;     /* Of this struct in the module. */
+  int32_t operation; /* The one that runs, or ran last; -1 before the first. */
+  void* user;
+  double fraction; /* An estimate of the work done, from 0 to 1. It never falls. */
+} KilnProgress;
+
+/* Called on the caller's thread about every 50 ms of a run, so never in a shorter one. It must not use the
+ * context. A nonzero result stops the run, and leaves its outputs undefined. */
+typedef int (*KilnProgressCallback)(const KilnProgress* progress);
+
+typedef struct {
   uint32_t size;       /* sizeof(KilnRunOptions) */
   KilnTiming* timings; /* Room for `operation_count()` entries, which the run fills. */
   KilnObserver observer;
-  void* user;
+  void* user; /* For both callbacks. */
+  KilnProgressCallback progress;
 } KilnRunOptions;
 
 typedef struct {

@@ -48,6 +48,7 @@ struct Entry {
 
   void store(const Parts& parts) const try {
     const std::string packed = pack(parts);
+    std::remove(path.c_str());  // A damaged entry has been read, which protects it from being replaced.
     writeFile(path, checksum(packed) + packed);
   } catch (const UserError&) {  // A cache that is full or read-only still serves what it has.
   }

@@ -22,6 +22,10 @@ DataSet readDataSet(const fs::path& folder, const ModelSummary& model, const Mod
   for (const PortInfo& port : module.inputs) {
     // The files are numbered as the model's inputs, some of which --const may have taken away.
     const auto declared = std::ranges::find(model.inputs, port.name, &ModelSummary::Port::name);
+    if (declared == model.inputs.end()) {  // The seed that --seed-input adds.
+      set.inputs.emplace_back(port.dtype, Ints{});
+      continue;
+    }
     set.inputs.push_back(
         narrowedTo(port.dtype, readTensorFile(file("input", declared - model.inputs.begin()))));
   }
@@ -71,9 +75,10 @@ std::vector<DataSet> readDataSets(const std::string& folder, const ModuleInfo& m
 }
 
 DataSet seededDataSet(const Graph& graph, const std::vector<PortInfo>& ports, const GivenInputs& given,
-                      uint64_t seed) {
+                      uint64_t seed, const Sizes& guessed) {
   const bool allGiven = !given.empty() && std::ranges::all_of(given, &std::optional<Tensor>::has_value);
-  DataSet set{allGiven ? "given inputs" : fmt::format("seed {}", seed), completeInputs(ports, given, seed)};
+  DataSet set{allGiven ? "given inputs" : fmt::format("seed {}", seed),
+              completeInputs(ports, given, seed, guessed)};
   Substitution sizes;
   for (size_t i = 0; i < ports.size(); ++i) {
     const Shape& shape = graph.params[i]->shape();

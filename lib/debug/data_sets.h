@@ -17,6 +17,6 @@ std::vector<DataSet> readDataSets(const std::string& folder, const ModuleInfo& m
 
 /// Makes up the inputs that are not given. One that indexes a tensor covers that tensor's extent.
 DataSet seededDataSet(const Graph& graph, const std::vector<PortInfo>& ports, const GivenInputs& given,
-                      uint64_t seed);
+                      uint64_t seed, const Sizes& guessed = {});
 
 }  // namespace kiln

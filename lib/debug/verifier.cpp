@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "lib/debug/onnx_case.h"
+#include "lib/kernel/accuracy.h"
 #include "lib/reference/evaluator.h"
 
 namespace kiln {
@@ -55,6 +56,20 @@ void excuseTies(Verdict& verdict, const std::vector<Tensor>& actual, const std::
   }
 }
 
+bool usesWinograd(const Operation& operation) {
+  return operation.impl.find(".winograd") != std::string::npos;
+}
+
+std::optional<Spill> findSpill(const std::vector<KernelError>& kernels, const Plan& plan) {
+  for (const KernelError& kernel : kernels) {
+    const auto isWinograd = [&](int index) { return usesWinograd(plan.operations[index]); };
+    if (kernel.strays.count > 0 &&
+        (isWinograd(kernel.kernel) || std::ranges::any_of(kernel.unseen, isWinograd)))
+      return Spill{kernel.kernel, kernel.strays.count, kernel.strays.worst};
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 bool Verdict::passes() const { return std::ranges::all_of(outputs, &OutputError::passes); }
@@ -72,9 +87,9 @@ const KernelError* Verdict::firstWrong() const {
   return found == kernels.end() ? nullptr : &*found;
 }
 
-double defaultTolerance(const Graph& imported, const std::string& precision) {
-  const DType asked = precision == "fp32" ? DType::F32 : precision == "bf16" ? DType::BF16 : DType::F16;
-  return std::max(toleranceOf(asked), loosestTolerance(imported));
+double defaultTolerance(const Graph& imported, const Compilation& compiled) {
+  const Precision used = precisionUsedBy(compiled.plan, compiled.variant().target);
+  return std::max(errorBoundOf(used), loosestTolerance(imported));
 }
 
 Verdict Verifier::check(const DataSet& data, bool alwaysMeasureKernels) const {
@@ -82,10 +97,15 @@ Verdict Verifier::check(const DataSet& data, bool alwaysMeasureKernels) const {
   const std::vector<Tensor> expected =
       data.expected.empty() ? evaluate(imported, data.inputs) : data.expected;
   Verdict verdict{tolerance};
-  for (size_t i = 0; i < actual.size(); ++i)
+  bool maySpill = false;
+  for (size_t i = 0; i < actual.size(); ++i) {
     verdict.outputs.push_back(compare(module.info().outputs[i].name, actual[i], expected[i], tolerance));
-  if (alwaysMeasureKernels || !verdict.passes())
-    verdict.kernels = measureKernels(imported, compiled, module, data.inputs);
+    maySpill |= findStrays(actual[i], expected[i], tolerance).count > 0;
+  }
+  maySpill &= std::ranges::any_of(compiled.plan.operations, usesWinograd);
+  if (alwaysMeasureKernels || maySpill || !verdict.passes())
+    verdict.kernels = measureKernels(imported, compiled, module, data.inputs, tolerance);
+  verdict.spill = findSpill(verdict.kernels, compiled.plan);
   if (!verdict.passes() && verdict.firstWrong() == nullptr &&
       std::ranges::any_of(verdict.kernels, &KernelError::quantizes))
     excuseTies(verdict, actual, data.expected.empty() ? expected : evaluate(imported, data.inputs));

@@ -16,10 +16,19 @@ struct OutputError {
   bool differsByTies = false;
 };
 
+/// Winograd has spread the rounding of a huge value, or a NaN, to results that do not depend on it. Beside
+/// the results that do, that is too little for a relative error to show.
+struct Spill {
+  int kernel = 0;
+  int64_t elements = 0;
+  WrongElement worst;
+};
+
 struct Verdict {
   double tolerance = 0;
   std::vector<OutputError> outputs;
   std::vector<KernelError> kernels;  ///< Measured after a mismatch, or on request.
+  std::optional<Spill> spill;
 
   bool passes() const;
   double allowedOf(const KernelError& kernel) const;
@@ -27,8 +36,8 @@ struct Verdict {
   const KernelError* firstWrong() const;
 };
 
-/// The error allowed of a whole model, by the narrowest floats that it or `precision` brings in.
-double defaultTolerance(const Graph& imported, const std::string& precision);
+/// The error allowed of a whole model, by the narrowest floats that it or its kernels compute in.
+double defaultTolerance(const Graph& imported, const Compilation& compiled);
 
 struct Verifier {
   const Graph& imported;

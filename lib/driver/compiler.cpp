@@ -65,7 +65,7 @@ Compilation::~Compilation() = default;
 
 void Compilation::load(const std::string& path) {
   step("import", [&] {
-    if (!path.ends_with(".txt")) {
+    if (!hasExtension(path, ".txt")) {
       model = importModel(path, options_.import);
       return;
     }

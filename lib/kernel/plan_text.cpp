@@ -7,6 +7,7 @@ namespace {
 
 std::string spell(Expr e) {
   return kiln::toString(e, [](Expr symbol) {
+    if (symbol->definition.defined()) return quote(toString(symbol));
     return toIdentifier(symbol->name) == symbol->name ? symbol->name : quote(symbol->name);
   });
 }

@@ -12,13 +12,16 @@ struct Progress {
   std::unordered_set<Expr> set;
   std::unordered_set<int> reserved;
 
-  void use(Expr e) const {
+  void use(Expr e) {
     for (const Expr symbol : variablesOf(e)) {
-      if (!set.contains(symbol)) bug("the plan uses '{}' before setting it", symbol->name);
+      if (set.contains(symbol)) continue;
+      if (!symbol->definition.defined()) bug("the plan uses '{}' before setting it", symbol->name);
+      use(symbol->definition);
+      set.insert(symbol);
     }
   }
 
-  void use(const Address& address) const {
+  void use(const Address& address) {
     use(address.offset);
     const Storage& storage = plan.storages.at(address.storage);
     const bool grows = storage.kind == Storage::Kind::Output ||
@@ -31,7 +34,7 @@ struct Progress {
     for (const Step& step : steps) std::visit(*this, static_cast<const Step::variant&>(step));
   }
 
-  void operator()(const step::Guard& s) const {
+  void operator()(const step::Guard& s) {
     use(s.condition);
     for (const Expr value : s.values) use(value);
   }
@@ -39,7 +42,7 @@ struct Progress {
     use(plan.storages.at(s.storage).bytes);
     reserved.insert(s.storage);
   }
-  void operator()(const step::Launch& s) const {
+  void operator()(const step::Launch& s) {
     const Function& kernel = plan.kernels.at(s.kernel);
     KILN_CHECK(kernel.buffers.size() == s.buffers.size() && kernel.scalars.size() == s.scalars.size());
     for (const Address& address : s.buffers) use(address);
@@ -47,7 +50,7 @@ struct Progress {
     use(s.blocks);
     use(s.sharedBytes);
   }
-  void operator()(const step::Copy& s) const {
+  void operator()(const step::Copy& s) {
     use(s.to);
     use(s.from);
     use(s.bytes);
@@ -68,7 +71,7 @@ struct Progress {
     std::erase_if(set, [&](Expr symbol) { return !other.set.contains(symbol); });
     std::erase_if(reserved, [&](int storage) { return !other.reserved.contains(storage); });
   }
-  void operator()(const step::While& s) const {
+  void operator()(const step::While& s) {
     use(s.condition);
     Progress(*this).run(s.body);
   }

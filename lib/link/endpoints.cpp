@@ -28,7 +28,7 @@ DLDataType dlpackType(DType dtype) {
 
 DimDescription describeDim(Expr dim) {
   if (const auto size = dim.asInt()) return {"", *size, *size, *size};
-  const std::string name = dim->op == Op::Var ? dim->name : toString(dim);
+  const std::string name = toString(dim);
   return {name.empty() ? "?" : name, std::max<int64_t>(dim->range.min, 0), typicalValue(dim), dim->range.max};
 }
 
@@ -37,7 +37,12 @@ ShapeKnowledge::ShapeKnowledge(const Plan& plan) : known_{threadCount()} {
 }
 
 bool ShapeKnowledge::dependsOnData(Expr e) const {
-  return std::ranges::any_of(variablesOf(e), [&](Expr symbol) { return !known_.contains(symbol); });
+  return std::ranges::any_of(variablesOf(e), [&](Expr symbol) {
+    if (known_.contains(symbol)) return false;
+    if (!symbol->definition.defined()) return true;
+    if (!abbreviations_.contains(symbol)) abbreviations_.emplace(symbol, dependsOnData(symbol->definition));
+    return abbreviations_.at(symbol);
+  });
 }
 
 bool ShapeKnowledge::dependsOnData(const Exprs& all) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "kiln/module.h"
@@ -27,6 +28,7 @@ class ShapeKnowledge {
 
  private:
   std::unordered_set<Expr> known_;
+  mutable std::unordered_map<Expr, bool> abbreviations_;  ///< Whether each depends on data, once asked.
 };
 
 }  // namespace kiln

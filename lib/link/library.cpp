@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <span>
 
+#include "lib/runtime/checksum.h"
 #include "lib/support/error.h"
 
 namespace kiln {
@@ -34,6 +35,18 @@ struct Elf {
     return byName;
   }
 
+  Elf64_Shdr& payloadSection() const { return sections()[symbols().at("kiln_payload").st_shndx]; }
+
+  std::vector<Elf64_Shdr> codeSections() const {
+    const Elf64_Shdr* payload = &payloadSection();
+    std::vector<Elf64_Shdr> found;
+    for (const Elf64_Shdr& section : sections()) {
+      if (&section != payload && format::isCodeSection(section.sh_type, section.sh_flags))
+        found.push_back(section);
+    }
+    return found;
+  }
+
   Elf64_Phdr& lastSegment() const {
     Elf64_Phdr* last = nullptr;
     for (Elf64_Phdr& segment : tableAt<Elf64_Phdr>(header().e_phoff, header().e_phnum)) {
@@ -58,10 +71,28 @@ FunctionPositions Library::functionPositions() {
   return positions;
 }
 
+std::vector<format::Table<char>> Library::codeSections() {
+  const Elf elf{bytes_};
+  std::vector<format::Table<char>> places;
+  if (elf.header().e_type == ET_REL) return places;
+  const uint64_t payload = elf.payloadSection().sh_addr;
+  for (const Elf64_Shdr& section : elf.codeSections())
+    places.push_back(
+        {static_cast<int64_t>(section.sh_addr - payload), static_cast<int64_t>(section.sh_size)});
+  return places;
+}
+
+uint64_t Library::codeChecksum() {
+  format::Checksum checksum;
+  for (const Elf64_Shdr& section : Elf{bytes_}.codeSections())
+    checksum.add(bytes_.data() + section.sh_offset, static_cast<int64_t>(section.sh_size));
+  return checksum.value();
+}
+
 void Library::makeRoomForPayload(int64_t payloadBytes) {
   const Elf elf{bytes_};
   const auto endAlignedTo = [&](uint64_t unit) { return (bytes_.size() + unit - 1) / unit * unit; };
-  Elf64_Shdr& section = elf.sections()[elf.symbols().at("kiln_payload").st_shndx];
+  Elf64_Shdr& section = elf.payloadSection();
   section.sh_size = payloadBytes;
   if (elf.header().e_type == ET_REL) {
     section.sh_addralign = kPage;

@@ -5,6 +5,9 @@
 #include <cstdint>
 #include <string>
 #include <unordered_map>
+#include <vector>
+
+#include "lib/runtime/format.h"
 
 namespace kiln {
 
@@ -19,6 +22,10 @@ class Library {
 
   const std::string& bytes() const { return bytes_; }
   FunctionPositions functionPositions();
+  /// Where the code and the read-only data will lie, from the payload. None in an object, which a linker
+  /// changes.
+  std::vector<format::Table<char>> codeSections();
+  uint64_t codeChecksum();
   /// Pads the bytes to where the payload must follow.
   void makeRoomForPayload(int64_t payloadBytes);
 

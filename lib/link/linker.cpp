@@ -24,9 +24,10 @@ namespace {
 
 // What lib/runtime/system.h declares. A stub's symbols have no version, so none of these may be a function
 // whose versions in glibc differ in meaning.
-constexpr std::array kLibcFunctions = {"calloc", "clock_gettime",  "dladdr",       "dlopen", "dlsym",
-                                       "free",   "getauxval",      "memcmp",       "memcpy", "memmove",
-                                       "memset", "pthread_create", "pthread_join", "strcmp", "syscall"};
+constexpr std::array kLibcFunctions = {"calloc",       "clock_gettime", "dladdr",    "dlopen",
+                                       "dlsym",        "free",          "getauxval", "memcmp",
+                                       "memcpy",       "memmove",       "memset",    "pthread_create",
+                                       "pthread_join", "realpath",      "strcmp",    "syscall"};
 
 bool isAndroid(const CpuSpec& cpu) { return cpu.triple.ends_with("-android"); }
 
@@ -109,7 +110,8 @@ class Link {
 
 }  // namespace
 
-std::string linkLibrary(const std::vector<ModuleVariant>& variants, const std::string& alias) {
+std::string linkLibrary(const std::vector<ModuleVariant>& variants, const std::string& alias,
+                        const std::string& soname) {
   Link link(variants);
   link.add("payload.ld",
            fmt::format("SECTIONS {{ .kiln.payload ALIGN({}) : {{ *(.kiln.payload) }} }} INSERT AFTER .bss;",
@@ -125,6 +127,7 @@ std::string linkLibrary(const std::vector<ModuleVariant>& variants, const std::s
       "--eh-frame-hdr",  // Lets profilers and debuggers unwind through a kernel.
       fmt::format("--defsym={}={}", alias == KILN_ENTRY_POINT ? alias + "_" : alias, KILN_ENTRY_POINT),
   };
+  if (!soname.empty()) arguments.push_back("--soname=" + soname);
   // Some Android devices have pages of 16 KB, to which each segment and the end of RELRO must be aligned.
   if (isAndroid(cpu))
     arguments.insert(arguments.end(), {"-zmax-page-size=16384", "-zcommon-page-size=16384"});

@@ -9,7 +9,8 @@ namespace kiln {
 
 /// A shared library of the runtime and the variants' objects. Its last segment is a placeholder for the
 /// payload. `alias` is a second name for the entry point.
-std::string linkLibrary(const std::vector<ModuleVariant>& variants, const std::string& alias);
+std::string linkLibrary(const std::vector<ModuleVariant>& variants, const std::string& alias,
+                        const std::string& soname);
 
 /// The same as one relocatable object, whose only global symbol is `alias`.
 std::string linkObject(const std::vector<ModuleVariant>& variants, const std::string& alias);

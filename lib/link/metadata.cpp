@@ -1,12 +1,13 @@
 #include "lib/link/metadata.h"
 
+#include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
 #include <set>
 
+#include "lib/link/endpoints.h"
 #include "lib/link/firmware_library.h"
 #include "lib/link/linker.h"
-#include "lib/link/endpoints.h"
 #include "lib/runtime/format.h"
 
 namespace kiln {
@@ -104,10 +105,11 @@ Json describeVariant(const ModuleVariant& variant, const ModuleOptions& options,
 }  // namespace
 
 std::vector<std::string> describeVariants(const std::vector<ModuleVariant>& variants,
-                                          const ModuleOptions& options, int64_t weightBytes) {
+                                          const ModuleOptions& options, const Weights& weights) {
   std::vector<std::string> all;
   for (const ModuleVariant& variant : variants) {
-    Json metadata = describeVariant(variant, options, weightBytes);
+    Json metadata = describeVariant(variant, options, weights.bytes());
+    metadata["weights_checksum"] = fmt::format("{:016x}", weights.checksum());
     metadata["variants"] = listVariants(variants);
     if (variant.target.cpu.isBareMetal()) {
       const FirmwareNeeds needs(variant);

@@ -34,12 +34,20 @@ std::string concatenate(const Pieces& pieces) {
   return whole;
 }
 
-std::string pathBeside(const std::string& path, const char* extension, const char* role) {
+bool looksLikeHeader(const std::string& path) {
+  // An editor may have put a byte order mark before it.
+  return peekFile(path, 0, 64).find("/* A model compiled by Kiln for ") != std::string::npos;
+}
+
+/// Adds a file whose name the user did not choose. It may replace only one that Kiln wrote.
+AtomicFile& addBeside(OutputFiles& files, const std::string& path, const char* extension, const char* role,
+                      bool (*isKilns)(const std::string&)) {
   std::error_code ignored;
   if (fs::is_other(path, ignored)) fail("'{}' has no folder for the module's {}; give -o a file", path, role);
   const std::string beside = fs::path(path).replace_extension(extension);
   if (beside == path) fail("'{}' is the name of the module's {}; end it in .so or .a", path, role);
-  return beside;
+  if (!isKilns(beside)) protectForeignFiles(beside);
+  return files.add(beside);
 }
 
 void addHeader(OutputFiles& files, const std::string& text, const ModuleOptions& options,
@@ -47,7 +55,7 @@ void addHeader(OutputFiles& files, const std::string& text, const ModuleOptions&
   // A module sent to /dev/null or a pipe has no folder for a header.
   std::error_code ignored;
   if (options.writeHeader && !fs::is_other(path, ignored))
-    files.add(pathBeside(path, ".h", "header")).write(text);
+    addBeside(files, path, ".h", "header", looksLikeHeader).write(text);
 }
 
 std::string addFirmware(OutputFiles& files, const ModuleVariant& variant, const ModuleOptions& options,
@@ -62,7 +70,7 @@ std::string addFirmware(OutputFiles& files, const ModuleVariant& variant, const 
   checkBudgets(variant, options);
   writeArchive(files.add(path), {{"model.o", variant.code.at(0).bytes}});
   addHeader(files, firmwareHeader(variant, toIdentifier(options.name)), options, path);
-  return describeVariants({variant}, options, Weights({variant}, false).bytes())[0];
+  return describeVariants({variant}, options, Weights({variant}, false))[0];
 }
 
 }  // namespace
@@ -74,20 +82,22 @@ std::string addModule(OutputFiles& files, const std::vector<ModuleVariant>& vari
     fail("--flash-budget and --ram-budget apply to --target cortex-m7");
   const std::string prefix = toIdentifier(options.name);
   const bool isStatic = path.ends_with(".a");
+  if (isStatic && !options.soname.empty()) fail("--soname applies to a shared module; end '{}' in .so", path);
   const Weights weights(variants, options.separateWeights);
   const int64_t weightBytesInside = options.separateWeights ? 0 : weights.bytes();
   if (isStatic && weightBytesInside > kMostStaticWeightBytes)
     fail("a program cannot link more than 2 GB of weights; add --separate-weights, or end '{}' in .so", path);
   AtomicFile& file = files.add(path);
 
-  Library library((isStatic ? linkObject : linkLibrary)(variants, prefix + "_api"));
-  const std::vector<std::string> metadata = describeVariants(variants, options, weights.bytes());
-  const std::string tables = encodeTables(variants, weights, library.functionPositions(), metadata);
+  Library library(isStatic ? linkObject(variants, prefix + "_api")
+                           : linkLibrary(variants, prefix + "_api", options.soname));
+  const std::vector<std::string> metadata = describeVariants(variants, options, weights);
+  const std::string tables = encodeTables(variants, weights, library, metadata);
   library.makeRoomForPayload(std::ssize(tables) + weightBytesInside);
 
   Pieces pieces = weights.pieces();
   if (options.separateWeights)
-    write(files.add(pathBeside(path, ".weights", "weights")), std::exchange(pieces, {}));
+    write(addBeside(files, path, ".weights", "weights", looksLikeWeights), std::exchange(pieces, {}));
   pieces.insert(pieces.begin(), {library.bytes(), tables});
   isStatic ? writeArchive(file, {{"module.o", concatenate(pieces)}}) : write(file, pieces);
   addHeader(files, cHeader(variants[0].plan, variants[0].target, prefix), options, path);

@@ -24,6 +24,9 @@ struct ModuleOptions {
   bool separateWeights = false;
   /// The most that firmware may need, in bytes; 0 for no limit.
   int64_t flashBudget = 0, ramBudget = 0;
+  /// The name by which a program that links a shared module looks for it. With none, the name that it was
+  /// linked by.
+  std::string soname;
 };
 
 /// A model compiled for one target. A module may hold several, for the CPUs of one family, and then runs the

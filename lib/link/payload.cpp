@@ -100,13 +100,26 @@ struct PayloadEncoder {
     return tables.add(encoded);
   }
 
+  /// Schedules are sums of products, where a denormal is slowest and counts for nothing. The generic kernels
+  /// hold the logarithms, quotients and casts, in which it matters.
+  std::vector<bool> flushesDenormals() const {
+    std::vector<bool> flushes(plan.kernels.size());
+    walk(plan.steps, [&](const Step& step) {
+      if (const auto* launch = std::get_if<step::Launch>(&step))
+        flushes[launch->kernel] =
+            plan.operations.at(launch->operation).impl.find(".generic.") == std::string::npos;
+    });
+    return flushes;
+  }
+
   format::Table<format::Kernel> addKernels(const Target& target, const FunctionPositions& functions) {
+    const std::vector<bool> flushes = flushesDenormals();
     std::vector<format::Kernel> encoded;
     for (const Function& kernel : plan.kernels) {
       const bool isLinked = target.device == Device::Cpu;
       if (isLinked && !functions.contains(kernel.name)) bug("no object defines the kernel {}", kernel.name);
-      encoded.push_back(
-          {tables.addText(kernel.name), isLinked ? functions.at(kernel.name) : 0, kernel.threadsPerBlock});
+      encoded.push_back({tables.addText(kernel.name), isLinked ? functions.at(kernel.name) : 0,
+                         kernel.threadsPerBlock, flushes[encoded.size()]});
     }
     return tables.add(encoded);
   }
@@ -143,8 +156,9 @@ struct PayloadEncoder {
 
 }  // namespace
 
-std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weights& weights,
-                         const FunctionPositions& functions, const std::vector<std::string>& metadata) {
+std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weights& weights, Library& library,
+                         const std::vector<std::string>& metadata) {
+  const FunctionPositions functions = library.functionPositions();
   TableWriter tables;
   std::vector<format::Header> headers;
   for (const auto& [plan, code, target] : variants) {
@@ -154,7 +168,9 @@ std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weigh
   format::Header first = headers[0];
   first.laterVariants = tables.add(std::vector(headers.begin() + 1, headers.end()));
   first.weightsFingerprint = tables.addText(weights.fingerprint());
-  return std::move(tables).finish(first, weights.bytes());
+  first.codeSections = tables.add(library.codeSections());
+  return std::move(tables).finish(first, weights.bytes(),
+                                  {.code = library.codeChecksum(), .weights = weights.checksum()});
 }
 
 }  // namespace kiln

@@ -1,5 +1,6 @@
 #include "lib/link/program.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "lib/support/error.h"
@@ -29,6 +30,26 @@ Opcode opcodeOf(Expr e) {
 
 int32_t lastOf(const auto& table) { return static_cast<int32_t>(table.size()) - 1; }
 
+/// For progress reports. An operation's launches take equal parts of its work, and a loop counts as one trip.
+void shareOutWork(const Plan& plan, std::vector<format::Launch>& launches) {
+  constexpr double kFlopsPerByte = 10;  // Roughly a processor's arithmetic over its bandwidth.
+  std::vector<int> counts(plan.operations.size());
+  for (const format::Launch& launch : launches) ++counts[launch.operation];
+  std::vector<double> done = {0};
+  for (const format::Launch& launch : launches) {
+    const Operation& operation = plan.operations[launch.operation];
+    const double work = std::max(operation.flops + kFlopsPerByte * operation.bytes, 1.0);
+    done.push_back(done.back() + work / counts[launch.operation]);
+  }
+  const auto share = [&](size_t i) {
+    return static_cast<int32_t>(done[i] / done.back() * format::kWholeRun);
+  };
+  for (size_t i = 0; i < launches.size(); ++i) {
+    launches[i].workBefore = share(i);
+    launches[i].workAfter = share(i + 1);
+  }
+}
+
 }  // namespace
 
 ProgramEncoder::ProgramEncoder(const Plan& plan, TableWriter& tables)
@@ -43,6 +64,7 @@ void ProgramEncoder::encode(format::Header& header) {
   header.shapeProgram = encodeShapeProgram();
   header.runProgram = encodeRunProgram();
   header.guards = tables_.add(guards_);
+  shareOutWork(plan_, launches_);
   header.launches = tables_.add(launches_);
   header.addresses = tables_.add(addresses_);
   header.frame = tables_.add(frame_);
@@ -143,6 +165,7 @@ int32_t ProgramEncoder::newCell(int64_t value) {
 }
 
 int32_t ProgramEncoder::cellOf(Expr e) {
+  if (e->definition.defined()) return cellOf(e->definition);
   const auto [entry, isNew] = cells_.try_emplace(e);
   // The runtime spends the lowest number on marking an overflow.
   if (isNew) entry->second = newCell(std::max(e.asInt().value_or(0), -INT64_MAX));
@@ -150,6 +173,7 @@ int32_t ProgramEncoder::cellOf(Expr e) {
 }
 
 int32_t ProgramEncoder::compute(Expr e) {
+  if (e->definition.defined()) return compute(e->definition);
   const int32_t cell = cellOf(e);
   if (e->op == Op::Const || e->op == Op::Var || !computed_.insert(e).second) return cell;
   const std::vector<int32_t> args = compute(e->args);

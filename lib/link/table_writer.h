@@ -7,6 +7,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "lib/runtime/checksum.h"
 #include "lib/runtime/format.h"
 
 namespace kiln {
@@ -31,10 +32,18 @@ class TableWriter {
   }
 
   /// The weights follow what this returns.
-  std::string finish(format::Header header, int64_t weightBytes) && {
-    bytes_.resize(alignStorage(std::ssize(bytes_)));
+  std::string finish(format::Header header, int64_t weightBytes, format::Checksums checksums) && {
+    constexpr int64_t kSumsBytes = sizeof(checksums);
+    bytes_.resize(alignStorage(std::ssize(bytes_) + kSumsBytes));
     header.weights = {std::ssize(bytes_), weightBytes};
     std::memcpy(bytes_.data(), &header, sizeof(header));
+    const int64_t sumsAt = std::ssize(bytes_) - kSumsBytes;
+    checksums.tables =
+        format::Checksum()
+            .add(bytes_.data(), sumsAt)
+            .add(reinterpret_cast<const char*>(&checksums), offsetof(format::Checksums, tables))
+            .value();
+    std::memcpy(&bytes_[sumsAt], &checksums, kSumsBytes);
     return std::move(bytes_);
   }
 

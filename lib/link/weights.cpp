@@ -1,7 +1,10 @@
 #include "lib/link/weights.h"
 
+#include <filesystem>
+
 #include "lib/cache/sha256.h"
 #include "lib/link/table_writer.h"
+#include "lib/support/file.h"
 
 namespace kiln {
 namespace {
@@ -36,6 +39,9 @@ Weights::Weights(const std::vector<ModuleVariant>& variants, bool isSeparate) {
       }
     }
   }
+  format::Checksum checksum;
+  for (const std::string_view piece : pieces()) checksum.add(piece.data(), std::ssize(piece));
+  checksum_ = checksum.value();
   if (isSeparate) fingerprint_ = sha256(pieces());
 }
 
@@ -48,6 +54,14 @@ std::vector<std::string_view> Weights::pieces() const {
   }
   all.push_back(fingerprint_);
   return all;
+}
+
+bool looksLikeWeights(const std::string& path) {
+  using format::kFingerprintBytes;
+  std::error_code error;
+  const std::string ending = peekFile(path, -kFingerprintBytes, kFingerprintBytes);
+  return std::filesystem::file_size(path, error) % format::kAlignment == kFingerprintBytes &&
+         ending.find_first_not_of("0123456789abcdef") == std::string::npos;
 }
 
 }  // namespace kiln

@@ -17,6 +17,7 @@ class Weights {
   int64_t offsetOf(const Tensor& constant) const { return offsets_.at(constant.bytes()); }
   /// Ends a separate file, and ties it to its module. Empty for weights inside the module.
   const std::string& fingerprint() const { return fingerprint_; }
+  uint64_t checksum() const { return checksum_; }
   /// What to write, in order.
   std::vector<std::string_view> pieces() const;
 
@@ -24,7 +25,11 @@ class Weights {
   std::vector<std::string_view> contents_;
   std::unordered_map<const std::byte*, int64_t> offsets_;
   int64_t bytes_ = 0;
+  uint64_t checksum_ = 0;
   std::string fingerprint_;
 };
+
+/// Whether the file has the size and the ending of separate weights, of this release or an earlier one.
+bool looksLikeWeights(const std::string& path);
 
 }  // namespace kiln

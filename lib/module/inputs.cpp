@@ -1,28 +1,36 @@
 #include "lib/module/inputs.h"
 
-#include <map>
+#include <unistd.h>
+
+#include <algorithm>
 #include <random>
 
 #include "lib/module/tensor_files.h"
+#include "lib/module/zip.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
 #include "lib/support/text.h"
 
 namespace kiln {
 namespace {
 
-[[noreturn]] void refuseName(const std::vector<PortInfo>& ports, const std::string& typed) {
+std::vector<std::string> namesOf(const std::vector<PortInfo>& ports) {
   std::vector<std::string> names;
   for (const PortInfo& port : ports) names.push_back(port.name);
-  fail("the model has no input '{}' (it has {}){}", typed,
-       names.empty() ? "none" : "'" + join(names, "', '") + "'", suggestion(typed, names));
+  return names;
 }
 
-/// Both names and paths may hold '=', so this looks for the longest name that fits.
+bool exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+/// Both names and paths may hold '=', so a reading in which the file exists comes first, and then a longer
+/// name. Null if the whole argument is a path.
 const PortInfo* portNamedBy(const std::vector<PortInfo>& ports, const std::string& argument) {
   const PortInfo* best = nullptr;
+  std::pair<bool, int64_t> bestRank = {exists(argument), -1};
   for (const PortInfo& port : ports) {
-    if (argument.starts_with(port.name + "=") && (best == nullptr || port.name.size() > best->name.size()))
-      best = &port;
+    if (!argument.starts_with(port.name + "=")) continue;
+    const std::pair rank(exists(argument.substr(port.name.size() + 1)), std::ssize(port.name));
+    if (rank > bestRank) std::tie(best, bestRank) = std::pair(&port, rank);
   }
   return best;
 }
@@ -31,15 +39,35 @@ std::vector<NamedTensor> readArgument(const std::vector<PortInfo>& ports, const 
   if (const PortInfo* port = portNamedBy(ports, argument)) {
     return {{port->name, readTensorFile(argument.substr(port->name.size() + 1), port->name)}};
   }
-  if (const size_t equals = argument.find('='); equals != std::string::npos)
-    refuseName(ports, argument.substr(0, equals));
-  if (ports.size() == 1) return {{ports[0].name, readTensorFile(argument, ports[0].name)}};
-  if (!argument.ends_with(".npz")) fail("say which input '{0}' is for, as in --input NAME={0}", argument);
-  return readNpz(argument);
+  const std::vector<std::string> names = namesOf(ports);
+  if (const size_t equals = argument.find('='); equals != std::string::npos && !exists(argument)) {
+    const std::string typed = argument.substr(0, equals);
+    fail("the model has no input '{}' (it has {}), and there is no file '{}'{}", typed,
+         names.empty() ? "none" : "'" + join(names, "', '") + "'", argument, suggestion(typed, names));
+  }
+  if (ports.empty()) fail("the model has no inputs; leave out --input");
+  if (ports.size() == 1) return {{names[0], readTensorFile(argument, names[0])}};
+  if (!hasExtension(argument, ".npz") && !fileStartsWith(argument, kZipMagic))
+    fail("say which input '{0}' is for, as in --input NAME={0}", argument);
+  return readNpz(argument, names);
 }
 
-std::map<std::string, int64_t> sizesShownBy(const std::vector<PortInfo>& ports, const GivenInputs& given) {
-  std::map<std::string, int64_t> sizes;
+}  // namespace
+
+GivenInputs readInputs(const std::vector<PortInfo>& ports, const std::vector<std::string>& arguments) {
+  GivenInputs given(ports.size());
+  for (const std::string& argument : arguments) {
+    for (const auto& [name, tensor] : readArgument(ports, argument)) {
+      const size_t i = std::ranges::find(ports, name, &PortInfo::name) - ports.begin();
+      if (given[i]) fail("input '{}' is given twice", name);
+      given[i] = narrowedTo(ports[i].dtype, tensor);
+    }
+  }
+  return given;
+}
+
+Sizes sizesShownBy(const std::vector<PortInfo>& ports, const GivenInputs& given) {
+  Sizes sizes;
   for (size_t i = 0; i < given.size(); ++i) {
     if (!given[i] || given[i]->rank() != std::ssize(ports[i].dims)) continue;
     for (int axis = 0; axis < given[i]->rank(); ++axis)
@@ -49,20 +77,11 @@ std::map<std::string, int64_t> sizesShownBy(const std::vector<PortInfo>& ports, 
   return sizes;
 }
 
-}  // namespace
-
-GivenInputs readInputs(const std::vector<PortInfo>& ports, const std::vector<std::string>& arguments) {
-  GivenInputs given(ports.size());
-  for (const std::string& argument : arguments) {
-    for (const auto& [name, tensor] : readArgument(ports, argument)) {
-      size_t i = 0;
-      while (i < ports.size() && ports[i].name != name) ++i;
-      if (i == ports.size()) refuseName(ports, name);
-      if (given[i]) fail("input '{}' is given twice", name);
-      given[i] = narrowedTo(ports[i].dtype, tensor);
-    }
-  }
-  return given;
+Ints shapeWith(const PortInfo& port, const Sizes& sizes) {
+  Ints shape;
+  for (const DimInfo& dim : port.dims)
+    shape.push_back(sizes.contains(dim.name) ? sizes.at(dim.name) : dim.typical);
+  return shape;
 }
 
 std::vector<Tensor> requireInputs(const std::vector<PortInfo>& ports, const GivenInputs& given) {
@@ -73,15 +92,13 @@ std::vector<Tensor> requireInputs(const std::vector<PortInfo>& ports, const Give
 }
 
 std::vector<Tensor> completeInputs(const std::vector<PortInfo>& ports, const GivenInputs& given,
-                                   uint64_t seed) {
-  const std::map<std::string, int64_t> sizes = sizesShownBy(ports, given);
+                                   uint64_t seed, Sizes sizes) {
+  sizes.merge(sizesShownBy(ports, given));
   std::vector<Tensor> inputs;
   for (size_t i = 0; i < ports.size(); ++i) {
-    Ints shape;
-    for (const DimInfo& dim : ports[i].dims)
-      shape.push_back(sizes.contains(dim.name) ? sizes.at(dim.name) : dim.typical);
-    inputs.push_back(i < given.size() && given[i] ? *given[i]
-                                                  : seededTensor(ports[i].dtype, shape, seed + i));
+    const bool isGiven = i < given.size() && given[i];
+    inputs.push_back(isGiven ? *given[i]
+                             : seededTensor(ports[i].dtype, shapeWith(ports[i], sizes), seed + i));
   }
   return inputs;
 }

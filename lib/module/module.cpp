@@ -3,10 +3,13 @@
 #include <dlfcn.h>
 #include <sys/utsname.h>
 
+#include <algorithm>
 #include <cstring>
 #include <exception>
 
+#include "lib/module/module_file.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
 
 namespace kiln {
 namespace {
@@ -64,6 +67,8 @@ Module::Module(const std::string& path, KilnOptions options)
   if (info_.variants.size() > 1) info_ = parseModuleInfo(api_->metadata());  // Of the one that it chose.
   takeExactNames(*api_, KILN_INPUT, info_.inputs);
   takeExactNames(*api_, KILN_OUTPUT, info_.outputs);
+
+  if (info_.hasWeightsFile) std::ranges::for_each(weightsFilesBeside(path), noteInput);
 
   options.size = sizeof(options);
   KilnContext* context = nullptr;

@@ -1,107 +1,14 @@
 #include "lib/module/module_info.h"
 
-#include <ar.h>
-#include <elf.h>
 #include <nlohmann/json.hpp>
 
-#include <cerrno>
-#include <cstring>
-#include <fstream>
-
-#include "lib/runtime/format.h"
+#include "lib/module/module_file.h"
 #include "lib/support/error.h"
 
 namespace kiln {
 namespace {
 
 using Json = nlohmann::json;
-
-class ModuleFile {
- public:
-  explicit ModuleFile(const std::string& path) : file_(path, std::ios::binary | std::ios::ate) {
-    if (!file_) fail("cannot read it: {}", std::strerror(errno));
-    size_ = file_.tellg();
-  }
-
-  void require(uint64_t offset, uint64_t bytes) const {
-    if (offset > size_ || bytes > size_ - offset)
-      fail("the module is cut short or damaged; copy or compile it again");
-  }
-
-  std::string text(uint64_t offset, uint64_t bytes) {
-    require(offset, bytes);
-    std::string result(bytes, '\0');
-    file_.seekg(static_cast<std::streamoff>(offset)).read(result.data(), std::ssize(result));
-    if (!file_) fail("cannot read it: {}", std::strerror(errno));
-    return result;
-  }
-
-  template <typename T>
-  T get(uint64_t offset) {
-    T value;
-    std::memcpy(&value, text(offset, sizeof(T)).data(), sizeof(T));
-    return value;
-  }
-
- private:
-  std::ifstream file_;
-  uint64_t size_ = 0;
-};
-
-[[noreturn]] void refuseForeignFile() {
-  fail("this is not a Kiln module; `kiln compile` makes one from an ONNX model");
-}
-
-bool startsWith(const std::string& path, std::string_view magic) {
-  std::string start(magic.size(), '\0');
-  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
-  return start == magic;
-}
-
-struct Extent {
-  uint64_t offset = 0, bytes = 0;
-};
-
-Elf64_Ehdr elfHeaderAt(ModuleFile& file, uint64_t offset, int type) {
-  const auto header = file.get<Elf64_Ehdr>(offset);
-  if (header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_type != type) refuseForeignFile();
-  return header;
-}
-
-Extent lastSegment(ModuleFile& file) {
-  const Elf64_Ehdr header = elfHeaderAt(file, 0, ET_DYN);
-  Extent last;
-  for (int i = 0; i < header.e_phnum; ++i) {
-    const auto segment = file.get<Elf64_Phdr>(header.e_phoff + i * sizeof(Elf64_Phdr));
-    file.require(segment.p_offset, segment.p_filesz);  // Loading a cut library ends in a signal.
-    if (segment.p_type == PT_LOAD) last = {segment.p_offset, segment.p_filesz};
-  }
-  return last;
-}
-
-/// Of the object that follows the archive's index.
-Extent lastSection(ModuleFile& file) {
-  const auto index = file.get<ar_hdr>(SARMAG);
-  const uint64_t indexBytes =
-      std::strtoull(std::string(index.ar_size, sizeof index.ar_size).c_str(), nullptr, 10);
-  const uint64_t object = SARMAG + sizeof(ar_hdr) + indexBytes + sizeof(ar_hdr);
-  const Elf64_Ehdr header = elfHeaderAt(file, object, ET_REL);
-  Extent last;
-  for (int i = 0; i < header.e_shnum; ++i) {
-    const auto section = file.get<Elf64_Shdr>(object + header.e_shoff + i * sizeof(Elf64_Shdr));
-    if (object + section.sh_offset > last.offset) last = {object + section.sh_offset, section.sh_size};
-  }
-  file.require(last.offset, last.bytes);
-  return last;
-}
-
-/// What the payload of every format starts with.
-struct Preamble {
-  uint64_t magic;
-  int64_t version;
-  format::Text metadata;
-};
-static_assert(offsetof(Preamble, metadata) == offsetof(format::Header, metadata));
 
 DimInfo parseDim(const Json& dim) {
   if (dim.is_number()) return {"", dim, dim, dim};
@@ -144,6 +51,7 @@ ModuleInfo parseFields(const Json& root) {
   info.hasWeightsFile = needs.value("weights_file", false);
   info.cudaArchitectures = needs.value("cuda_architectures", std::vector<int>{});
   info.cudaDriver = needs.value("cuda_driver", 0);
+  info.weightsChecksum = root.value("weights_checksum", "");
   for (const Json& variant : root.value("variants", Json::array()))
     info.variants.push_back(variant.at("target"));
   return info;
@@ -151,24 +59,8 @@ ModuleInfo parseFields(const Json& root) {
 
 }  // namespace
 
-bool isStaticLibrary(const std::string& path) { return startsWith(path, ARMAG); }
-
-bool looksLikeModule(const std::string& path) { return startsWith(path, ELFMAG) || isStaticLibrary(path); }
-
 ModuleInfo readModuleInfo(const std::string& path) {
-  return withContext(path, [&] {
-    ModuleFile file(path);
-    if (!looksLikeModule(path)) refuseForeignFile();
-    const Extent payload = isStaticLibrary(path) ? lastSection(file) : lastSegment(file);
-    if (payload.bytes < sizeof(Preamble)) refuseForeignFile();
-    const auto header = file.get<Preamble>(payload.offset);
-    if (header.magic != format::kMagic) refuseForeignFile();
-    if (header.version != format::kVersion) {
-      fail("the module has format version {}, and this Kiln reads version {}; use a newer Kiln",
-           header.version, format::kVersion);
-    }
-    return parseModuleInfo(file.text(payload.offset + header.metadata.position, header.metadata.count));
-  });
+  return withContext(path, [&] { return parseModuleInfo(readMetadata(path)); });
 }
 
 ModuleInfo parseModuleInfo(std::string json) {

@@ -40,11 +40,9 @@ struct ModuleInfo {
   std::vector<int> cudaArchitectures;
   int cudaDriver =
       0;  ///< The oldest that loads its cubins: 12000 for that of CUDA 12.0; 0 if it does not say.
+  std::string weightsChecksum;  ///< Empty if it was written before modules had checksums.
 };
 
-bool isStaticLibrary(const std::string& path);
-/// Whether the file starts as a shared or a static library does.
-bool looksLikeModule(const std::string& path);
 /// Refuses a file that is cut short or is not a module.
 ModuleInfo readModuleInfo(const std::string& path);
 ModuleInfo parseModuleInfo(std::string json);

@@ -1,11 +1,13 @@
 #include "lib/module/tensor_files.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "lib/module/npy.h"
 #include "lib/module/zip.h"
 #include "lib/onnx/tensor_file.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
 #include "lib/support/text.h"
 
 namespace kiln {
@@ -22,47 +24,75 @@ Tensor converted(const Tensor& tensor, DType dtype) {
   return result;
 }
 
-std::vector<NamedTensor> parseNpz(std::string_view archive) {
-  std::vector<NamedTensor> tensors;
-  for (auto& [name, bytes] : parseZip(archive)) {
-    if (name.ends_with(kMemberSuffix)) name.resize(name.size() - kMemberSuffix.size());
-    const std::string_view member = bytes;
-    tensors.push_back({name, withContext(fmt::format("array '{}'", name), [&] { return parseNpy(member); })});
-  }
-  return tensors;
+std::string_view bytesIn(const Tensor& tensor) {
+  return {reinterpret_cast<const char*>(tensor.bytes()), static_cast<size_t>(tensor.byteSize())};
 }
 
-Tensor choose(const std::vector<NamedTensor>& tensors, const std::string& name) {
-  if (tensors.size() == 1) return tensors[0].tensor;
-  const auto found = std::ranges::find(tensors, name, &NamedTensor::name);
-  if (found != tensors.end()) return found->tensor;
-  fail("it has no array '{}', only {}", name,
-       join(tensors, ", ", [](const NamedTensor& t) { return "'" + t.name + "'"; }));
-}
+Tensor widened(const Tensor& tensor) { return converted(tensor, numpyTypeFor(tensor.dtype())); }
+
+/// An array that nobody asks for is not read, so it may be of any kind.
+class Npz {
+ public:
+  explicit Npz(std::string_view bytes) : archive_(bytes), names_(archive_.names()) {
+    for (std::string& name : names_) {
+      if (name.ends_with(kMemberSuffix)) name.resize(name.size() - kMemberSuffix.size());
+    }
+  }
+
+  std::vector<NamedTensor> arrays(const std::vector<std::string>& wanted) const {
+    std::vector<NamedTensor> found;
+    for (size_t i = 0; i < names_.size(); ++i) {
+      if (wanted.empty() || std::ranges::count(wanted, names_[i]) > 0) found.push_back({names_[i], array(i)});
+    }
+    if (!found.empty()) return found;
+    fail("it has no array '{}', only '{}'", join(wanted, "' or '"), join(names_, "', '"));
+  }
+
+  Tensor namedOrOnly(const std::string& name) const {
+    return names_.size() == 1 ? array(0) : arrays({name})[0].tensor;
+  }
+
+ private:
+  Tensor array(size_t i) const {
+    return withContext(fmt::format("array '{}'", names_[i]), [&] { return parseNpy(archive_.read(i)); });
+  }
+
+  ZipReader archive_;
+  std::vector<std::string> names_;
+};
 
 }  // namespace
 
 Tensor readTensorFile(const std::string& path, const std::string& name) {
   const std::string bytes = readFile(path);
   if (bytes.starts_with(kNpyMagic)) return withContext(path, [&] { return parseNpy(bytes); });
-  if (bytes.starts_with(kZipMagic)) return withContext(path, [&] { return choose(parseNpz(bytes), name); });
-  if (path.ends_with(".pb")) return readTensorProto(path);
+  if (bytes.starts_with(kZipMagic)) return withContext(path, [&] { return Npz(bytes).namedOrOnly(name); });
+  if (hasExtension(path, ".pb")) return readTensorProto(path);
   fail("{}: this is not a NumPy file; save it with numpy.save, or name an ONNX tensor .pb", path);
 }
 
-std::vector<NamedTensor> readNpz(const std::string& path) {
+std::vector<NamedTensor> readNpz(const std::string& path, const std::vector<std::string>& names) {
   const std::string bytes = readFile(path);
-  return withContext(path, [&] { return parseNpz(bytes); });
+  return withContext(path, [&] { return Npz(bytes).arrays(names); });
+}
+
+void writeNpy(const std::string& path, const Tensor& tensor) {
+  const Tensor wide = widened(tensor);
+  AtomicFile file(path);
+  file.write(npyHeader(wide));
+  file.write(bytesIn(wide));
+  file.commit();
 }
 
 void writeNpz(const std::string& path, const std::vector<NamedTensor>& tensors) {
-  ZipWriter archive(path);
+  std::deque<std::pair<std::string, Tensor>> arrays;
+  std::vector<ZipMember> members;
   for (const auto& [name, tensor] : tensors) {
-    const Tensor wide = converted(tensor, numpyTypeFor(tensor.dtype()));
-    archive.add(name + std::string(kMemberSuffix), npyHeader(wide),
-                {reinterpret_cast<const char*>(wide.bytes()), static_cast<size_t>(wide.byteSize())});
+    const Tensor wide = widened(tensor);
+    const std::string& header = arrays.emplace_back(npyHeader(wide), wide).first;
+    members.push_back({name + std::string(kMemberSuffix), {header, bytesIn(wide)}});
   }
-  archive.commit();
+  writeZip(path, members);
 }
 
 Tensor narrowedTo(DType dtype, const Tensor& tensor) {

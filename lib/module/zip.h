@@ -1,35 +1,36 @@
-// As much of the ZIP format as .npz needs: stored and deflated members of any size.
+// The ZIP archives that .npz files are, in memory, by way of libzip.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "lib/support/file.h"
+struct zip;
 
 namespace kiln {
 
 constexpr std::string_view kZipMagic = "PK";
 
-struct ZipMember {
-  std::string name;
-  std::string bytes;
-};
-
-std::vector<ZipMember> parseZip(std::string_view archive);
-
-class ZipWriter {
+/// Unpacks only the members that it is asked for.
+class ZipReader {
  public:
-  explicit ZipWriter(const std::string& path) : file_(path) {}
+  /// `bytes` must outlive it.
+  explicit ZipReader(std::string_view bytes);
 
-  /// Stores a member whose bytes are `head` and then `body`.
-  void add(std::string_view name, std::string_view head, std::string_view body);
-  void commit();
+  std::vector<std::string> names() const;
+  std::string read(size_t member) const;
 
  private:
-  AtomicFile file_;
-  std::string directory_;
-  uint64_t written_ = 0, members_ = 0;
+  std::unique_ptr<zip, void (*)(zip*)> archive_;
 };
+
+struct ZipMember {
+  std::string name;
+  std::vector<std::string_view> pieces;
+};
+
+/// Stores the members as they are, with no date. Of two with one name, the later stays.
+void writeZip(const std::string& path, const std::vector<ZipMember>& members);
 
 }  // namespace kiln

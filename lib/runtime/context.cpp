@@ -84,8 +84,8 @@ Context::~Context() {
 }
 
 bool Context::open(const KilnOptions& options) {
-  if (!checkProcessor(error) || !allocateTables(*this)) return false;
-  if (WeightsFile::isNeeded() && !weightsFile.acquire({}, error, options.weights_path)) return false;
+  if (options.verify != 0 && !verifyModule(error)) return false;
+  if (!checkProcessor(error) || !allocateTables(*this) || !weights.open(options, error)) return false;
   if ((device = createDevice(error)) == nullptr) return error.outOfMemory();
   if (!device->open(options) || !device->enter()) return false;
   frame[0] = device->threads();
@@ -96,7 +96,7 @@ bool Context::open(const KilnOptions& options) {
 }
 
 bool Context::run(const DLTensor* inputTensors, DLTensor* outputTensors, const KilnRunOptions& options) {
-  if (!setShapes(*this, inputTensors) || !device->enter()) return false;
+  if (!weights.areUnchanged(error) || !setShapes(*this, inputTensors) || !device->enter()) return false;
   forgetReservations(*this);
   if (options.timings != nullptr) memset(options.timings, 0, payload().operationCount * sizeof(KilnTiming));
   const bool ran = bindTensors(*this, inputTensors, outputTensors) &&

@@ -40,7 +40,7 @@ struct PortState {
 
 struct Context {
   Error error;
-  Shared<WeightsFile> weightsFile;
+  HeldWeights weights;
   Device* device = nullptr;
   bool isOpen = false, hasShapes = false, isObserved = false;
 

@@ -62,11 +62,15 @@ class CpuDevice final : public Device {
     int64_t* next = args_.items;
     for (const Memory buffer : call.buffers) *next++ = static_cast<int64_t>(buffer.address());
     for (const int64_t scalar : call.scalars) *next++ = scalar;
-    const uintptr_t code =
-        reinterpret_cast<uintptr_t>(kiln_code_origin) + view(payload().kernels)[call.kernel].position;
+    const format::Kernel& kernel = view(payload().kernels)[call.kernel];
+    const uintptr_t code = reinterpret_cast<uintptr_t>(kiln_code_origin) + kernel.position;
+    const auto goesOn = [](void* progress, double done) {
+      return static_cast<Progress*>(progress)->goesOn(done);
+    };
     const int64_t start = elapsedNs != nullptr ? nanoseconds() : 0;
     pool_.run({reinterpret_cast<decltype(Job::kernel)>(code), args_.items, call.blocks,
-               static_cast<char*>(pointerTo(scratch_)), scratchStride_});
+               static_cast<char*>(pointerTo(scratch_)), scratchStride_, kernel.flushesDenormals != 0, goesOn,
+               call.progress});
     if (elapsedNs != nullptr) *elapsedNs = nanoseconds() - start;
     return true;
   }

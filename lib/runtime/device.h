@@ -1,7 +1,7 @@
 // What the runtime needs of a device. A module links exactly one implementation.
 #pragma once
 
-#include "lib/runtime/error.h"
+#include "lib/runtime/progress.h"
 
 namespace kiln::runtime {
 
@@ -19,6 +19,7 @@ struct KernelCall {
   Span<Memory> buffers;
   Span<int64_t> scalars;
   int64_t blocks, sharedBytes;
+  Progress* progress = nullptr;  ///< For a device that can stop in the middle of a kernel.
 };
 
 /// Work runs in the order in which it is given. Sizes are positive. Failures go to the context's Error.

@@ -13,6 +13,7 @@ namespace kiln::format {
 constexpr uint64_t kMagic = 0x0a444f4d4e4c494b;  // "KILNMOD\n"
 constexpr int64_t kVersion = 1;
 constexpr int64_t kAlignment = 256;
+constexpr int64_t kFingerprintBytes = 64;  ///< At the end of a separate file of weights.
 
 template <typename T>
 struct Table {
@@ -63,10 +64,13 @@ struct Guard {
   Table<int32_t> valueCells;
 };
 
+constexpr int32_t kWholeRun = 1 << 30;
+
 struct Launch {
   Table<Address> buffers;
   Table<int32_t> scalarCells;
   int32_t kernel, operation, blocksCell, sharedBytesCell;
+  int32_t workBefore, workAfter;  ///< The estimated share of a run, out of kWholeRun, that is done by then.
 };
 
 enum class Place : int64_t { Input, Output, Weights, Arena, Slot, Texture };
@@ -105,6 +109,7 @@ struct Kernel {
   Text name;
   int64_t position;  ///< CPU: of its code, counted from `kiln_code_origin`.
   int64_t threadsPerBlock;
+  int64_t flushesDenormals;  ///< CPU: whether it may take denormal numbers for zero.
 };
 
 enum class ImageFormat : int32_t { Cubin, Ptx, OpenClSource = 3 };
@@ -148,6 +153,22 @@ struct Header {
   Table<char> weights;          ///< Of all variants.
   /// Unless this is empty, the weights are not here, but in a file that holds them and then this text.
   Text weightsFingerprint;
+  Table<Table<char>> codeSections;  ///< What `Checksums::code` covers. Empty in a static library.
 };
+
+/// The last bytes before the weights. The first modules of version 1 lack them.
+struct Checksums {
+  static constexpr uint64_t kMark = 0x0a4d55534e4c494b;  // "KILNSUM\n"
+  uint64_t mark = kMark;
+  uint64_t code = 0;  ///< Of the sections of code and read-only data, in order.
+  uint64_t weights = 0;
+  uint64_t tables = 0;  ///< Of the payload, up to this field.
+};
+
+/// Whether an ELF section holds code or data that is loaded and never written.
+inline bool isCodeSection(uint32_t type, uint64_t flags) {
+  constexpr uint64_t kProgramBits = 1, kWritten = 1, kLoaded = 2;
+  return type == kProgramBits && (flags & (kWritten | kLoaded)) == kLoaded;
+}
 
 }  // namespace kiln::format

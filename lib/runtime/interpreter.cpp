@@ -35,6 +35,7 @@ class Interpreter {
       : context_(context),
         frame_(context.frame.items),
         options_(options),
+        progress_(options, context.error),
         start_(options.timings != nullptr ? nanoseconds() : 0) {}
 
   bool run(Span<const Instruction> program) {
@@ -52,7 +53,7 @@ class Interpreter {
         frame_[a] = frame_[b] == kOverflowed ? kOverflowed : frame_[frame_[b] != 0 ? c : d];
         break;
       case Opcode::Move: frame_[a] = frame_[b]; break;
-      case Opcode::Jump: next_ = a; break;
+      case Opcode::Jump: next_ = a; return progress_.goesOn(0);
       case Opcode::JumpUnless:
         if (frame_[b] == 0) next_ = a;
         return isExact(b);
@@ -126,7 +127,8 @@ class Interpreter {
                           {context_.bufferArguments.items, step.buffers.count},
                           {context_.scalarArguments.items, step.scalarCells.count},
                           frame_[step.blocksCell],
-                          frame_[step.sharedBytesCell]};
+                          frame_[step.sharedBytesCell],
+                          &progress_};
     for (int64_t i = 0; i < call.buffers.count; ++i) {
       if (!locate(view(step.buffers)[i], call.buffers[i])) return false;
     }
@@ -135,8 +137,11 @@ class Interpreter {
       if (!isExact(cell)) return false;
       call.scalars[i] = frame_[cell];
     }
-    if (options_.timings == nullptr) return context_.device->launch(call, nullptr);
-    return launchTimed(call, options_.timings[step.operation]);
+    constexpr double kUnit = 1.0 / format::kWholeRun;
+    progress_.enter(step.operation, step.workBefore * kUnit, step.workAfter * kUnit);
+    const bool launched = options_.timings == nullptr ? context_.device->launch(call, nullptr)
+                                                      : launchTimed(call, options_.timings[step.operation]);
+    return launched && progress_.goesOn(1);
   }
 
   bool launchTimed(const KernelCall& call, KilnTiming& timing) {
@@ -157,6 +162,7 @@ class Interpreter {
   Context& context_;
   int64_t* frame_;
   const KilnRunOptions& options_;
+  Progress progress_;
   int64_t start_;
   int64_t next_ = 0;
   bool hasReadData_ = false;

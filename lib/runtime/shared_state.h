@@ -5,10 +5,13 @@
 
 namespace kiln::runtime {
 
+/// The word holds the number of the process that has it. A forked child takes over a lock that one of its
+/// parent's threads held, since that thread will never give it back.
 class Lock {
  public:
   explicit Lock(uint32_t& word) : word_(word) {
-    while (__atomic_exchange_n(&word_, 1, __ATOMIC_ACQUIRE) != 0) futexWait(&word_, 1);
+    const auto self = static_cast<uint32_t>(processId());
+    while (__atomic_exchange_n(&word_, self, __ATOMIC_ACQUIRE) == self) futexWait(&word_, self);
   }
   Lock(const Lock&) = delete;
   ~Lock() {

@@ -1,5 +1,7 @@
 #include "lib/runtime/system.h"
 
+#include "lib/runtime/cgroup.h"
+
 // Never called, but the vtable of an abstract class names it.
 extern "C" void __cxa_pure_virtual() {}
 
@@ -8,7 +10,7 @@ namespace {
 
 #ifdef __x86_64__
 enum : long { kRead = 0, kWrite = 1, kClose = 3, kMmap = 9, kMunmap = 11, kSigprocmask = 14, kMadvise = 28 };
-enum : long { kSeek = 8, kGetpid = 39, kFutex = 202, kGetAffinity = 204, kOpenat = 257 };
+enum : long { kSeek = 8, kMremap = 25, kGetpid = 39, kFutex = 202, kGetAffinity = 204, kOpenat = 257 };
 #else
 enum : long {
   kRead = 63,
@@ -19,7 +21,7 @@ enum : long {
   kSigprocmask = 135,
   kMadvise = 233
 };
-enum : long { kSeek = 62, kGetpid = 172, kFutex = 98, kGetAffinity = 123, kOpenat = 56 };
+enum : long { kSeek = 62, kMremap = 216, kGetpid = 172, kFutex = 98, kGetAffinity = 123, kOpenat = 56 };
 #endif
 
 constexpr long kCurrentFolder = -100;
@@ -27,24 +29,16 @@ constexpr long kCloseOnExec = 02000000;
 constexpr int64_t kHugePage = 2 << 20;
 constexpr int64_t kLargestPage = 64 << 10;
 
+constexpr int kMonotonicClock = 1, kCoarseMonotonicClock = 6;
+
+int64_t readClock(int clock) {
+  int64_t time[2];
+  clock_gettime(clock, &time);
+  return time[0] * 1'000'000'000 + time[1];
+}
+
 bool suitsHugePages(int64_t bytes) { return bytes >= kHugePage / 2; }
 int64_t mappedSize(int64_t bytes) { return roundUp(bytes, suitsHugePages(bytes) ? kHugePage : kLargestPage); }
-
-int64_t parseNumber(const char*& text) {
-  int64_t number = 0;
-  while (*text >= '0' && *text <= '9') number = number * 10 + (*text++ - '0');
-  return number;
-}
-
-/// The cores that the cgroup may keep busy, or 0 for any number.
-int64_t coreQuota() {
-  char line[40] = {};  // "150000 100000", or "max 100000".
-  readFile("/sys/fs/cgroup/cpu.max", line, sizeof(line) - 2);
-  const char* text = line;
-  const int64_t quota = parseNumber(text);
-  const int64_t period = parseNumber(++text);
-  return period > 0 ? (quota + period - 1) / period : 0;
-}
 
 }  // namespace
 
@@ -74,12 +68,8 @@ void preferHugePages(const void* memory, int64_t bytes) {
   if (end > start) syscall(kMadvise, start, end - start, kAdviseHugePages);
 }
 
-int64_t nanoseconds() {
-  constexpr int kMonotonic = 1;
-  int64_t time[2];
-  clock_gettime(kMonotonic, &time);
-  return time[0] * 1'000'000'000 + time[1];
-}
+int64_t nanoseconds() { return readClock(kMonotonicClock); }
+int64_t coarseNanoseconds() { return readClock(kCoarseMonotonicClock); }
 
 int processId() { return static_cast<int>(syscall(kGetpid)); }
 
@@ -88,7 +78,7 @@ int usableCores() {
   syscall(kGetAffinity, 0L, sizeof(mask), mask);
   int64_t cores = 0;
   for (const uint64_t word : mask) cores += __builtin_popcountll(word);
-  if (const int64_t quota = coreQuota(); quota > 0) cores = min(cores, quota);
+  if (const int64_t quota = coreQuota(""); quota > 0) cores = min(cores, quota);
   return static_cast<int>(max<int64_t>(cores, 1));
 }
 
@@ -121,6 +111,11 @@ Span<const char> mapFile(const char* path) {
   syscall(kClose, file);
   if (start == -1) return {};
   return {reinterpret_cast<const char*>(start), bytes};
+}
+
+bool moveMapping(Span<const char> from, const char* to) {
+  constexpr long kMayMoveToFixed = 3;
+  return syscall(kMremap, from.items, from.count, from.count, kMayMoveToFixed, to) != -1;
 }
 
 void unmapFile(Span<const char> file) {

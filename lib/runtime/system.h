@@ -26,6 +26,7 @@ unsigned long getauxval(unsigned long type);
 int clock_gettime(int clock, int64_t (*time)[2]);
 int pthread_create(uintptr_t* thread, const void* attributes, void* (*body)(void*), void* argument);
 int pthread_join(uintptr_t thread, void** result);
+char* realpath(const char* path, char* resolved);
 int dladdr(const void* address, LibraryInfo* info);
 void* dlopen(const char* name, int flags);
 void* dlsym(void* library, const char* name);
@@ -99,6 +100,8 @@ void unmapMemory(void* memory, int64_t bytes);
 void preferHugePages(const void* memory, int64_t bytes);
 
 int64_t nanoseconds();
+/// Good to a few milliseconds, and much cheaper to read.
+int64_t coarseNanoseconds();
 int processId();
 /// What the affinity mask and the cgroup's quota allow.
 int usableCores();
@@ -110,6 +113,8 @@ bool startThread(uintptr_t& thread, void* (*body)(void*), void* argument);
 
 /// A whole file, to read. Its items are null if that fails.
 Span<const char> mapFile(const char* path);
+/// Puts a mapping in the place of another of its size, at once.
+[[nodiscard]] bool moveMapping(Span<const char> from, const char* to);
 void unmapFile(Span<const char> file);
 
 /// Reads the start of a file. Returns the number of bytes read, or -1.

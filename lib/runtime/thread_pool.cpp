@@ -22,6 +22,40 @@ int64_t startOfPart(int64_t index, int64_t total, int64_t parts) {
   return total / parts * index + total % parts * index / parts;
 }
 
+/// An x86 core takes about 150 cycles over each multiplication that meets a denormal number, unless it may
+/// take them for zero. Arm cores are not slowed.
+class DenormalsFlushed {
+ public:
+#ifdef __x86_64__
+  explicit DenormalsFlushed(bool wanted) : previous_(__builtin_ia32_stmxcsr()), wanted_(wanted) {
+    constexpr uint32_t kFlushResults = 1 << 15, kFlushOperands = 1 << 6;
+    if (wanted_) __builtin_ia32_ldmxcsr(previous_ | kFlushResults | kFlushOperands);
+  }
+  ~DenormalsFlushed() {
+    if (wanted_) __builtin_ia32_ldmxcsr(previous_);
+  }
+
+ private:
+  uint32_t previous_;
+  bool wanted_;
+#else
+  explicit DenormalsFlushed(bool /*wanted*/) {}
+#endif
+};
+
+void runChunk(const Job& job, int64_t chunk, int64_t chunks, int64_t thread) {
+  const DenormalsFlushed mode(job.flushesDenormals);
+  const int64_t end = startOfPart(chunk + 1, job.blocks, chunks);
+  for (int64_t block = startOfPart(chunk, job.blocks, chunks); block < end; ++block) {
+    job.kernel(job.args, block, job.scratch + thread * job.scratchStride);
+  }
+}
+
+bool goesOn(const Job& job, int64_t done, int64_t total) {
+  return job.goesOn == nullptr ||
+         job.goesOn(job.watcher, static_cast<double>(min(done, total)) / static_cast<double>(total));
+}
+
 }  // namespace
 
 void Signal::raise() {
@@ -60,7 +94,9 @@ bool ThreadPool::configure(int threads) {
 void ThreadPool::ensureWorkers() {
   if (size() == 1 || process_ == processId()) return;
   process_ = processId();
-  launched_ = {};
+  // The parent may have been in the middle of a launch.
+  launched_ = finished_ = {};
+  for (Thread& thread : threads_) thread.share = 0;
   for (int i = 1; i < size(); ++i) {
     threads_[i].pool = this;
     // The others take over the share of a worker that the system refuses.
@@ -97,11 +133,11 @@ void ThreadPool::work(int64_t self) {
   for (int64_t i = 0; i < size(); ++i) {
     // The job may be read only after a claim, which keeps its launch from ending.
     for (int64_t chunk; (chunk = claim(threads_[(self + i) % size()], i == 0)) >= 0; ++done) {
+      if (__atomic_load_n(&isAbandoned_, __ATOMIC_RELAXED)) continue;
       const Job job = job_;
-      const int64_t end = startOfPart(chunk + 1, job.blocks, chunks_);
-      for (int64_t block = startOfPart(chunk, job.blocks, chunks_); block < end; ++block) {
-        job.kernel(job.args, block, job.scratch + self * job.scratchStride);
-      }
+      runChunk(job, chunk, chunks_, self);
+      if (self == 0 && !goesOn(job, (done + 1) * size(), chunks_))
+        __atomic_store_n(&isAbandoned_, true, __ATOMIC_RELAXED);
     }
   }
   if (done > 0 && __atomic_sub_fetch(&unfinished_, done, __ATOMIC_ACQ_REL) == 0) finished_.raise();
@@ -109,11 +145,14 @@ void ThreadPool::work(int64_t self) {
 
 void ThreadPool::run(const Job& job) {
   if (size() == 1 || job.blocks == 1) {
-    for (int64_t block = 0; block < job.blocks; ++block) job.kernel(job.args, block, job.scratch);
+    const int64_t chunks = min(job.blocks, kChunksPerThread);
+    for (int64_t chunk = 0; chunk < chunks && goesOn(job, chunk, chunks); ++chunk)
+      runChunk(job, chunk, chunks, 0);
     return;
   }
   const uint32_t seen = finished_.value();
   job_ = job;
+  __atomic_store_n(&isAbandoned_, false, __ATOMIC_RELAXED);
   chunks_ = min(job.blocks, size() * kChunksPerThread);
   __atomic_store_n(&unfinished_, chunks_, __ATOMIC_RELAXED);
   for (int i = 0; i < size(); ++i) {

@@ -16,6 +16,10 @@ struct Job {
   int64_t blocks;
   char* scratch;
   int64_t scratchStride;
+  bool flushesDenormals = false;
+  /// If set, the calling thread asks it between chunks, with the share done. False abandons the launch.
+  bool (*goesOn)(void* watcher, double done) = nullptr;
+  void* watcher = nullptr;
 };
 
 /// A counter that threads wait on: spinning at first, then asleep.
@@ -59,7 +63,7 @@ class ThreadPool {
   Array<Thread> threads_;
   int64_t spinNs_ = 0;
   int process_ = 0;
-  bool stopping_ = false;
+  bool stopping_ = false, isAbandoned_ = false;
 
   Job job_{};
   int64_t chunks_ = 0;

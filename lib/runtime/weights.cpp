@@ -1,62 +1,130 @@
 #include "lib/runtime/weights.h"
 
+#include "lib/runtime/checksum.h"
 #include "lib/runtime/payload.h"
 
 namespace kiln::runtime {
 namespace {
 
-Span<const char> mappedFile;
+using Bytes = Span<const char>;
 
-/// The module's own path, with the extension ".weights".
-void nameDefaultFile(Message& path) {
-  LibraryInfo module{};
-  const char* own = dladdr(&kiln_payload, &module) != 0 && module.path != nullptr ? module.path : "";
-  const char *end = own, *dot = nullptr;
-  for (; *end != '\0'; ++end) {
-    if (*end == '/') dot = nullptr;
-    if (*end == '.' && end != own && end[-1] != '/') dot = end;
-  }
-  for (const char* next = own; next != (dot != nullptr ? dot : end); ++next) path.put(*next);
-  path.append(".weights");
+Bytes mappedFile;
+
+bool areSeparate() { return kiln_payload.weightsFingerprint.count > 0; }
+
+const format::Checksums& checksums() {
+  return reinterpret_cast<const format::Checksums*>(addressOf(kiln_payload.weights.position))[-1];
 }
 
-bool belongsToThisModule(Span<const char> file) {
-  const Span<const char> fingerprint = view(kiln_payload.weightsFingerprint);
+bool areIntact(const char* weights) {
+  return format::Checksum().add(weights, kiln_payload.weights.count).value() == checksums().weights;
+}
+
+bool refuseModule(Error& error) {
+  return error.fail(KILN_DAMAGED, "the module does not match its checksum; copy or compile it again");
+}
+
+bool belongsToThisModule(Bytes file) {
+  const Bytes fingerprint = view(kiln_payload.weightsFingerprint);
   return file.count == kiln_payload.weights.count + fingerprint.count &&
          memcmp(file.end() - fingerprint.count, fingerprint.items, fingerprint.count) == 0;
 }
 
-}  // namespace
-
-bool WeightsFile::isNeeded() { return kiln_payload.weightsFingerprint.count > 0; }
-
-bool WeightsFile::open(Key, Error& error, const char* path) {
-  Message defaultPath;
-  if (path == nullptr) {
-    nameDefaultFile(defaultPath);
-    path = defaultPath.text();
+/// `module`, with the extension ".weights".
+void nameFileBeside(const char* module, Message& path) {
+  const char *end = module, *dot = nullptr;
+  for (; *end != '\0'; ++end) {
+    if (*end == '/') dot = nullptr;
+    if (*end == '.' && end != module && end[-1] != '/') dot = end;
   }
-  mappedFile = mapFile(path);
-  if (mappedFile.items == nullptr) {
+  path.clear();
+  for (const char* next = module; next != (dot != nullptr ? dot : end); ++next) path.put(*next);
+  path.append(".weights");
+}
+
+/// Beside the name that the module was loaded by or, if that is a link, beside the file that it leads to.
+Bytes mapDefaultFile(Message& path) {
+  LibraryInfo module{};
+  const char* own = dladdr(&kiln_payload, &module) != 0 && module.path != nullptr ? module.path : "";
+  nameFileBeside(own, path);
+  const Bytes file = mapFile(path.text());
+  char target[4096];  // PATH_MAX
+  if (belongsToThisModule(file) || realpath(own, target) == nullptr) return file;
+  Message otherPath;
+  nameFileBeside(target, otherPath);
+  const Bytes other = mapFile(otherPath.text());
+  if (other.items == nullptr) return file;
+  unmapFile(file);
+  path = otherPath;
+  return other;
+}
+
+bool check(Bytes file, const char* path, bool verify, Error& error) {
+  if (file.items == nullptr) {
     return error.fail(KILN_UNAVAILABLE,
                       "cannot read the weights in '{}'; put the file there, or give its path in the options",
                       path);
   }
-  return belongsToThisModule(mappedFile) ||
-         error.fail(KILN_UNAVAILABLE,
-                    "'{}' is cut short or belongs to another module; use the weights that were compiled with "
-                    "this one",
-                    path);
+  if (!belongsToThisModule(file)) {
+    return error.fail(
+        KILN_UNAVAILABLE,
+        "'{}' is cut short or belongs to another module; use the weights that were compiled with "
+        "this one",
+        path);
+  }
+  return !verify || areIntact(file.items) ||
+         error.fail(KILN_DAMAGED, "'{}' does not match its checksum; copy or compile it again", path);
 }
 
-WeightsFile::~WeightsFile() {
+}  // namespace
+
+bool HeldWeights::open(const KilnOptions& options, Error& error) {
+  const bool verify = options.verify != 0;
+  if (!areSeparate()) return !verify || areIntact(hostWeights().items) || refuseModule(error);
+  Message defaultPath;
+  const char* given = options.weights_path;
+  Bytes file = given != nullptr ? mapFile(given) : mapDefaultFile(defaultPath);
+  bool held = check(file, given != nullptr ? given : defaultPath.text(), verify, error) &&
+              mapping_.acquire({}, error, &file);
+  // Where the file that other contexts mapped is in doubt, this good one takes its place.
+  if (held && file.items != nullptr && (verify || !belongsToThisModule(mappedFile))) {
+    if (moveMapping(file, mappedFile.items)) return true;
+    held = error.outOfMemory();
+  }
+  unmapFile(file);
+  return held;
+}
+
+bool HeldWeights::areUnchanged(Error& error) const {
+  return !areSeparate() || belongsToThisModule(mappedFile) ||
+         error.fail(
+             KILN_UNAVAILABLE,
+             "the file of weights was overwritten while in use; replace such a file by renaming another");
+}
+
+bool HeldWeights::Mapping::open(Key, Error&, Bytes* file) {
+  mappedFile = *file;
+  *file = {};
+  return true;
+}
+
+HeldWeights::Mapping::~Mapping() {
   unmapFile(mappedFile);
   mappedFile = {};
 }
 
-Span<const char> hostWeights() {
-  if (!WeightsFile::isNeeded()) return view(kiln_payload.weights);
-  return {mappedFile.items, kiln_payload.weights.count};
+Bytes hostWeights() {
+  return areSeparate() ? Bytes{mappedFile.items, kiln_payload.weights.count} : view(kiln_payload.weights);
+}
+
+bool verifyModule(Error& error) {
+  const auto* start = reinterpret_cast<const char*>(&kiln_payload);
+  const auto* end = reinterpret_cast<const char*>(&checksums().tables);
+  if (format::Checksum().add(start, end - start).value() != checksums().tables) return refuseModule(error);
+  format::Checksum code;
+  for (const format::Table<char> section : view(kiln_payload.codeSections))
+    code.add(view(section).items, section.count);
+  return kiln_payload.codeSections.count == 0 || code.value() == checksums().code || refuseModule(error);
 }
 
 }  // namespace kiln::runtime

@@ -2,20 +2,30 @@
 #pragma once
 
 #include "lib/runtime/error.h"
+#include "lib/runtime/shared_state.h"
 
 namespace kiln::runtime {
 
-/// A separate file of weights, mapped for as long as any context holds it through `Shared`.
-struct WeightsFile {
-  using Key = int;
+/// A context's hold on the weights. Each checks the file that it is given, and all share one mapping.
+class HeldWeights {
+ public:
+  bool open(const KilnOptions& options, Error& error);
+  /// Fails if something has written over the mapped file.
+  bool areUnchanged(Error& error) const;
 
-  static bool isNeeded();
-  /// With a null `path`, looks beside the module.
-  bool open(Key, Error& error, const char* path);
-  ~WeightsFile();
+ private:
+  struct Mapping {
+    using Key = int;
+    bool open(Key, Error& error, Span<const char>* file);
+    ~Mapping();
+  };
+  Shared<Mapping> mapping_;
 };
 
-/// For a context that holds the WeightsFile, if one is needed.
+/// For a context that holds them.
 Span<const char> hostWeights();
+
+/// Compares the module's code and tables with their checksums.
+bool verifyModule(Error& error);
 
 }  // namespace kiln::runtime

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "lib/support/error.h"
+#include "lib/support/protected_files.h"
 
 namespace kiln {
 
@@ -21,6 +22,7 @@ void readInChunks(const std::string& path, const std::function<void(std::string_
   if (fs::is_directory(path, ignored)) fail("cannot read '{}': it is a folder, not a file", path);
   std::ifstream file(path, std::ios::binary);
   if (!file) fail("cannot read '{}': {}", path, std::strerror(errno));
+  noteInput(path);
   std::string chunk(1 << 16, '\0');
   while (file.read(chunk.data(), std::ssize(chunk)) || file.gcount() > 0)
     take(std::string_view(chunk).substr(0, file.gcount()));
@@ -33,6 +35,21 @@ std::string readFile(const std::string& path) {
   if (const uintmax_t size = fs::file_size(path, error); !error) bytes.reserve(size);
   readInChunks(path, [&](std::string_view chunk) { bytes += chunk; });
   return bytes;
+}
+
+std::string peekFile(const std::string& path, int64_t offset, size_t count) {
+  std::error_code ignored;
+  if (!fs::is_regular_file(path, ignored)) return "";  // Reading a pipe would wait, and use it up.
+  std::ifstream file(path, std::ios::binary);
+  std::string bytes(count, '\0');
+  file.seekg(offset, offset < 0 ? std::ios::end : std::ios::beg).read(bytes.data(), std::ssize(bytes));
+  bytes.resize(file.gcount());
+  return bytes;
+}
+
+bool hasExtension(std::string_view path, std::string_view extension) {
+  return path.size() >= extension.size() &&
+         strncasecmp(path.data() + path.size() - extension.size(), extension.data(), extension.size()) == 0;
 }
 
 DeferredSignals::DeferredSignals() {
@@ -48,6 +65,7 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
   static std::atomic<int> serial;
   std::error_code ignored;
   if (fs::is_directory(path_, ignored)) fail("cannot write '{}': it is a folder", path_);
+  requireReplaceable(path_);
   if (fs::is_other(fs::status(path_, ignored))) {  // Renaming over /dev/null or a pipe would destroy it.
     descriptor_ = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
   } else {
@@ -91,9 +109,11 @@ void AtomicFile::prepare() {
 
 void AtomicFile::commit() {
   const DeferredSignals deferred;
+  requireReplaceable(path_);  // It may have been read since.
   prepare();
   if (named_ && rename(temporaryPath_.c_str(), path_.c_str()) != 0) failToWrite();
   named_ = false;
+  noteOutput(path_);
 }
 
 AtomicFile& OutputFiles::add(const std::string& path) {
@@ -108,6 +128,7 @@ AtomicFile& OutputFiles::add(const std::string& path) {
 void OutputFiles::commit() {
   // Some file systems start to write a file out when it replaces another, which would hold up the renames.
   for (const AtomicFile& file : files_) {
+    requireReplaceable(file.path_);
     if (access(file.path_.c_str(), F_OK) == 0) sync_file_range(file.descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
   }
   const DeferredSignals deferred;
@@ -119,19 +140,6 @@ void writeFile(const std::string& path, std::string_view bytes) {
   AtomicFile file(path);
   file.write(bytes);
   file.commit();
-}
-
-TemporaryFolder::TemporaryFolder() {
-  const char* parent = std::getenv("TMPDIR");
-  path_ = fmt::format("{}/kiln-XXXXXX", parent != nullptr && *parent != '\0' ? parent : "/tmp");
-  if (mkdtemp(path_.data()) == nullptr) {
-    fail("cannot create '{}': {}; set TMPDIR to a writable folder", path_, std::strerror(errno));
-  }
-}
-
-TemporaryFolder::~TemporaryFolder() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
 }
 
 }  // namespace kiln

@@ -12,6 +12,26 @@ namespace kiln {
 std::string readFile(const std::string& path);
 void readInChunks(const std::string& path, const std::function<void(std::string_view)>& take);
 
+// ---- What no output may replace. An AtomicFile refuses these, by whatever name or link it reaches them.
+
+/// From now on, each file that this process reads, and did not write itself. For a command; a library's
+/// caller may well rewrite what it has read.
+void protectInputs();
+/// Counts a file as read, for one that something other than the functions above reads.
+void noteInput(const std::string& path);
+/// The file at `path`, or each under it, because Kiln chose that name and did not write them.
+void protectForeignFiles(const std::string& path);
+/// Refuses now what an AtomicFile would refuse later.
+void requireReplaceable(const std::string& path);
+
+/// Up to `count` bytes of a regular file; none if it cannot be read. A negative offset counts from the end.
+std::string peekFile(const std::string& path, int64_t offset, size_t count);
+inline bool fileStartsWith(const std::string& path, std::string_view start) {
+  return peekFile(path, 0, start.size()) == start;
+}
+/// Whatever the case of the path's letters. `extension` is in lower case, with its dot.
+bool hasExtension(std::string_view path, std::string_view extension);
+
 /// While it lives, a request to end the process, such as Ctrl-C, does not reach this thread.
 class DeferredSignals {
  public:
@@ -60,6 +80,9 @@ class OutputFiles {
 };
 
 void writeFile(const std::string& path, std::string_view bytes);
+
+/// Makes the signals that end the process remove the temporary folders first. For a command.
+void cleanUpOnSignals();
 
 /// A fresh folder, removed with its contents on destruction.
 class TemporaryFolder {

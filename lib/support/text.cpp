@@ -61,10 +61,17 @@ std::string toIdentifier(std::string_view name) {
 
 std::string quote(std::string_view text) {
   std::string quoted = "\"";
-  for (const char c : text) {
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
     const auto code = static_cast<unsigned char>(c);
-    // '*' could end or start a comment, '?' a trigraph and '<' a tag.
-    if (code < ' ' || code > '~' || c == '*' || c == '?' || c == '<') {
+    const auto touches = [&](char other) {
+      return (i > 0 && text[i - 1] == other) || text.substr(i + 1).starts_with(other);
+    };
+    // These could end or start a comment, a trigraph or a tag.
+    const bool isMarkup =
+        (c == '*' && touches('/')) || (c == '?' && touches('?')) ||
+        (c == '<' && !text.substr(i + 1).starts_with(' ') && !text.substr(i + 1).starts_with('='));
+    if (code < ' ' || code > '~' || isMarkup) {
       quoted += fmt::format("\\{:03o}", code);
     } else {
       if (c == '"' || c == '\\') quoted += '\\';

@@ -153,7 +153,8 @@ void PlanBuilder::placeParts(const Graph& graph) {
     Address next = addressOf(whole);
     for (const Value* part : (*node)->inputs) {
       setAddress(part, next);
-      next.offset = next.offset + part->shape()[axis] * whole->type.strides()[axis] * bytesOf(whole->dtype());
+      next.offset = abbreviated(next.offset +
+                                part->shape()[axis] * whole->type.strides()[axis] * bytesOf(whole->dtype()));
     }
   }
 }

@@ -96,7 +96,7 @@ class BuildFiles(Workbench):
         )
 
     def test_no_output_replaces_the_model_or_another_output(self) -> None:
-        self.assert_refused("kiln compile model.onnx --manifest model.onnx", "the model itself")
+        self.assert_refused("kiln compile model.onnx --manifest model.onnx", "this command reads it")
         self.assert_refused("kiln compile model.onnx --depfile ./model.h", "both named")
 
 

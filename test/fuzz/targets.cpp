@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "lib/graph/text.h"
+#include "lib/module/module_file.h"
 #include "lib/module/module_info.h"
 #include "lib/module/tensor_files.h"
 #include "lib/onnx/importer.h"
@@ -54,7 +55,11 @@ void records(std::string_view bytes) {
 
 void metadata(std::string_view bytes) {
   orRefused([&] {
-    bytes.starts_with('{') ? parseModuleInfo(std::string(bytes)) : readModuleInfo(asFile("module.so", bytes));
+    if (bytes.starts_with('{')) {
+      parseModuleInfo(std::string(bytes));
+    } else if (const std::string path = asFile("module.so", bytes); isKilnLibrary(path)) {
+      verifyChecksums(path);
+    }
   });
 }
 

@@ -38,3 +38,14 @@ class Installed(Workbench):
         environment = {**os.environ, "PATH": "", "PYTHONPATH": f"{self.prefix}/lib/python3/dist-packages"}
         printed = self.shell(f"'{sys.executable}' -c \"{script}\"", env=environment)
         self.assertTrue(printed.startswith(f"x {self.prefix}"), printed)
+
+    def test_it_carries_the_notices_of_what_it_links_in_and_bundles(self) -> None:
+        notices = self.prefix / "share/doc/kiln/notices"
+        self.assertIn("Apache", (notices / "liblld-19-dev").read_text())
+        self.assertIn("Version 2.0", (notices / "common-licenses/Apache-2.0").read_text())
+        # What a portable build adds, on a program that loads libzip.
+        scripts = "".join(f'include("{SOURCE}/cmake/{name}.cmake")\n' for name in ("Notices", "BundleLibraries"))
+        Path("bundle.cmake").write_text(scripts)
+        self.shell(f"cmake -Dprogram='{BUILD}/bin/kiln-measure' '-DCMAKE_INSTALL_PREFIX={self.prefix}' -P bundle.cmake")
+        for library in ("libzip", "libbz2"):
+            self.assertTrue(list(self.prefix.glob(f"lib/kiln/{library}*")) and list(notices.glob(f"{library}*")), library)

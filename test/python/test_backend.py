@@ -16,7 +16,7 @@ import kiln.backend
 
 SAMPLE = (
     "^test_(relu|add_bcast|basic_conv_with_padding|nonzero_example|reduce_sum_keepdims_example|if|equal|top_k"
-    "|cast_FLOAT_to_INT4|cast_INT4_to_FLOAT|cast_FLOAT_to_BFLOAT16|cast_FLOAT8E4M3FN_to_FLOAT|clip_example)_cpu$"
+    "|quantizelinear_int4|cast_INT4_to_FLOAT|cast_FLOAT_to_BFLOAT16|cast_FLOAT8E4M3FN_to_FLOAT|clip_example)_cpu$"
 )
 
 

@@ -1,6 +1,8 @@
 """kiln.compile."""
 
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from workbench import Workbench, noise, parse
@@ -43,3 +45,24 @@ class Compile(Workbench):
         Path("records.jsonl").write_text("not a record\n")
         with self.assertWarnsRegex(UserWarning, "records.jsonl"):
             kiln.compile("model.onnx", tuning_records=Path("records.jsonl"))
+
+    def test_refuses_what_is_no_model(self) -> None:
+        for model in (None, 3, {"x": 1}, noise(2), self.layer):
+            self.assertRaisesRegex(kiln.CompileError, "give an ONNX file", kiln.compile, model, "m.so")
+
+    def test_warns_when_the_module_would_hide_a_script(self) -> None:
+        Path("model.py").write_text("class Net: pass\n")
+        with self.assertWarnsRegex(UserWarning, "import model.so in place of model.py"):
+            self.assertEqual(kiln.compile("model.onnx"), Path("model.so"))
+        with self.assertWarnsRegex(UserWarning, "import numpy.so in place of"), mock.patch("sys.path", ["", *sys.path]):
+            kiln.compile("model.onnx", "numpy.so")
+
+    def test_random_ops_may_take_a_seed_in_each_run(self) -> None:
+        model = parse("(float[500] x) => (float[500] y) { y = RandomNormalLike(x) }")
+        x = {"x": noise(500)}
+        fixed = kiln.load(kiln.compile(model, "fixed.so")).run(x)["y"]
+        module = kiln.load(kiln.compile(model, "seeded.so", flags=["--seed-input", "seed"]))
+        draws = [module.run({**x, "seed": np.int64(seed)})["y"] for seed in (0, 1, 2, 1 << 32, 1)]
+        np.testing.assert_allclose(draws[0], fixed, atol=1e-5)
+        np.testing.assert_array_equal(draws[1], draws[4])
+        self.assertLess(np.abs(np.corrcoef(draws[:4]) - np.eye(4)).max(), 0.15)

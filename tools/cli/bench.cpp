@@ -5,11 +5,13 @@
 #include <chrono>
 #include <numeric>
 
-#include "lib/module/inputs.h"
+#include "lib/module/guessed_sizes.h"
+#include "lib/module/module_file.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "lib/support/statistics.h"
 #include "lib/support/text.h"
+#include "tools/cli/compile_flags.h"
 #include "tools/cli/display.h"
 #include "tools/cli/load.h"
 
@@ -35,6 +37,7 @@ struct Measurements {
   std::vector<double> runMs;
   std::vector<double> kernelMs;  ///< Medians; empty without --profile.
   int64_t activationBytes = 0;
+  Sizes sizes;  ///< Of the symbols in the inputs that were made up.
 };
 
 template <typename Action>
@@ -90,7 +93,8 @@ void printJson(const ModuleInfo& info, const Measurements& measured) {
                  {"load_ms", measured.loadMs},
                  {"first_run_ms", measured.firstRunMs},
                  {"activation_bytes", measured.activationBytes},
-                 {"target", info.target}};
+                 {"target", info.target},
+                 {"sizes", measured.sizes}};
   for (size_t i = 0; i < measured.kernelMs.size(); ++i) {
     const KernelInfo& kernel = info.kernels.at(i);
     const double ms = measured.kernelMs[i];
@@ -102,7 +106,7 @@ void printJson(const ModuleInfo& info, const Measurements& measured) {
                                  {"gflops", billionsPerSecond(kernel.flops, ms)},
                                  {"gbytes_per_second", billionsPerSecond(kernel.bytes, ms)}});
   }
-  fmt::print("{}\n", report.dump(2));
+  fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
 void printProfile(const ModuleInfo& info, const std::vector<double>& kernelMs) {
@@ -127,25 +131,53 @@ void printText(const ModuleInfo& info, const Measurements& measured) {
              std::ranges::min(measured.runMs), std::ranges::max(measured.runMs), measured.runMs.size());
   fmt::print("load {:.3f} ms, first run {:.3f} ms, activations {}\n", measured.loadMs, measured.firstRunMs,
              displayBytes(measured.activationBytes));
+  if (!measured.sizes.empty()) fmt::print("with {}\n", displayName(kiln::toString(measured.sizes)));
+}
+
+Sizes chosenSizes(const std::vector<std::string>& dims, const std::vector<PortInfo>& inputs,
+                  const GivenInputs& given) {
+  std::vector<std::string> symbols;
+  for (const PortInfo& port : inputs) {
+    for (const DimInfo& dim : port.dims) {
+      if (!dim.name.empty() && std::ranges::count(symbols, dim.name) == 0) symbols.push_back(dim.name);
+    }
+  }
+  const Sizes chosen = pinnedSizes(dims), shown = sizesShownBy(inputs, given);
+  for (const auto& [name, size] : chosen) {
+    if (std::ranges::count(symbols, name) == 0) {
+      fail("--dim names '{}', but the module has no such symbol (it has {}){}", name,
+           symbols.empty() ? "none" : join(symbols, ", "), suggestion(name, symbols));
+    }
+    if (shown.contains(name) && shown.at(name) != size)
+      fail("--dim {}={} disagrees with an --input, in which it is {}", name, size, shown.at(name));
+  }
+  return chosen;
 }
 
 }  // namespace
 
 int bench(const BenchArguments& arguments) {
+  verifyChecksums(arguments.module.path);
   const Stopwatch loading;
   Module module = load(arguments.module);
   Measurements measured{.loadMs = loading.milliseconds()};
   const ModuleInfo& info = module.info();
   const GivenInputs given = readInputs(info.inputs, arguments.module.inputs);
+  const Sizes chosen = chosenSizes(arguments.dims, info.inputs, given);
+  const Sizes guessed = guessSizes(module, given, chosen);
+  measured.sizes = chosen;
+  measured.sizes.insert(guessed.begin(), guessed.end());
+  requireReplaceable(arguments.trace);
 
-  withContext(arguments.module.path, [&] {
-    Inference inference(module, completeInputs(info.inputs, given));
+  const auto measure = [&] {
+    Inference inference(module, completeInputs(info.inputs, given, 0, measured.sizes));
     measured.firstRunMs = timeRun(inference);
     repeatFor(arguments.seconds, [&] { measured.runMs.push_back(timeRun(inference)); });
     measured.activationBytes = module.activationBytes();
     if (arguments.profile) measured.kernelMs = timeKernels(inference, arguments.seconds);
     if (!arguments.trace.empty()) saveTrace(arguments.trace, info, inference.profile());
-  });
+  };
+  withContext(arguments.module.path, [&] { blamingGuesses(guessed, measure); });
   arguments.json ? printJson(info, measured) : printText(info, measured);
   return kSuccess;
 }

@@ -7,6 +7,7 @@
 #include "lib/cache/sha256.h"
 #include "lib/onnx/summary.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
 #include "lib/support/text.h"
 #include "tools/cli/compile_flags.h"
 
@@ -46,7 +47,7 @@ Json hashesOf(const Sources& sources) {
 
 Sources::Sources(const CompileArguments& arguments)
     : model(arguments.model), constants(constantFiles(arguments.flags)), records(arguments.records.path) {
-  if (model.ends_with(".txt"))
+  if (hasExtension(model, ".txt"))
     fail("--depfile and --manifest apply to ONNX files, and not to a dumped graph");
   externalData = summarizeModel(model).externalFiles;
 }

@@ -30,6 +30,9 @@ void declareCompileFlags(CLI::App& command, CompileFlags& flags) {
   repeatable("--dim", flags.dims, "SYMBOL=N|MIN:TYPICAL:MAX", "Pin or bound a symbolic size");
   repeatable("--const", flags.constants, "NAME=FILE", "Make an input a constant");
   command
+      .add_option("--seed-input", flags.seedInput, "Add an int64 input that seeds the random ops in each run")
+      ->type_name("NAME");
+  command
       .add_option("-O", flags.level, "0: no rewrites; 1: fusion; 2: schedules; 3: Winograd too (the default)")
       ->check(CLI::Range(0, 3));
   repeatable("--disable-pass", flags.disabledPasses, "NAME", "Skip a graph pass");
@@ -64,6 +67,8 @@ void declareOutputFlags(CLI::App& command, CompileArguments& arguments) {
        "The module (default: the model's name with .so), or with .a a static library; the C header goes "
        "beside it");
   command.add_option("--name", arguments.name, "The prefix of the module's C names (default: model)");
+  command.add_option("--soname", arguments.soname,
+                     "The name by which programs that link the module look for it");
   command.add_flag("--separate-weights", arguments.separateWeights,
                    "Put the weights beside the module, in a .weights file that it maps");
   const auto budget = [&](const char* flag, int64_t& bytes, const char* help) {
@@ -111,7 +116,9 @@ void declare(CLI::App& command, CompileArguments& arguments) {
 
 void declare(CLI::App& command, VerifyArguments& arguments) {
   command
-      .add_option("MODEL", arguments.models, "ONNX files, or ONNX test folders with their expected outputs")
+      .add_option("MODEL", arguments.models,
+                  "ONNX files, ONNX test folders with their expected outputs, or modules to compare with "
+                  "their checksums")
       ->required();
   declareCompileFlags(command, arguments.flags);
   declareRecordFlags(command, arguments.records);
@@ -120,8 +127,9 @@ void declare(CLI::App& command, VerifyArguments& arguments) {
       ->allow_extra_args(false);
   command.add_option("--seed", arguments.seed, "For the inputs that are not given (default: 0)");
   command
-      .add_option("--tolerance", arguments.tolerance,
-                  "The largest relative error (default: 1e-4; 1e-2 with tf32 or fp16; 5e-2 with bf16)")
+      .add_option(
+          "--tolerance", arguments.tolerance,
+          "The largest relative error (default: 1e-4; 1e-2 if it computes in tf32 or fp16; 5e-2 in bf16)")
       ->check(CLI::Range(0.0, 1e6));
   command.add_flag("--kernels", arguments.kernels, "List every kernel's own error, even if the outputs pass");
   command
@@ -172,13 +180,18 @@ void declare(CLI::App& command, TuneArguments& arguments) {
 
 void declare(CLI::App& command, RunArguments& arguments) {
   declareModule(command, arguments.module);
-  command.add_option("-o,--output", arguments.output, "Save the outputs, keyed by their names")
+  command
+      .add_option("-o,--output", arguments.output,
+                  "Save the outputs, keyed by their names; or the only one, as .npy")
       ->type_name("OUT.npz");
   command.footer("Example: kiln run model.so --input image=cat.npy -o out.npz");
 }
 
 void declare(CLI::App& command, BenchArguments& arguments) {
   declareModule(command, arguments.module);
+  command.add_option("--dim", arguments.dims, "A symbol's size in the inputs that are made up")
+      ->type_name("SYMBOL=N")
+      ->allow_extra_args(false);
   command.add_option("--seconds", arguments.seconds, "How long to measure (default: 2)")
       ->check(CLI::Range(0.0, 86400.0));
   command.add_flag("--profile", arguments.profile, "Time each kernel too");

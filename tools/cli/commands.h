@@ -17,6 +17,7 @@ struct CompileFlags {
   std::vector<std::string> tvmInputShapes;
   int level = 3;
   double maxWeightGrowth = 0;
+  std::string seedInput;
   std::string dumpDir, cacheDir;
 };
 
@@ -32,6 +33,7 @@ struct CompileArguments {
   CompileFlags flags;
   RecordFlags records;
   std::string name = "model";
+  std::string soname;
   bool separateWeights = false;
   int64_t flashBudget = 0, ramBudget = 0;
   std::string manifest, depfile;
@@ -78,6 +80,7 @@ struct RunArguments {
 
 struct BenchArguments {
   ModuleArguments module;
+  std::vector<std::string> dims;
   double seconds = 2;
   bool profile = false;
   bool json = false;

@@ -1,4 +1,6 @@
 // kiln compile
+#include <algorithm>
+#include <array>
 #include <filesystem>
 #include <list>
 
@@ -9,12 +11,20 @@
 #include "lib/support/text.h"
 #include "tools/cli/build_files.h"
 #include "tools/cli/compile_flags.h"
+#include "tools/cli/own_files.h"
 #include "tools/cli/status_line.h"
 
 namespace kiln::cli {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// Python prefers NAME.so to a NAME.py beside it.
+std::string shadowedScript(const std::string& module) {
+  const fs::path script = fs::path(module).replace_extension(".py");
+  std::error_code ignored;
+  return module.ends_with(".so") && fs::exists(script, ignored) ? script : "";
+}
 
 /// The compile for one of the CPUs that --arch lists, or the only one.
 struct Variant {
@@ -32,11 +42,7 @@ class CompileCommand {
         output_(arguments.output.empty() ? fs::path(arguments.model).stem().string() +
                                                (arguments.flags.target == "cortex-m7" ? ".a" : ".so")
                                          : arguments.output) {
-    std::error_code ignored;
-    for (const std::string& path : {output_, arguments.manifest, arguments.depfile}) {
-      if (fs::equivalent(arguments.model, path, ignored))
-        fail("'{}' is the model itself; give the output another name", path);
-    }
+    if (arguments.output.empty()) claimDefaultModule(output_);
     if (toIdentifier(arguments.name) != arguments.name)
       fail("--name must be a plain C identifier, such as {}", toIdentifier(arguments.name));
   }
@@ -55,11 +61,16 @@ class CompileCommand {
     options.module.separateWeights = arguments_.separateWeights;
     options.module.flashBudget = arguments_.flashBudget;
     options.module.ramBudget = arguments_.ramBudget;
+    options.module.soname = arguments_.soname;
     if (!cpu.empty() && !options.dumpDir.empty()) options.dumpDir += "/" + cpu;
+    claimDumpFolder(options.dumpDir);
     const auto warn = [this](const std::string& message) { status_.print("warning: " + message); };
     Compilation& compilation =
         variants_.emplace_back(std::move(options), tracing(cpu), arguments_.records, warn).compilation;
     compilation.load(arguments_.model);
+    // The inputs are known now, and a compile may be long.
+    if (arguments_.stopAfter.empty())
+      std::ranges::for_each(std::array{output_, arguments_.manifest, arguments_.depfile}, requireReplaceable);
     compilation.runPasses();
     if (!arguments_.stopAfter.empty()) return;
     compilation.lower();
@@ -101,6 +112,11 @@ class CompileCommand {
     const auto bytes = static_cast<int64_t>(fs::file_size(output_, error));
     status_.print(fmt::format("wrote {} ({}{} kernels)", output_, error ? "" : displayBytes(bytes) + ", ",
                               variants_.front().compilation.plan.operations.size()));
+    if (const std::string script = shadowedScript(output_); !script.empty()) {
+      status_.print(
+          fmt::format("warning: Python will import {} in place of {}; give the module another name or folder",
+                      output_, script));
+    }
     const ModuleVariant first = variants_.front().compilation.variant();
     if (first.target.cpu.isBareMetal()) status_.print("it needs " + FirmwareNeeds(first).describe());
   }

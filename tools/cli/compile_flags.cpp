@@ -40,7 +40,7 @@ size_t endOfName(const std::string& text) {
 }
 
 ImportOptions importOptions(const CompileFlags& flags) {
-  ImportOptions options;
+  ImportOptions options{.seedInput = flags.seedInput};
   for (const std::string& text : flags.inputShapes) {
     const NamedSizes shape(text, 'x', "--input-shape", "image=1x3x224x224");
     options.inputShapes[shape.name] = shape.sizes;
@@ -67,6 +67,7 @@ std::vector<std::pair<std::string, std::string>> recordOf(const CompileFlags& fl
   for (const std::string& value : flags.disabledPasses) record.emplace_back("--disable-pass", value);
   for (const std::string& value : flags.forcedImpls) record.emplace_back("--force-impl", value);
   for (const std::string& value : flags.keptInFp32) record.emplace_back("--keep-fp32", value);
+  if (!flags.seedInput.empty()) record.emplace_back("--seed-input", flags.seedInput);
   if (flags.maxWeightGrowth > 0)
     record.emplace_back("--max-weight-growth", fmt::format("{}", flags.maxWeightGrowth));
   return record;
@@ -122,6 +123,16 @@ CompileOptions toOptions(const CompileFlags& flags) {
   const std::vector<CompileOptions> variants = toVariants(flags);
   if (variants.size() > 1) fail("this command takes one CPU at a time; give --arch {}", variants[0].arch);
   return variants[0];
+}
+
+std::map<std::string, int64_t> pinnedSizes(const std::vector<std::string>& dims) {
+  std::map<std::string, int64_t> pinned;
+  for (const std::string& text : dims) {
+    const auto [name, sizes] = NamedSizes(text, ':', "--dim", "batch=8");
+    if (sizes.size() != 1) fail("--dim {} needs one size", text);
+    pinned[name] = sizes[0];
+  }
+  return pinned;
 }
 
 std::map<std::string, std::string> constantFiles(const CompileFlags& flags) {

@@ -19,4 +19,7 @@ std::map<std::string, std::string> constantFiles(const CompileFlags& flags);
 std::unique_ptr<tune::RecordedChoices> followRecords(const RecordFlags& flags, CompileOptions& options,
                                                      tune::Warn warn);
 
+/// Of flags of the form --dim SYMBOL=N.
+std::map<std::string, int64_t> pinnedSizes(const std::vector<std::string>& dims);
+
 }  // namespace kiln::cli

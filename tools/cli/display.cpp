@@ -12,6 +12,12 @@ std::string displayName(std::string_view name) {
   return isPlain ? std::string(name) : quote(name);
 }
 
+std::string_view toString(Checked checked) {
+  if (checked == Checked::Everything) return "the code, the tables and the weights match their checksums";
+  if (checked == Checked::Nothing) return "the module has no checksums; compile it again to add them";
+  return "the code and the tables match their checksums, but the weights are not beside the module";
+}
+
 void printTable(const std::vector<Row>& rows, std::string_view alignment) {
   std::vector<size_t> widths(alignment.size());
   for (const Row& row : rows) {

@@ -5,6 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "lib/module/module_file.h"
+
 namespace kiln::cli {
 
 /// `name` as it is, or quoted and escaped if it holds control characters.
@@ -13,5 +15,7 @@ std::string displayName(std::string_view name);
 using Row = std::vector<std::string>;
 /// `alignment` has an 'l' or an 'r' for each column.
 void printTable(const std::vector<Row>& rows, std::string_view alignment);
+
+std::string_view toString(Checked checked);
 
 }  // namespace kiln::cli

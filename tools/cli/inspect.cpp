@@ -35,7 +35,7 @@ void addSymbols(std::vector<Row>& rows, const std::vector<PortInfo>& inputs) {
   }
 }
 
-void printSummary(const ModuleInfo& info) {
+void printSummary(const ModuleInfo& info, Checked checked) {
   std::vector<Row> rows = {
       {"target", fmt::format("{} in {}, by Kiln {}", info.target, info.precision, info.kilnVersion)},
       {"processor", fmt::format("{} {}", info.triple, join(info.cpuFeatures, " "))},
@@ -51,6 +51,7 @@ void printSummary(const ModuleInfo& info) {
   addSymbols(rows, info.inputs);
   rows.push_back(
       {"weights", displayBytes(info.weightBytes) + (info.hasWeightsFile ? ", in a separate file" : "")});
+  rows.push_back({"checked", std::string(toString(checked))});
   rows.push_back({"activations", displayBytes(info.arenaBytes)});
   if (info.imageBytes > 0) rows.back()[1] += fmt::format(", and {} in images", displayBytes(info.imageBytes));
   if (info.growingBuffers > 0)
@@ -126,12 +127,13 @@ int inspect(const InspectArguments& arguments) {
     arguments.json ? printModelJson(facts) : printModel(facts);
     return kSuccess;
   }
+  const Checked checked = verifyChecksums(arguments.path);
   const ModuleInfo info = readModuleInfo(arguments.path);
   if (arguments.json) {
     fmt::print("{}\n", info.json);
     return kSuccess;
   }
-  printSummary(info);
+  printSummary(info, checked);
   fmt::print("\n");
   printKernels(info);
   return kSuccess;

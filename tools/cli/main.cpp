@@ -7,6 +7,7 @@
 #include <new>
 
 #include "lib/support/error.h"
+#include "lib/support/file.h"
 #include "tools/cli/commands.h"
 
 namespace {
@@ -38,6 +39,8 @@ int main(int argc, char** argv) {
   occupyClosedStreams();
   ignoreLostMessages();
   std::signal(SIGXFSZ, SIG_IGN);  // Passing the limit on a file's size is then a failed write.
+  kiln::protectInputs();
+  kiln::cleanUpOnSignals();
   try {
     std::vector<std::string> words(argv + 1, argv + argc);
     if (("/" + std::string(argv[0])).ends_with("/compile")) words.insert(words.begin(), "compile");

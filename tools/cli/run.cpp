@@ -2,8 +2,10 @@
 #include <algorithm>
 
 #include "lib/module/inputs.h"
+#include "lib/module/module_file.h"
 #include "lib/module/tensor_files.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
 #include "lib/support/text.h"
 #include "tools/cli/display.h"
 #include "tools/cli/load.h"
@@ -27,12 +29,23 @@ Row summarise(const NamedTensor& output) {
           join(first, " ")};
 }
 
+void checkOutputName(const std::string& path, const std::vector<PortInfo>& outputs) {
+  requireReplaceable(path);
+  if (hasExtension(path, ".npy") && outputs.size() != 1)
+    fail("'{}' can hold one array, and the model has {} outputs; end the name in .npz", path, outputs.size());
+  for (const char* other : {".pb", ".csv", ".json", ".txt", ".pt", ".safetensors"}) {
+    if (hasExtension(path, other)) fail("cannot save outputs as {}; end '{}' in .npz or .npy", other, path);
+  }
+}
+
 }  // namespace
 
 int run(const RunArguments& arguments) {
+  verifyChecksums(arguments.module.path);
   Module module = load(arguments.module);
   const ModuleInfo& info = module.info();
   const GivenInputs given = readInputs(info.inputs, arguments.module.inputs);
+  checkOutputName(arguments.output, info.outputs);
   const std::vector<Tensor> results =
       withContext(arguments.module.path, [&] { return module.run(requireInputs(info.inputs, given)); });
 
@@ -42,7 +55,11 @@ int run(const RunArguments& arguments) {
     outputs.push_back({info.outputs[i].name, results[i]});
     rows.push_back(summarise(outputs.back()));
   }
-  if (!arguments.output.empty()) writeNpz(arguments.output, outputs);
+  if (hasExtension(arguments.output, ".npy")) {
+    writeNpy(arguments.output, results[0]);
+  } else if (!arguments.output.empty()) {
+    writeNpz(arguments.output, outputs);
+  }
   printTable(rows, "lll");
   return kSuccess;
 }

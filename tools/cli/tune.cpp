@@ -11,6 +11,7 @@
 #include "lib/tune/tuner.h"
 #include "tools/cli/compile_flags.h"
 #include "tools/cli/display.h"
+#include "tools/cli/own_files.h"
 
 namespace kiln::cli {
 namespace {
@@ -21,9 +22,10 @@ using Clock = std::chrono::steady_clock;
 volatile std::sig_atomic_t interrupted = 0;
 
 void finishOnInterrupt() {
-  std::signal(SIGINT, [](int) {
+  static void (*onSecondInterrupt)(int) = nullptr;
+  onSecondInterrupt = std::signal(SIGINT, [](int) {
     interrupted = 1;
-    std::signal(SIGINT, SIG_DFL);
+    std::signal(SIGINT, onSecondInterrupt);
   });
 }
 
@@ -118,9 +120,10 @@ int tune(const TuneArguments& arguments) {
             std::fprintf(stderr, "warning: %s\n", message.c_str());
           }};
   parseShard(arguments.shard, options);
+  requireTuningRecords(arguments.records);
+  claimTrialFolder(exchange);
+  claimDumpFolder(options.compile.dumpDir);
   std::error_code error;
-  if (fs::equivalent(arguments.model, arguments.records, error))
-    fail("'{}' is the model itself; give -o another name", arguments.records);
   if (!arguments.exportFolder.empty()) fs::create_directories(exchange, error);
 
   tune::Tuner tuner(importModel(arguments.model, options.compile.import), options);

@@ -6,18 +6,26 @@
 #include <filesystem>
 
 #include "lib/debug/verifier.h"
+#include "lib/kernel/accuracy.h"
+#include "lib/module/guessed_sizes.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "lib/support/text.h"
 #include "lib/target/cpu_spec.h"
 #include "tools/cli/compile_flags.h"
 #include "tools/cli/display.h"
+#include "tools/cli/own_files.h"
 
 namespace kiln::cli {
 namespace {
 
 using Json = nlohmann::ordered_json;
 using Operations = std::vector<Operation>;
+
+constexpr std::string_view kBlindSpot =
+    "the reference shares Kiln's importer, so this cannot show a misread ONNX op; for that, verify a test "
+    "folder "
+    "with outputs from another engine";
 
 std::string describe(const WrongElement& element) {
   return fmt::format("{:.7g} at [{}], where {:.7g} is right", element.actual, join(element.index, ", "),
@@ -62,6 +70,37 @@ void printKernels(const std::vector<KernelError>& kernels, const Operations& ope
   printTable(rows, "rlll");
 }
 
+/// Those with no figure of their own, and why.
+std::vector<std::pair<int, std::string>> unmeasuredKernels(const Verdict& verdict,
+                                                           const Operations& operations) {
+  std::vector<std::pair<int, std::string>> unmeasured;
+  for (int i = 0; i < std::ssize(operations); ++i) {
+    if (std::ranges::count(verdict.kernels, i, &KernelError::kernel) > 0) continue;
+    const auto heir = std::ranges::find_if(
+        verdict.kernels, [&](const KernelError& kernel) { return std::ranges::count(kernel.unseen, i) > 0; });
+    unmeasured.emplace_back(i, heir != verdict.kernels.end()
+                                   ? "its error counts in " + operations[heir->kernel].name
+                                   : "it did not run, or its result is no tensor of the model");
+  }
+  return unmeasured;
+}
+
+void printUnmeasured(const Verdict& verdict, const Operations& operations) {
+  std::vector<Row> rows;
+  for (const auto& [kernel, reason] : unmeasuredKernels(verdict, operations))
+    rows.push_back({"  " + operations[kernel].name, operations[kernel].impl, reason});
+  if (!rows.empty()) fmt::print("\nNot measured alone:\n");
+  printTable(rows, "lll");
+}
+
+std::string describe(const Spill& spill, const Operations& operations) {
+  return fmt::format(
+      "{} results of {} are far off, such as {}. Winograd spreads the rounding of a huge value, or a NaN, "
+      "over its "
+      "tile. Clip or replace the input's no-data values, or compile with -O 2, which turns Winograd off",
+      spill.elements, operations[spill.kernel].name, describe(spill.worst));
+}
+
 std::vector<KernelError> leastAccurate(std::vector<KernelError> kernels) {
   constexpr size_t kShown = 5;
   std::ranges::sort(kernels, std::greater(), &KernelError::error);
@@ -69,9 +108,10 @@ std::vector<KernelError> leastAccurate(std::vector<KernelError> kernels) {
   return kernels;
 }
 
-void printDiagnosis(const Verdict& verdict, const Operations& operations, const VerifyArguments& arguments) {
+void printDiagnosis(const Verdict& verdict, const Compilation& compiled, const VerifyArguments& arguments) {
+  const Operations& operations = compiled.plan.operations;
   const KernelError* wrong = verdict.firstWrong();
-  const bool isLowered = arguments.flags.precision != "fp32";
+  const bool isLowered = precisionUsedBy(compiled.plan, compiled.variant().target) != Precision::Fp32;
   if (wrong != nullptr) {
     printFirstWrong(*wrong, operations, verdict.allowedOf(*wrong));
   } else if (!verdict.passes()) {
@@ -83,12 +123,14 @@ void printDiagnosis(const Verdict& verdict, const Operations& operations, const 
   if (arguments.kernels) {
     fmt::print("\n");
     printKernels(verdict.kernels, operations);
+    printUnmeasured(verdict, operations);
   } else if (!verdict.passes() && (wrong == nullptr || isLowered)) {
     fmt::print("\nThe kernels that lose the most accuracy:\n");
     printKernels(leastAccurate(verdict.kernels), operations);
   }
   if (!verdict.passes() && isLowered)
     fmt::print("\nTo exempt a conv or matmul from --precision, add --keep-fp32 NODE.\n");
+  if (verdict.spill) fmt::print("\nwarning: {}.\n", describe(*verdict.spill, operations));
 }
 
 // JSON has no NaN or infinity.
@@ -125,6 +167,10 @@ Json toJson(const Verdict& verdict, const Operations& operations) {
   if (const KernelError* wrong = verdict.firstWrong())
     result["first_wrong_kernel"] = toJson(*wrong, operations);
   for (const KernelError& kernel : verdict.kernels) result["kernels"].push_back(toJson(kernel, operations));
+  if (verdict.kernels.empty()) return result;
+  for (const auto& [kernel, reason] : unmeasuredKernels(verdict, operations))
+    result["unmeasured_kernels"].push_back({{"name", operations[kernel].name}, {"reason", reason}});
+  if (verdict.spill) result["warning"] = describe(*verdict.spill, operations);
   return result;
 }
 
@@ -151,6 +197,10 @@ class VerifyCommand {
   int run() {
     for (const std::string& path : arguments_.models) {
       try {
+        if (looksLikeModule(path)) {
+          verifyModule(path);
+          continue;
+        }
         for (const CompileOptions& options : variants_) verifyModel(path, options);
       } catch (const UserError& error) {  // The other models still get their turn.
         fmt::print(stderr, "error: {}\n", error.what());
@@ -159,13 +209,24 @@ class VerifyCommand {
     }
     const bool passed =
         std::ranges::all_of(results_, [](const Json& result) { return result["passed"] == true; });
-    const Json report = {{"passed", passed}, {"results", results_}};
+    Json report = {{"passed", passed}, {"results", results_}};
+    if (usedReference_) report["unchecked"] = kBlindSpot;
+    if (usedReference_ && !arguments_.json) fmt::print("note: {}\n", kBlindSpot);
     if (arguments_.json) fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
     return passed ? kSuccess : kBadInput;
   }
 
  private:
+  void verifyModule(const std::string& path) {
+    const Checked checked = verifyChecksums(path);
+    if (checked != Checked::Everything) fail("{}: {}", path, toString(checked));
+    results_.push_back({{"model", path}, {"against", "checksums"}, {"passed", true}});
+    if (!arguments_.json)
+      fmt::print("ok   {}: {}; to check its answers, verify the ONNX file\n", path, toString(checked));
+  }
+
   void verifyModel(const std::string& path, CompileOptions options) {
+    claimDumpFolder(options.dumpDir);
     std::error_code ignored;
     const bool isCase = std::filesystem::is_directory(path, ignored);
     const std::string modelPath = isCase ? path + "/model.onnx" : path;
@@ -178,17 +239,21 @@ class VerifyCommand {
     compiled.runPasses();
     compiled.lower();
     compiled.write(folder.file("model.so"));
-    Module module(folder.file("model.so"));
+    Module module(folder.file("model.so"), {.verify = 1});
 
     const ModuleInfo& info = module.info();
     std::vector<DataSet> sets;
     if (isCase && arguments_.inputs.empty()) sets = readDataSets(path, info);
-    if (sets.empty())
-      sets = {
-          seededDataSet(imported, info.inputs, readInputs(info.inputs, arguments_.inputs), arguments_.seed)};
+    Sizes guessed;
+    if (sets.empty()) {
+      const GivenInputs given = readInputs(info.inputs, arguments_.inputs);
+      guessed = guessSizes(module, given);
+      sets = {seededDataSet(imported, info.inputs, given, arguments_.seed, guessed)};
+    }
     const double tolerance =
-        arguments_.tolerance >= 0 ? arguments_.tolerance : defaultTolerance(imported, options.precision);
-    for (const DataSet& data : sets) verifyOn(data, {imported, compiled, module, tolerance}, path, modelPath);
+        arguments_.tolerance >= 0 ? arguments_.tolerance : defaultTolerance(imported, compiled);
+    for (const DataSet& data : sets)
+      verifyOn(data, {imported, compiled, module, tolerance}, guessed, path, modelPath);
   }
 
   static void requireEvaluable(const Graph& graph, const std::string& path) {
@@ -199,21 +264,24 @@ class VerifyCommand {
     }
   }
 
-  void verifyOn(const DataSet& data, const Verifier& verifier, const std::string& path,
+  void verifyOn(const DataSet& data, const Verifier& verifier, const Sizes& guessed, const std::string& path,
                 const std::string& modelPath) {
     const std::string& target = verifier.module.info().target;
     const std::string title =
         fmt::format("{} ({}{})", path, data.name, variants_.size() > 1 ? " on " + target : "");
-    const Verdict verdict = withContext(title, [&] { return verifier.check(data, arguments_.kernels); });
+    const auto check = [&] { return verifier.check(data, arguments_.kernels); };
+    const Verdict verdict = withContext(title, [&] { return blamingGuesses(guessed, check); });
+    usedReference_ |= data.expected.empty();
     const Operations& operations = verifier.compiled.plan.operations;
     results_.push_back({{"model", path},
                         {"target", target},
                         {"data", data.name},
                         {"against", data.expected.empty() ? "reference" : "files"}});
+    if (!guessed.empty()) results_.back()["sizes"] = guessed;
     results_.back().update(toJson(verdict, operations));
     if (!arguments_.json) {
       printOutputs(title, verdict);
-      printDiagnosis(verdict, operations, arguments_);
+      printDiagnosis(verdict, verifier.compiled, arguments_);
     }
     if (arguments_.caseFolder.empty() || hasSavedCase_ || verdict.firstWrong() == nullptr) return;
     withContext("--save-case", [&] {
@@ -226,7 +294,7 @@ class VerifyCommand {
   const VerifyArguments& arguments_;
   const std::vector<CompileOptions> variants_;
   std::vector<Json> results_;
-  bool hasSavedCase_ = false;
+  bool hasSavedCase_ = false, usedReference_ = false;
 };
 
 }  // namespace

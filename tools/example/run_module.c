@@ -1,7 +1,7 @@
 /* Runs a module with nothing but its header, on inputs of zeros, and prints the shapes of its outputs.
  *
  *   kiln compile model.onnx -o model.so
- *   cc -I. tools/example/run_module.c ./model.so -o run_module && ./run_module
+ *   cc -I. tools/example/run_module.c -L. -l:model.so -Wl,-rpath,'$ORIGIN' -o run_module && ./run_module
  */
 #include <stdio.h>
 #include <stdlib.h>

@@ -5,6 +5,7 @@ from ctypes import (
     POINTER,
     Structure,
     c_char_p,
+    c_double,
     c_int,
     c_int32,
     c_int64,
@@ -62,6 +63,7 @@ class Options(Structure):
         ("stream", c_void_p),
         ("cache_folder", c_char_p),
         ("weights_path", c_char_p),
+        ("verify", c_int32),
     )
 
 
@@ -69,8 +71,21 @@ class Timing(Structure):
     _fields_ = (("start_ns", c_int64), ("duration_ns", c_int64), ("launches", c_int64))
 
 
+class Progress(Structure):
+    _fields_ = (("size", c_uint32), ("operation", c_int32), ("user", c_void_p), ("fraction", c_double))
+
+
+ProgressCallback = CFUNCTYPE(c_int, c_void_p)
+
+
 class RunOptions(Structure):
-    _fields_ = (("size", c_uint32), ("timings", POINTER(Timing)))
+    _fields_ = (
+        ("size", c_uint32),
+        ("timings", POINTER(Timing)),
+        ("observer", c_void_p),
+        ("user", c_void_p),
+        ("progress", ProgressCallback),
+    )
 
 
 class Api(Structure):

@@ -1,13 +1,15 @@
 """Compiles by running the `kiln` command, so that LLVM and Protobuf stay out of this process."""
 
+import importlib.machinery
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +19,7 @@ from kiln._errors import CompileError, UnavailableError
 File: TypeAlias = str | os.PathLike[str]
 
 
+@runtime_checkable
 class ModelProto(Protocol):
     def SerializeToString(self) -> bytes: ...
 
@@ -42,6 +45,19 @@ def _run(words: Sequence[str]) -> None:
             warnings.warn(line.removeprefix("warning: "), stacklevel=3)
 
 
+def _warn_of_hidden_package(module: Path) -> None:
+    """The command warns of a script beside the module. Only Python knows of the packages further along its path."""
+    folders = [Path(entry).resolve() for entry in sys.path]
+    own = module.resolve().parent
+    if module.suffix != ".so" or not module.stem.isidentifier() or own not in folders:
+        return
+    later = [str(folder) for folder in folders[folders.index(own) :] if folder != own]
+    hidden = importlib.machinery.PathFinder.find_spec(module.stem, later)
+    if hidden is not None and hidden.origin is not None:
+        advice = "give the module another name or folder"
+        warnings.warn(f"Python will import {module} in place of {hidden.origin}; {advice}", stacklevel=3)
+
+
 def compile(
     model: File | bytes | ModelProto,
     output: File | None = None,
@@ -62,6 +78,11 @@ def compile(
     dims: for each symbol a size, or its least, typical and greatest.
     flags: any other words for the command, such as ["-O", "2"].
     """
+    if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview | ModelProto):
+        raise CompileError(
+            f"cannot compile a {type(model).__name__}; give an ONNX file, its bytes or an onnx.ModelProto "
+            "(for a PyTorch module, torch.onnx.export makes one)"
+        )
     options = {"target": target, "arch": arch, "precision": precision, "tuning-records": tuning_records}
     words = [f"--{name}={os.fspath(value)}" for name, value in options.items() if value]
     for name, shape in (input_shapes or {}).items():
@@ -79,7 +100,11 @@ def compile(
             raise CompileError("a model in memory has no name; give an output, such as 'model.so'")
         else:
             source = Path(scratch, "model.onnx")
-            source.write_bytes(model if isinstance(model, bytes) else model.SerializeToString())
-        module = Path(f"{source.stem}.so" if output is None else output)
-        _run([*words, *flags, f"--output={module}", "--", str(source)])
+            source.write_bytes(model.SerializeToString() if isinstance(model, ModelProto) else model)
+        # Only an output that the caller names may replace a file that Kiln did not write.
+        named = [] if output is None else [f"--output={os.fspath(output)}"]
+        _run([*words, *flags, *named, "--", str(source)])
+    is_firmware = target == "cortex-m7" or any(flag.endswith("cortex-m7") for flag in flags)
+    module = Path(source.stem + (".a" if is_firmware else ".so") if output is None else output)
+    _warn_of_hidden_package(module)
     return module

@@ -16,6 +16,7 @@ from kiln import _abi
 from kiln._errors import InputError, KilnError, UnavailableError
 from kiln._library import Library
 from kiln._tensors import Array, Tensor, View, copy_of, new_array, type_name, view_of
+from kiln._watcher import ProgressFunction, Watcher
 
 _DEFAULT_CUDA_STREAM = 1  # CU_STREAM_LEGACY. A module's own stream waits for this one.
 _ERRORS = {
@@ -65,6 +66,20 @@ def _release(library: Library, context: ctypes.c_void_p) -> None:
     library.unload()
 
 
+_modules: "weakref.WeakSet[Module]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A thread that was in a run does not exist in the child. Its lock stays held, and its context half used."""
+    for module in _modules:
+        if module._lock.locked():
+            module._context.value = None
+        module._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
 class Module:
     """What `load` returns. Its runs take turns; to run at once, each thread loads one of its own."""
 
@@ -72,7 +87,9 @@ class Module:
         library = Library(path)
         self._api = library.api
         self._context = ctypes.c_void_p()
+        self._path, self._options = path, options
         self._lock = threading.Lock()
+        self._watcher = Watcher()
         self._release = weakref.finalize(self, _release, library, self._context)
         # At exit, a daemon thread may still be running it.
         self._release.atexit = False  # type: ignore[misc]
@@ -85,16 +102,24 @@ class Module:
         self.inputs = tuple(_describe_ports(self._api, _abi.INPUT))
         self.outputs = tuple(_describe_ports(self._api, _abi.OUTPUT))
         try:
-            self._check(self._api.create(options, self._context), f"{path}: ")
+            self._create_context()
         except KilnError:
             self.close()
             raise
+        _modules.add(self)
 
     def run(
-        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor] | None = None
+        self,
+        inputs: Mapping[str, Tensor],
+        outputs: Mapping[str, Tensor] | None = None,
+        *,
+        progress: ProgressFunction | None = None,
     ) -> dict[str, Array]:
-        """Writes into the tensors in `outputs`, and returns the other outputs as new NumPy arrays."""
-        return self.bind(inputs, outputs).run()
+        """Writes into the tensors in `outputs`, and returns the other outputs as new NumPy arrays.
+
+        progress: is given the fraction done, about 20 times a second. An exception from it stops the run.
+        """
+        return self.bind(inputs, outputs).run(progress=progress)
 
     def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor] | None = None) -> "Binding":
         """Prepares to run on the same memory many times."""
@@ -116,7 +141,30 @@ class Module:
         with self._lock:
             if not self._release.alive:
                 raise KilnError("the module is closed")
+            if not self._context:
+                self._create_context()
             yield
+
+    def _create_context(self) -> None:
+        self._check(self._api.create(self._options, self._context), f"{self._path}: ")
+
+    def _run(self, inputs: Any, outputs: Any, timings: Any, progress: ProgressFunction | None) -> None:
+        watcher = self._watcher
+        watcher.watch.progress, watcher.options.timings = progress, timings
+        # Only the main thread handles signals, so the others need not stop for the GIL.
+        if progress is not None or threading.current_thread() is threading.main_thread():
+            options = watcher.options
+        else:
+            options = _abi.RunOptions(ctypes.sizeof(_abi.RunOptions), timings)
+        try:
+            status = self._api.run(self._context, inputs, outputs, options)
+        finally:
+            watcher.watch.progress = None
+            if watcher.watch.error is not None:
+                self._watcher = Watcher()
+        if watcher.watch.error is not None:
+            raise watcher.watch.error
+        self._check(status)
 
     def _check(self, status: int, prefix: str = "") -> None:
         if status != _abi.OK:
@@ -148,14 +196,14 @@ class Binding:
             for index, port in enumerate(module.outputs):
                 self._bind_output(index, port, outputs.get(port.name))
 
-    def run(self) -> dict[str, Array]:
+    def run(self, *, progress: ProgressFunction | None = None) -> dict[str, Array]:
         """As `Module.run`."""
-        return self._run(None)
+        return self._run(None, progress)
 
     def profile(self) -> list[float]:
         """Runs, and returns the milliseconds of each entry in the metadata's "kernels"."""
         timings = (_abi.Timing * len(self._module.metadata["kernels"]))()
-        self._run(_abi.RunOptions(ctypes.sizeof(_abi.RunOptions), timings))
+        self._run(timings, None)
         return [timing.duration_ns / 1e6 for timing in timings]
 
     def _describe(self, value: Tensor, what: str, is_written: bool) -> _abi.DLTensor:
@@ -173,12 +221,12 @@ class Binding:
             value = self._arrays[index] = new_array(list(shape), port.dtype)
         self._outputs[index] = self._describe(value, f"output {port.name!r}", True)
 
-    def _run(self, options: _abi.RunOptions | None) -> dict[str, Array]:
+    def _run(self, timings: Any, progress: ProgressFunction | None) -> dict[str, Array]:
         module = self._module
         # The run fills in the views, which another binding's run may move.
         outputs = type(self._outputs).from_buffer_copy(self._outputs)
         with module._turn():
-            module._check(module._api.run(module._context, self._inputs, outputs, options))
+            module._run(self._inputs, outputs, timings, progress)
             return {
                 port.name: copy_of(outputs[index]) if port.depends_on_data else self._arrays[index]
                 for index, port in enumerate(module.outputs)
@@ -194,6 +242,7 @@ def load(
     platform: int = 0,
     stream: int | None = None,
     weights: str | os.PathLike[str] | None = None,
+    verify: bool = False,
 ) -> Module:
     """Loads a module. That runs its code, so load only one that you trust.
 
@@ -201,8 +250,14 @@ def load(
     device, platform: the numbers of the GPU, and of its OpenCL platform.
     stream: the address of your CUDA stream or OpenCL queue; 0 is CUDA's default stream.
     weights: the file of separate weights, unless it lies beside the module.
+    verify: read the whole module and its weights, and compare them with their checksums.
     """
     options = _abi.Options(ctypes.sizeof(_abi.Options), threads, device, platform, stream)
     if weights is not None:
         options.weights_path = os.fsencode(weights)
-    return Module(Path(path), options, stream)
+    options.verify = verify
+    module = Module(Path(path), options, stream)
+    if verify and "weights_checksum" not in module.metadata:
+        module.close()
+        raise KilnError(f"{path}: the module has no checksums; compile it again to add them")
+    return module

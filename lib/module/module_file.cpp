@@ -1,0 +1,229 @@
+#include "lib/module/module_file.h"
+
+#include <ar.h>
+#include <elf.h>
+
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+
+#include "lib/module/module_info.h"
+#include "lib/runtime/checksum.h"
+#include "lib/runtime/format.h"
+#include "lib/support/error.h"
+#include "lib/support/file.h"
+
+namespace kiln {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Extent {
+  uint64_t offset = 0, bytes = 0;
+};
+
+class ModuleFile {
+ public:
+  explicit ModuleFile(const std::string& path) : file_(path, std::ios::binary | std::ios::ate) {
+    if (!file_) fail("cannot read it: {}", std::strerror(errno));
+    size_ = file_.tellg();
+  }
+
+  void require(uint64_t offset, uint64_t bytes) const {
+    if (offset > size_ || bytes > size_ - offset)
+      fail("the module is cut short or damaged; copy or compile it again");
+  }
+
+  void addTo(format::Checksum& checksum, Extent extent) {
+    constexpr uint64_t kChunkBytes = 1 << 18;
+    require(extent.offset, extent.bytes);
+    for (uint64_t done = 0; done < extent.bytes; done += kChunkBytes) {
+      const std::string chunk = text(extent.offset + done, std::min(kChunkBytes, extent.bytes - done));
+      checksum.add(chunk.data(), std::ssize(chunk));
+    }
+  }
+
+  uint64_t checksumOf(const std::vector<Extent>& extents) {
+    format::Checksum checksum;
+    for (const Extent extent : extents) addTo(checksum, extent);
+    return checksum.value();
+  }
+
+  std::string text(uint64_t offset, uint64_t bytes) {
+    require(offset, bytes);
+    std::string result(bytes, '\0');
+    file_.seekg(static_cast<std::streamoff>(offset)).read(result.data(), std::ssize(result));
+    if (!file_) fail("cannot read it: {}", std::strerror(errno));
+    return result;
+  }
+
+  template <typename T>
+  T get(uint64_t offset) {
+    T value;
+    std::memcpy(&value, text(offset, sizeof(T)).data(), sizeof(T));
+    return value;
+  }
+
+ private:
+  std::ifstream file_;
+  uint64_t size_ = 0;
+};
+
+[[noreturn]] void refuseForeignFile() {
+  fail("this is not a Kiln module; `kiln compile` makes one from an ONNX model");
+}
+
+Elf64_Ehdr elfHeaderAt(ModuleFile& file, uint64_t offset, int type) {
+  const auto header = file.get<Elf64_Ehdr>(offset);
+  if (header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_type != type) refuseForeignFile();
+  return header;
+}
+
+Extent lastSegment(ModuleFile& file) {
+  const Elf64_Ehdr header = elfHeaderAt(file, 0, ET_DYN);
+  Extent last;
+  for (int i = 0; i < header.e_phnum; ++i) {
+    const auto segment = file.get<Elf64_Phdr>(header.e_phoff + i * sizeof(Elf64_Phdr));
+    file.require(segment.p_offset, segment.p_filesz);  // Loading a cut library ends in a signal.
+    if (segment.p_type == PT_LOAD) last = {segment.p_offset, segment.p_filesz};
+  }
+  return last;
+}
+
+/// An archive's first member is its index.
+uint64_t objectInArchive(ModuleFile& file) {
+  const auto index = file.get<ar_hdr>(SARMAG);
+  const uint64_t indexBytes =
+      std::strtoull(std::string(index.ar_size, sizeof index.ar_size).c_str(), nullptr, 10);
+  return SARMAG + sizeof(ar_hdr) + indexBytes + sizeof(ar_hdr);
+}
+
+/// Their offsets count from the start of the file.
+std::vector<Elf64_Shdr> sectionsOf(ModuleFile& file, bool isStatic) {
+  const uint64_t start = isStatic ? objectInArchive(file) : 0;
+  const Elf64_Ehdr header = elfHeaderAt(file, start, isStatic ? ET_REL : ET_DYN);
+  std::vector<Elf64_Shdr> sections;
+  for (int i = 0; i < header.e_shnum; ++i)
+    sections.emplace_back(file.get<Elf64_Shdr>(start + header.e_shoff + i * sizeof(Elf64_Shdr))).sh_offset +=
+        start;
+  return sections;
+}
+
+Extent lastSection(ModuleFile& file) {
+  Extent last;
+  for (const Elf64_Shdr& section : sectionsOf(file, true)) {
+    if (section.sh_offset > last.offset) last = {section.sh_offset, section.sh_size};
+  }
+  file.require(last.offset, last.bytes);
+  return last;
+}
+
+/// What the payload of every format starts with.
+struct Preamble {
+  uint64_t magic;
+  int64_t version;
+  format::Text metadata;
+};
+static_assert(offsetof(Preamble, metadata) == offsetof(format::Header, metadata));
+
+Extent payloadOf(ModuleFile& file, const std::string& path) {
+  if (!looksLikeModule(path)) refuseForeignFile();
+  const Extent payload = isStaticLibrary(path) ? lastSection(file) : lastSegment(file);
+  if (payload.bytes < sizeof(Preamble) || file.get<uint64_t>(payload.offset) != format::kMagic)
+    refuseForeignFile();
+  return payload;
+}
+
+std::vector<Extent> codeOf(ModuleFile& file, bool isStatic, Extent payload) {
+  std::vector<Extent> code;
+  for (const Elf64_Shdr& section : sectionsOf(file, isStatic)) {
+    if (section.sh_offset != payload.offset && format::isCodeSection(section.sh_type, section.sh_flags))
+      code.push_back({section.sh_offset, section.sh_size});
+  }
+  return code;
+}
+
+Checked verifyWeightsFile(const std::string& modulePath, uint64_t bytes, uint64_t checksum) {
+  std::string mismatch;
+  for (const std::string& path : weightsFilesBeside(modulePath)) {
+    std::error_code error;
+    const uint64_t size = fs::file_size(path, error);
+    if (error) continue;
+    if (size == bytes + format::kFingerprintBytes && ModuleFile(path).checksumOf({{0, bytes}}) == checksum)
+      return Checked::Everything;
+    mismatch = path;
+  }
+  if (mismatch.empty()) return Checked::AllButMissingWeights;
+  fail(
+      "'{}' does not match its checksum: it is damaged, cut short or belongs to another module; copy or "
+      "compile it again",
+      mismatch);
+}
+
+}  // namespace
+
+bool isStaticLibrary(const std::string& path) { return fileStartsWith(path, ARMAG); }
+
+bool looksLikeModule(const std::string& path) {
+  return fileStartsWith(path, ELFMAG) || isStaticLibrary(path);
+}
+
+bool isKilnLibrary(const std::string& path) try {
+  ModuleFile file(path);
+  // Firmware has no payload. It is one 32-bit object that Kiln names, with no date.
+  constexpr std::string_view kFirmwareMember = "model.o/        0 ";
+  if (isStaticLibrary(path) &&
+      file.text(objectInArchive(file) - sizeof(ar_hdr), kFirmwareMember.size()) == kFirmwareMember &&
+      file.get<Elf32_Ehdr>(objectInArchive(file)).e_machine == EM_ARM) {
+    return true;
+  }
+  payloadOf(file, path);
+  return true;
+} catch (const UserError&) {
+  return false;
+}
+
+std::string readMetadata(const std::string& path) {
+  ModuleFile file(path);
+  noteInput(path);
+  const Extent payload = payloadOf(file, path);
+  const auto header = file.get<Preamble>(payload.offset);
+  if (header.version != format::kVersion) {
+    fail("the module has format version {}, and this Kiln reads version {}; use a newer Kiln", header.version,
+         format::kVersion);
+  }
+  return file.text(payload.offset + header.metadata.position, header.metadata.count);
+}
+
+std::vector<std::string> weightsFilesBeside(const std::string& modulePath) {
+  std::error_code ignored;
+  return {fs::path(modulePath).replace_extension(".weights"),
+          fs::canonical(modulePath, ignored).replace_extension(".weights")};
+}
+
+Checked verifyChecksums(const std::string& path) {
+  const ModuleInfo info = readModuleInfo(path);
+  return withContext(path, [&] {
+    ModuleFile file(path);
+    const Extent payload = payloadOf(file, path);
+    const uint64_t inside = info.hasWeightsFile ? 0 : info.weightBytes;
+    const uint64_t weights = payload.offset + payload.bytes - inside;
+    const uint64_t sumsAt = weights - sizeof(format::Checksums);
+    const auto sums = file.get<format::Checksums>(sumsAt);
+    // Damage to one of the two signs does not make it pass for an older module.
+    if (info.weightsChecksum.empty() && sums.mark != format::Checksums::kMark) return Checked::Nothing;
+    const auto compare = [&](const char* part, uint64_t checksum, const std::vector<Extent>& extents) {
+      if (file.checksumOf(extents) != checksum)
+        fail("the module is damaged: its {} not match the checksum; copy or compile it again", part);
+    };
+    compare("tables do", sums.tables,
+            {{payload.offset, sumsAt + offsetof(format::Checksums, tables) - payload.offset}});
+    compare("code does", sums.code, codeOf(file, isStaticLibrary(path), payload));
+    if (info.hasWeightsFile) return verifyWeightsFile(path, info.weightBytes, sums.weights);
+    compare("weights do", sums.weights, {{weights, inside}});
+    return Checked::Everything;
+  });
+}
+
+}  // namespace kiln

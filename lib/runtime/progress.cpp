@@ -1,0 +1,31 @@
+#include "lib/runtime/progress.h"
+
+namespace kiln::runtime {
+namespace {
+
+// Soon enough that Ctrl-C seems immediate, and so seldom that even a callback in Python costs nothing.
+constexpr int64_t kIntervalNs = 50'000'000;
+
+}  // namespace
+
+Progress::Progress(const KilnRunOptions& options, Error& error)
+    : callback_(options.progress),
+      error_(error),
+      state_{.size = sizeof(KilnProgress), .operation = -1, .user = options.user},
+      dueNs_(callback_ != nullptr ? coarseNanoseconds() + kIntervalNs : 0) {}
+
+void Progress::enter(int32_t operation, double from, double to) {
+  state_.operation = operation;
+  from_ = from;
+  to_ = to;
+}
+
+bool Progress::report(double done) {
+  if (isStopped_ || coarseNanoseconds() < dueNs_) return !isStopped_;
+  state_.fraction = max(state_.fraction, from_ + (to_ - from_) * done);
+  isStopped_ = callback_(&state_) != 0;
+  dueNs_ = coarseNanoseconds() + kIntervalNs;
+  return !isStopped_ || error_.fail(KILN_STOPPED, "the progress callback stopped the run");
+}
+
+}  // namespace kiln::runtime
