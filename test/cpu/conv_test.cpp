@@ -5,6 +5,7 @@
 
 #include "lib/driver/backends.h"
 #include "lib/support/error.h"
+#include "lib/target/cpu_spec.h"
 #include "test/harness/harness.h"
 
 namespace kiln::test {
@@ -95,6 +96,28 @@ TEST_P(CpuConv, IsRightUnderRandomLegalConfigs) {
 
 INSTANTIATE_TEST_SUITE_P(, CpuConv, testing::ValuesIn(kLayers),
                          [](const auto& info) { return info.param.name; });
+
+// Each level has its own vector width, masks and registers. The tests above have run on the host's.
+class X86Levels : public testing::TestWithParam<std::string> {};
+
+TEST_P(X86Levels, RunEveryConvRight) {
+  const std::string arch = "x86-64" + GetParam();
+  if (!hostCpu().isX86() || !std::ranges::includes(hostCpu().features, namedCpu(arch).features))
+    GTEST_SKIP() << "this CPU cannot run " << arch;
+  for (const Layer& layer : kLayers) {
+    for (const bool symbolic : {false, true}) {
+      Case c;
+      build(c, layer, symbolic);
+      CompileOptions options = forcing(layer.impl);
+      options.arch = arch;
+      EXPECT_TRUE(c.matches(options)) << layer.name << (symbolic ? ", symbolic" : "");
+      EXPECT_EQ(c.kernelsUsing(layer.impl.substr(0, layer.impl.find(':'))), 1) << layer.name;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, X86Levels, testing::Values("", "-v2", "-v3", "-v4"),
+                         [](const auto& info) { return fmt::format("v{}", info.index + 1); });
 
 TEST(CpuConvWeights, AreTransformedAtRunTimeWhenTheyAreAnInput) {
   Case c;
