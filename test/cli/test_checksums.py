@@ -28,7 +28,13 @@ class Checksums(Workbench):
         self.layer.check(kiln.load("good.so", verify=True).run({"x": self.layer.x})["y"])
         whole = Path("good.so").read_bytes()
         # The last weight, one in the middle, both signs that there are checksums, and code that never runs.
-        places = (-1, -5000, whole.rindex(b"KILNSUM"), whole.index(b"weights_checksum"), self.offset_of("good.so", ".eh_frame"))
+        places = (
+            -1,
+            -5000,
+            whole.rindex(b"KILNSUM"),
+            whole.index(b"weights_checksum"),
+            self.offset_of("good.so", ".eh_frame"),
+        )
         for number, offset in enumerate(places):
             name = shutil.copy("good.so", f"bad{number}.so")
             flip(name, offset)
@@ -42,7 +48,9 @@ class Checksums(Workbench):
         held = kiln.load("model.so", verify=True)
         shutil.copy("model.weights", "damaged")
         flip("damaged", 100)
-        self.assertRaisesRegex(kiln.KilnError, "checksum", kiln.load, "model.so", weights="damaged", verify=True)
+        self.assertRaisesRegex(
+            kiln.KilnError, "checksum", kiln.load, "model.so", weights="damaged", verify=True
+        )
         self.layer.check(held.run({"x": self.layer.x})["y"])
         os.replace("damaged", "model.weights")
         flip("static.a", -100)
@@ -64,7 +72,9 @@ class Checksums(Workbench):
             kiln.compile(layer.model, f"{name}.so", flags=["--separate-weights"])
         held = kiln.load("a.so")
         self.assertRaisesRegex(kiln.UnavailableError, "cannot read", kiln.load, "a.so", weights="nowhere")
-        self.assertRaisesRegex(kiln.UnavailableError, "another module", kiln.load, "a.so", weights="b.weights")
+        self.assertRaisesRegex(
+            kiln.UnavailableError, "another module", kiln.load, "a.so", weights="b.weights"
+        )
         shutil.copy("a.weights", "kept")
         shutil.copy("b.weights", "a.weights")  # In place, under the mapping.
         self.assertRaisesRegex(kiln.UnavailableError, "another module", kiln.load, "a.so")

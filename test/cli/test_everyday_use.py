@@ -40,7 +40,9 @@ class Files(Workbench):
     def test_an_output_has_the_format_of_its_name(self) -> None:
         onnx.save(parse("(float[2] x) => (float[2] y, float[2] z) { y = Neg(x)  z = Abs(x) }"), "two.onnx")
         np.save("x.npy", noise(2))
-        self.assert_refused("kiln compile two.onnx && kiln run two.so --input x.npy -o y.npy", "end the name in .npz")
+        self.assert_refused(
+            "kiln compile two.onnx && kiln run two.so --input x.npy -o y.npy", "end the name in .npz"
+        )
         self.assert_refused("kiln run two.so --input x.npy -o y.csv", "cannot save outputs as .csv")
 
     def test_a_dump_may_be_named_in_capitals(self) -> None:
@@ -76,7 +78,9 @@ class Linking(Workbench):
         self.shell("kiln compile model.onnx -o app/first.so --name first --separate-weights")
         self.shell("kiln compile model.onnx -o app/second.so --name second --soname second.so")
         source = SOURCE / "test/harness/print_sums.c"
-        self.shell(f"cd app && clang-19 -I. '{source}' -L. -l:first.so ./second.so -Wl,-rpath,'$ORIGIN' -o sums")
+        self.shell(
+            f"cd app && clang-19 -I. '{source}' -L. -l:first.so ./second.so -Wl,-rpath,'$ORIGIN' -o sums"
+        )
         shutil.move("app", "moved")
         check_sums(self.shell("moved/sums"), self.layer, self.layer)
 
@@ -92,20 +96,26 @@ class Linking(Workbench):
 class MadeUpInputs(Workbench):
     def setUp(self) -> None:
         super().setUp()
-        decoder = """(float[1, 2, past, 4] cache, float[1, 2, length, 4] x, float[1, total] mask) => (float[1, 2, ?, 4] y) {
+        decoder = """(float[1, 2, past, 4] cache, float[1, 2, length, 4] x, float[1, total] mask)
+            => (float[1, 2, ?, 4] y) {
             keys = Concat<axis = 2>(cache, x)  column = Transpose(mask)  y = Mul(keys, column) }"""
         onnx.save(parse(decoder), "decoder.onnx")
 
     def test_their_sizes_agree(self) -> None:
         self.shell("kiln compile decoder.onnx")
         verified = json.loads(self.shell("kiln verify decoder.onnx --json"))["results"][0]["sizes"]
-        timed = json.loads(self.shell("kiln bench decoder.so --seconds 0 --json --dim past=7 --dim length=2"))["sizes"]
+        timed = json.loads(
+            self.shell("kiln bench decoder.so --seconds 0 --json --dim past=7 --dim length=2")
+        )["sizes"]
         self.assertEqual(verified["total"], verified["past"] + verified["length"])
         self.assertEqual(timed, {"past": 7, "length": 2, "total": 9})
         self.assert_refused("kiln bench decoder.so --dim lenght=2", "did you mean 'length'")
 
     def test_an_error_names_the_guesses_and_the_flag(self) -> None:
-        onnx.save(parse("(float[n] x) => (float[7, 13] y) { y = Reshape(x, shape) }", shape=np.int64([7, 13])), "odd.onnx")
+        onnx.save(
+            parse("(float[n] x) => (float[7, 13] y) { y = Reshape(x, shape) }", shape=np.int64([7, 13])),
+            "odd.onnx",
+        )
         for command in ("verify odd.onnx", "compile odd.onnx && kiln bench odd.so"):
             self.assert_refused(f"kiln {command}", "made up with n=1; set a size with --dim")
         self.shell("kiln bench odd.so --seconds 0 --dim n=91")
@@ -121,19 +131,24 @@ class Verify(Workbench):
         onnx.save(parse(graph), "norm.onnx")
         names = [kernel["name"] for kernel in kiln.load(kiln.compile("norm.onnx")).metadata["kernels"]]
         result = json.loads(self.shell("kiln verify norm.onnx --kernels --json"))["results"][0]
-        self.assertCountEqual([kernel["name"] for kernel in result["kernels"] + result["unmeasured_kernels"]], names)
+        self.assertCountEqual(
+            [kernel["name"] for kernel in result["kernels"] + result["unmeasured_kernels"]], names
+        )
         text = self.shell("kiln verify norm.onnx --kernels")
         self.assertIn(result["unmeasured_kernels"][0]["name"], text.partition("Not measured alone")[2])
 
     def test_its_tolerance_follows_the_arithmetic(self) -> None:
         def tolerance(flags: str) -> float:
-            return float(json.loads(self.shell(f"kiln verify model.onnx --json {flags}"))["results"][0]["tolerance"])
+            return float(
+                json.loads(self.shell(f"kiln verify model.onnx --json {flags}"))["results"][0]["tolerance"]
+            )
 
         self.assertEqual(tolerance("--precision bf16 -O1"), 1e-4)
         self.assertEqual(tolerance("--precision tf32"), 1e-4)
 
     def test_it_names_the_remedy_for_a_no_data_value_under_winograd(self) -> None:
-        graph = "(float[1, 8, 8, 12, 12] x) => (float[1, 8, 8, 12, 12] y) { y = Conv<pads = [1, 1, 1, 1, 1, 1]>(x, w) }"
+        graph = """(float[1, 8, 8, 12, 12] x) => (float[1, 8, 8, 12, 12] y) {
+            y = Conv<pads = [1, 1, 1, 1, 1, 1]>(x, w) }"""
         onnx.save(parse(graph, w=0.1 * noise(8, 8, 3, 3, 3)), "conv.onnx")
         command = "kiln verify conv.onnx --input x.npy --force-impl winograd.f4x4x4"
         for value, status, is_named in ((3, 0, False), (1e7, 0, True), (np.nan, 1, True)):

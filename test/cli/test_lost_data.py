@@ -27,7 +27,12 @@ class LostData(Workbench):
         shutil.copy(SOURCE / "test/tune/records_v1.jsonl", "records")
         os.link("model.onnx", "hard")
         os.symlink(".", "here")
-        for external, flags in (("m.weights", "--separate-weights"), ("m.h", ""), ("m.so", ""), ("data", "-o data")):
+        for external, flags in (
+            ("m.weights", "--separate-weights"),
+            ("m.h", ""),
+            ("m.so", ""),
+            ("data", "-o data"),
+        ):
             self.layer.save("m.onnx", external)
             self.assert_keeps(f"kiln compile m.onnx {flags}", "cannot write")
             os.remove(external)
@@ -91,7 +96,9 @@ class LostData(Workbench):
             self.assert_keeps(f"kiln tune model.onnx -o {name}", "other than tuning records")
         shutil.copy(SOURCE / "test/tune/records_v1.jsonl", "old.jsonl")
         self.shell("kiln tune model.onnx -o old.jsonl --time 0")
-        self.assertTrue(Path("old.jsonl").read_text().startswith((SOURCE / "test/tune/records_v1.jsonl").read_text()))
+        self.assertTrue(
+            Path("old.jsonl").read_text().startswith((SOURCE / "test/tune/records_v1.jsonl").read_text())
+        )
 
     def test_a_signal_leaves_no_temporary_files(self) -> None:
         Path("tmp").mkdir()
@@ -102,7 +109,9 @@ class LostData(Workbench):
             ("verify large.onnx --dim rows=20000", signal.SIGTERM),
         ):
             environment = {**os.environ, "TMPDIR": os.path.abspath("tmp")}
-            with subprocess.Popen(["kiln", *command.split()], env=environment, stderr=subprocess.DEVNULL) as process:
+            with subprocess.Popen(
+                ["kiln", *command.split()], env=environment, stderr=subprocess.DEVNULL
+            ) as process:
                 while process.poll() is None and not list(Path("tmp").glob("*/*.so")):
                     time.sleep(0.005)
                 process.send_signal(request)

@@ -58,7 +58,7 @@ class Case:
 
 
 def model_of(cases: list[Case], opset: int, dynamic: bool = False) -> tuple[onnx.ModelProto, dict[str, Any]]:
-    """The cases side by side, and their inputs. With `dynamic`, sizes are symbols, and equal ones share theirs."""
+    """The cases side by side, and their inputs. With `dynamic`, each distinct size is a symbol."""
     graph, feeds = helper.make_graph([], "cases", [], []), {}
     for number, case in enumerate(cases):
         names = ["" if operand is None else f"in{number}_{i}" for i, operand in enumerate(case.operands)]
@@ -72,7 +72,9 @@ def model_of(cases: list[Case], opset: int, dynamic: bool = False) -> tuple[onnx
                 graph.input.append(helper.make_tensor_value_info(name, element, shape))
         outputs = [f"out{number}_{i}" if wanted else "" for i, wanted in enumerate(case.wanted())]
         domain, _, op = case.op.rpartition(".")
-        graph.node.append(helper.make_node(op, names, outputs, f"case{number}", None, domain, **case.attributes))
+        graph.node.append(
+            helper.make_node(op, names, outputs, f"case{number}", None, domain, **case.attributes)
+        )
         graph.output.extend(helper.make_empty_tensor_value_info(name) for name in outputs if name)
     others = {node.domain for node in graph.node} - {""}
     opsets = [helper.make_opsetid("", opset), *(helper.make_opsetid(domain, 1) for domain in others)]
@@ -137,10 +139,14 @@ class Differential(unittest.TestCase):
         return self.pick(value, None)
 
     def between(self, least: int, most: int, *shape: int) -> Any:
-        return self.random.integers(least, most + 1, shape) if shape else int(self.random.integers(least, most + 1))
+        return (
+            self.random.integers(least, most + 1, shape)
+            if shape
+            else int(self.random.integers(least, most + 1))
+        )
 
     def compare(self, judged: list[tuple[Case, list[Arrays]]], opset: int, dynamic: bool = False) -> None:
-        """Kiln must give an oracle's answer, so where they agree it must give both. One compile serves all."""
+        """Kiln must give an oracle's answer, and so both where they agree. One compile serves all."""
         model, feeds = model_of([case for case, _ in judged], opset, dynamic)
         try:
             results = iter(load(model).run(feeds).values())

@@ -29,7 +29,7 @@ def supported_ops() -> set[str]:
 
 
 def examples() -> Iterator[tuple[int, Case]]:
-    """Those of one node on small tensors of ordinary types. Float data stay inputs, and all else is constant."""
+    """Those of one node on small tensors of ordinary types. Only float data stay inputs."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Making ONNX's cases overflows on purpose.
         tests = collect_testcases(None)
@@ -41,13 +41,22 @@ def examples() -> Iterator[tuple[int, Case]]:
             continue
         if any(value.dtype.name not in ORDINARY_TYPES or value.size > 5000 for value in tensors):
             continue
-        given = dict(zip((value.name for value in test.model.graph.input), map(np.asarray, inputs), strict=True))
+        given = dict(
+            zip((value.name for value in test.model.graph.input), map(np.asarray, inputs), strict=True)
+        )
         operands = [
-            None if not name else given[name] if given[name].dtype.kind == "f" and i == 0 else Constant(given[name])
+            None
+            if not name
+            else given[name]
+            if given[name].dtype.kind == "f" and i == 0
+            else Constant(given[name])
             for i, name in enumerate(node.input)
         ]
         attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-        yield test.model.opset_import[0].version, Case(node.op_type, operands, attributes, list(map(bool, node.output)))
+        yield (
+            test.model.opset_import[0].version,
+            Case(node.op_type, operands, attributes, list(map(bool, node.output))),
+        )
 
 
 def is_valid(case: Case, opset: int) -> bool:
@@ -63,20 +72,28 @@ class Attributes(Differential):
         if attribute.type == Kind.FLOAT:
             return float(self.random.uniform(0.1, 1.5))
         if attribute.type == Kind.INT:
-            return self.pick(*seen, -2, -1, 0, 1, 2) if "axis" in attribute.name else self.pick(*seen, 0, 1, 1, 2)
+            return (
+                self.pick(*seen, -2, -1, 0, 1, 2)
+                if "axis" in attribute.name
+                else self.pick(*seen, 0, 1, 1, 2)
+            )
         if attribute.type == Kind.STRING:
             return self.pick(*seen, *re.findall(r"""["'`](\w+)["'`]""", attribute.description), "")
         values = list(current or self.pick(*seen, []))
         if attribute.type == Kind.INTS and values:
             place = self.between(0, len(values) - 1)
-            values[place] = max(values[place] + self.pick(-1, 1), min(values[place], 0 if attribute.name == "pads" else 1))
+            values[place] = max(
+                values[place] + self.pick(-1, 1), min(values[place], 0 if attribute.name == "pads" else 1)
+            )
             return self.pick(values, values[::-1], *seen)
         return values
 
     def variation(self, opset: int, cases: list[Case], attribute: Any) -> tuple[Case, list[Arrays]] | None:
         """One on which the oracles agree. One of them alone is often wrong about an odd value."""
         seen = [case.attributes[attribute.name] for case in cases if attribute.name in case.attributes]
-        default = helper.get_attribute_value(attribute.default_value) if attribute.default_value.type else None
+        default = (
+            helper.get_attribute_value(attribute.default_value) if attribute.default_value.type else None
+        )
         for _ in range(12):
             case = self.pick(*cases)
             current = case.attributes.get(attribute.name, default)
@@ -111,5 +128,5 @@ class Attributes(Differential):
         for opset, judged in by_opset.items():
             if judged:
                 self.compare(judged, opset)
-        print(f"{len(varied)} attributes varied; the oracles agree on no other value of {sorted(missed - varied)}")
+        print(f"{len(varied)} varied; the oracles agree on no other value of {sorted(missed - varied)}")
         self.assertGreater(len(varied), 0.7 * len(varied | missed))

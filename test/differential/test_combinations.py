@@ -14,18 +14,33 @@ class Combinations(Differential):
     def test_resize(self) -> None:
         def draw() -> Case:
             transform = self.pick(
-                *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "asymmetric", "tf_crop_and_resize"),
+                *(
+                    "half_pixel",
+                    "half_pixel_symmetric",
+                    "pytorch_half_pixel",
+                    "asymmetric",
+                    "tf_crop_and_resize",
+                ),
                 *("align_corners", "align_corners"),
             )
-            attributes = {"mode": self.pick("nearest", "linear", "cubic"), "coordinate_transformation_mode": transform}
+            attributes = {
+                "mode": self.pick("nearest", "linear", "cubic"),
+                "coordinate_transformation_mode": transform,
+            }
             if attributes["mode"] == "nearest":
-                attributes["nearest_mode"] = self.pick("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+                attributes["nearest_mode"] = self.pick(
+                    "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
+                )
             else:
                 attributes |= {"exclude_outside": self.pick(0, 1), "antialias": self.pick(0, 0, 1)}
-            roi = Constant(np.float32([0, 0, 0.125, -0.25, 1, 1, 0.875, 0.75])) if "crop" in transform else None
+            roi = (
+                Constant(np.float32([0, 0, 0.125, -0.25, 1, 1, 0.875, 0.75])) if "crop" in transform else None
+            )
             x = self.noise(1, 1, self.between(4, 9), self.between(4, 9))
             if self.pick(True, True, False):
-                scales = np.float32([1, 1, *(self.pick(0.25, 0.5, 0.625, 0.75, 1.125, 1.5, 2, 2.25) for _ in "hw")])
+                scales = np.float32(
+                    [1, 1, *(self.pick(0.25, 0.5, 0.625, 0.75, 1.125, 1.5, 2, 2.25) for _ in "hw")]
+                )
                 return Case("Resize", [x, roi, Constant(scales)], attributes)
             return Case("Resize", [x, roi, None, longs(1, 1, *self.between(1, 13, 2))], attributes)
 
@@ -35,11 +50,19 @@ class Combinations(Differential):
         def draw() -> Case:
             heads, key_heads = self.pick((2, 2), (4, 2), (3, 1))
             queries, keys, past = self.between(1, 4), self.between(2, 5), self.pick(0, 0, 3)
-            q, k, v = self.noise(2, heads, queries, 8), self.noise(2, key_heads, keys, 8), self.noise(2, key_heads, keys, 6)
+            q, k, v = (
+                self.noise(2, heads, queries, 8),
+                self.noise(2, key_heads, keys, 8),
+                self.noise(2, key_heads, keys, 6),
+            )
             shape = (*self.pick((), (2, 1), (2, heads)), queries, keys + past)
             flags = self.random.random(shape) < 0.5  # Which leaves some rows with no key.
             mask = self.pick(None, flags, np.where(flags, self.noise(*shape), np.float32(-np.inf)))
-            cache = [self.noise(2, key_heads, past, 8), self.noise(2, key_heads, past, 6)] if past else [None, None]
+            cache = (
+                [self.noise(2, key_heads, past, 8), self.noise(2, key_heads, past, 6)]
+                if past
+                else [None, None]
+            )
             lengths = None if past else self.maybe(self.between(0, keys, 2))
             attributes: dict[str, Any] = {
                 "is_causal": self.pick(0, 1),
@@ -47,7 +70,10 @@ class Combinations(Differential):
                 "qk_matmul_output_mode": self.pick(1, 2, 3),
             }
             if self.pick(True, False):
-                attributes |= {"left_window_size": self.pick(-1, 0, 2), "right_window_size": self.pick(-1, 0, 1)}
+                attributes |= {
+                    "left_window_size": self.pick(-1, 0, 2),
+                    "right_window_size": self.pick(-1, 0, 1),
+                }
             outputs = [True, past > 0, past > 0, True]
             return Case("Attention", [q, k, v, mask, *cache, lengths], attributes, outputs)
 
@@ -78,9 +104,13 @@ class Combinations(Differential):
             op, rank, groups = self.pick("Conv", "ConvTranspose"), self.pick(1, 2), self.pick(1, 2)
             attributes = self.window(rank) | {"group": groups}
             if op == "ConvTranspose" and "pads" in attributes:
-                attributes["output_padding"] = [self.between(0, stride - 1) for stride in attributes["strides"]]
+                attributes["output_padding"] = [
+                    self.between(0, stride - 1) for stride in attributes["strides"]
+                ]
             weight = Constant(self.noise(4, 4 // groups, *attributes["kernel_shape"]))
-            return Case(op, [self.noise(1, 4, *self.between(5, 9, rank)), weight, Constant(self.noise(4))], attributes)
+            return Case(
+                op, [self.noise(1, 4, *self.between(5, 9, rank)), weight, Constant(self.noise(4))], attributes
+            )
 
         self.check(draw, 6, opset=22, dynamic=False)
 
@@ -90,7 +120,10 @@ class Combinations(Differential):
 
         def draw() -> Case:
             operands = [longs(bound()), longs(bound()), longs(0), longs(self.pick(1, 1, 1, 2, 3, -1, -2))]
-            operands = [self.pick(operand, operand, operand.value) if i < 2 else operand for i, operand in enumerate(operands)]
+            operands = [
+                self.pick(operand, operand, operand.value) if i < 2 else operand
+                for i, operand in enumerate(operands)
+            ]
             return Case("Slice", [self.noise(self.between(0, 7)), *operands])
 
         self.check(draw, 40, opset=21)
@@ -100,13 +133,20 @@ class Combinations(Differential):
             op, gates = self.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4))
             direction = self.pick("forward", "reverse", "bidirectional")
             count = 2 if direction == "bidirectional" else 1
-            attributes: dict[str, Any] = {"direction": direction, "hidden_size": 5, "clip": self.pick(0.7, 100.0)}
+            attributes: dict[str, Any] = {
+                "direction": direction,
+                "hidden_size": 5,
+                "clip": self.pick(0.7, 100.0),
+            }
             if op != "RNN":
                 attributes["linear_before_reset" if op == "GRU" else "input_forget"] = self.pick(0, 1)
             if op == "GRU":
                 attributes |= {"activations": ["HardSigmoid", "LeakyRelu"] * count}
                 attributes |= {"activation_alpha": [0.3, 0.1] * count, "activation_beta": [0.4] * count}
-            weights = [Constant(0.4 * self.noise(count, *shape)) for shape in ((5 * gates, 3), (5 * gates, 5), (10 * gates,))]
+            weights = [
+                Constant(0.4 * self.noise(count, *shape))
+                for shape in ((5 * gates, 3), (5 * gates, 5), (10 * gates,))
+            ]
             lengths = self.maybe(np.int32([4, 2]))
             return Case(op, [self.noise(4, 2, 3), *weights, lengths, self.noise(count, 2, 5)], attributes, 2)
 

@@ -40,10 +40,19 @@ class RuntimeOps(Differential):
             owners = None
             if bits == 4 and self.pick(True, False):
                 zeros = self.pick(zeros, Constant(self.between(0, 15, 5, blocks).astype(np.float32)))
-            if bits == 4 and blocks % 2 == 0:  # With g_idx, ONNX Runtime overlooks the padding of odd rows of zeros.
+            if (
+                bits == 4 and blocks % 2 == 0
+            ):  # With g_idx, ONNX Runtime overlooks the padding of odd rows of zeros.
                 owners = self.maybe(Constant(self.between(0, blocks - 1, blocks * block).astype(np.int32)))
             codes = Constant(self.bytes(5, blocks, block * bits // 8))
-            operands = [self.noise(2, 3, depth), codes, self.scales(5, blocks), zeros, owners, self.maybe(self.weight(5))]
+            operands = [
+                self.noise(2, 3, depth),
+                codes,
+                self.scales(5, blocks),
+                zeros,
+                owners,
+                self.maybe(self.weight(5)),
+            ]
             return microsoft("MatMulNBits", operands, K=depth, N=5, bits=bits, block_size=block)
 
         self.against_runtime(draw, 8)
@@ -65,9 +74,18 @@ class RuntimeOps(Differential):
             dtype, least = self.pick((ml_dtypes.int4, -8), (ml_dtypes.uint4, 0))
             blocked = self.pick(0, 1)
             blocks = (2, 40) if blocked == 0 else (20, 3)
-            codes, zeros = (Constant(self.between(least, least + 15, *shape).astype(dtype)) for shape in ((20, 40), blocks))
+            codes, zeros = (
+                Constant(self.between(least, least + 15, *shape).astype(dtype))
+                for shape in ((20, 40), blocks)
+            )
             operands = [codes, indices, self.scales(*blocks), self.maybe(zeros)]
-            return microsoft("GatherBlockQuantized", operands, block_size=16, quantize_axis=blocked, gather_axis=self.pick(0, 1))
+            return microsoft(
+                "GatherBlockQuantized",
+                operands,
+                block_size=16,
+                quantize_axis=blocked,
+                gather_axis=self.pick(0, 1),
+            )
 
         self.against_runtime(draw, 7)
 
@@ -76,15 +94,29 @@ class RuntimeOps(Differential):
         only a zero point of 0."""
         parameters = (*shape[:-2], *self.pick((), shape[-1:]))
         zeros = np.full(parameters, self.between(-3, 3) if len(shape) == 2 else 0, np.int8)
-        return [Constant(self.between(-60, 60, *shape).astype(np.int8)), self.scales(*parameters), Constant(zeros)]
+        return [
+            Constant(self.between(-60, 60, *shape).astype(np.int8)),
+            self.scales(*parameters),
+            Constant(zeros),
+        ]
 
     def test_dynamically_quantized_products(self) -> None:
         def draw() -> Case:
             codes, scale, zero = self.quantized_weight(9, 6)
             bias = self.maybe(self.weight(6))
             if self.pick(True, False):
-                return microsoft("DynamicQuantizeMatMul", [self.noise(2, 3, 9), codes, scale, self.maybe(zero), bias])
-            operands = [self.bytes(2, 3, 9), codes, self.scales().value, scale, np.array(100, np.uint8), zero, bias]
+                return microsoft(
+                    "DynamicQuantizeMatMul", [self.noise(2, 3, 9), codes, scale, self.maybe(zero), bias]
+                )
+            operands = [
+                self.bytes(2, 3, 9),
+                codes,
+                self.scales().value,
+                scale,
+                np.array(100, np.uint8),
+                zero,
+                bias,
+            ]
             return microsoft("MatMulIntegerToFloat", operands)
 
         self.against_runtime(draw, 5)
@@ -94,7 +126,17 @@ class RuntimeOps(Differential):
             direction, count = self.pick(("forward", 1), ("reverse", 1), ("bidirectional", 2))
             w, r = self.quantized_weight(count, 6, 20), self.quantized_weight(count, 5, 20)
             states = [self.maybe(self.noise(count, 2, 5)), self.maybe(self.noise(count, 2, 5))]
-            operands = [self.noise(3, 2, 6), w[0], r[0], self.weight(count, 40), None, *states, None, *w[1:], *r[1:]]
+            operands = [
+                self.noise(3, 2, 6),
+                w[0],
+                r[0],
+                self.weight(count, 40),
+                None,
+                *states,
+                None,
+                *w[1:],
+                *r[1:],
+            ]
             return microsoft("DynamicQuantizeLSTM", operands, 3, hidden_size=5, direction=direction)
 
         self.against_runtime(draw, 2)
@@ -112,7 +154,14 @@ class RuntimeOps(Differential):
                 return microsoft("QAttention", operands, 2 if past else 1, **attributes)
             widths = [8, 8, 8 if past else 12]
             bias = None if past else self.maybe(self.noise(self.pick(1, 2), 2, 3, 3))
-            operands = [self.noise(2, 3, 7), self.weight(7, sum(widths)), self.weight(sum(widths)), mask, cache, bias]
+            operands = [
+                self.noise(2, 3, 7),
+                self.weight(7, sum(widths)),
+                self.weight(sum(widths)),
+                mask,
+                cache,
+                bias,
+            ]
             return microsoft("Attention", operands, 2 if past else 1, qkv_hidden_sizes=widths, **attributes)
 
         self.against_runtime(draw, 5)
@@ -122,10 +171,16 @@ class RuntimeOps(Differential):
             keys, past, is_split = self.pick((3, 0, False), (3, 5, False), (6, 0, False), (6, 0, True))
             k, v = (self.noise(2, 2, keys, 4) if is_split else self.noise(2, keys, 8) for _ in "kv")
             cache = [self.noise(2, 2, past, 4) if past else None for _ in "kv"]
-            extras = [self.maybe(self.weight(24)), self.key_mask(3, keys + past), self.maybe(self.noise(1, 2, 3, keys + past))]
+            extras = [
+                self.maybe(self.weight(24)),
+                self.key_mask(3, keys + past),
+                self.maybe(self.noise(1, 2, 3, keys + past)),
+            ]
             causal = self.pick(0, 1) if keys == 3 else 0
             operands = [self.noise(2, 3, 8), k, v, *extras, *cache]
-            return microsoft("MultiHeadAttention", operands, 3 if past else 1, num_heads=2, unidirectional=causal)
+            return microsoft(
+                "MultiHeadAttention", operands, 3 if past else 1, num_heads=2, unidirectional=causal
+            )
 
         self.against_runtime(draw, 5)
 
@@ -139,9 +194,17 @@ class RuntimeOps(Differential):
             cache = [self.noise(batch, 2, total - steps, 16) for _ in "kv"]
             rotates = self.pick(0, 1)
             tables = [self.weight(9, 8) if rotates else None for _ in "cs"]
-            extras = [None, self.maybe(self.noise(batch, 1, steps, total)), self.pick(None, None, self.weight(4))]
+            extras = [
+                None,
+                self.maybe(self.noise(batch, 1, steps, total)),
+                self.pick(None, None, self.weight(4)),
+            ]
             operands = [*qkv, *cache, np.int32(lengths) - 1, np.array(total, np.int32), *tables, *extras]
-            attributes = {"do_rotary": rotates, "rotary_interleaved": self.pick(0, 1), "softcap": self.pick(0.0, 2.0)}
+            attributes = {
+                "do_rotary": rotates,
+                "rotary_interleaved": self.pick(0, 1),
+                "softcap": self.pick(0.0, 2.0),
+            }
             attributes |= {"local_window_size": self.pick(-1, 2), "smooth_softmax": self.pick(-1, -1, 1)}
             return microsoft("GroupQueryAttention", operands, 3, num_heads=4, kv_num_heads=2, **attributes)
 
@@ -160,7 +223,10 @@ class RuntimeOps(Differential):
 
     def test_embedding_with_its_norm(self) -> None:
         def draw() -> Case:
-            ids, segments = self.between(0, 9, 2, 3).astype(np.int32), self.maybe(np.int32([[0, 0, 1], [0, 1, 1]]))
+            ids, segments = (
+                self.between(0, 9, 2, 3).astype(np.int32),
+                self.maybe(np.int32([[0, 0, 1], [0, 1, 1]])),
+            )
             mask = self.maybe(np.int32([[1, 1, 0], [1, 0, 0]]))
             shapes = [(10, 8), (6, 8), None if segments is None else (2, 8), (8,), (8,)]
             if self.pick(True, False):
@@ -181,7 +247,9 @@ class RuntimeOps(Differential):
         def draw() -> Case:
             x = [self.bytes(2, 4, 5, 3), *parameters()]
             return self.pick(
-                microsoft("QLinearWhere", [self.noise(5, 3) > 0, *x, self.bytes(3), *parameters(), *parameters()]),
+                microsoft(
+                    "QLinearWhere", [self.noise(5, 3) > 0, *x, self.bytes(3), *parameters(), *parameters()]
+                ),
                 microsoft("QLinearGlobalAveragePool", [*x, *parameters()], channels_last=1),
                 microsoft("QLinearAveragePool", [*x, *parameters()], channels_last=1, kernel_shape=[2, 3]),
             )
@@ -193,7 +261,12 @@ class RuntimeOps(Differential):
             x, two = self.noise(2, 3, 8, 9), {"alpha": 0.7, "beta": -1.3}
             border = {"border": self.between(0, 3, 4).tolist()}
             op, attributes = self.pick(
-                *(("Affine", two), ("ScaledTanh", two), ("ParametricSoftplus", two), ("Scale", {"scale": 3.0})),
+                *(
+                    ("Affine", two),
+                    ("ScaledTanh", two),
+                    ("ParametricSoftplus", two),
+                    ("Scale", {"scale": 3.0}),
+                ),
                 *(("Crop", border), ("Crop", border | {"scale": [4, 5]})),
                 ("ImageScaler", {"scale": 0.5, "bias": [1.0, -2.0, 3.0]}),
             )
@@ -207,16 +280,29 @@ class RuntimeOps(Differential):
         def standard(op: str, *operands: Any, **attributes: Any) -> Any:
             return by_runtime(*model_of([Case(op, list(operands), attributes)], 21))[0]
 
-        x, skip, gain, bias, weight = self.noise(2, 3, 5, 8), self.noise(2, 8), self.noise(8), self.noise(8), self.noise(4, 3, 3, 8)
+        x, skip, gain, bias, weight = (
+            self.noise(2, 3, 5, 8),
+            self.noise(2, 8),
+            self.noise(8),
+            self.noise(8),
+            self.noise(4, 3, 3, 8),
+        )
         total = x + skip[:, None, None] + bias
         normal, normal_total = (
-            standard("GroupNormalization", np.moveaxis(image, 3, 1), gain, bias, num_groups=2) for image in (x, total)
+            standard("GroupNormalization", np.moveaxis(image, 3, 1), gain, bias, num_groups=2)
+            for image in (x, total)
         )
         biased = x[0] + bias
         convolved = standard("Conv", np.moveaxis(x, 3, 1), np.moveaxis(weight, 3, 1), pads=[1] * 4)
         expected = [
-            (microsoft("GroupNorm", [x, gain, bias], groups=2, activation=1), [np.moveaxis(normal / (1 + np.exp(-normal)), 1, 3)]),
-            (microsoft("SkipGroupNorm", [x, gain, bias, skip, bias], 2, groups=2, activation=0), [np.moveaxis(normal_total, 1, 3), total]),
+            (
+                microsoft("GroupNorm", [x, gain, bias], groups=2, activation=1),
+                [np.moveaxis(normal / (1 + np.exp(-normal)), 1, 3)],
+            ),
+            (
+                microsoft("SkipGroupNorm", [x, gain, bias, skip, bias], 2, groups=2, activation=0),
+                [np.moveaxis(normal_total, 1, 3), total],
+            ),
             (microsoft("BiasSplitGelu", [x[0], bias]), [biased[..., :4] * standard("Gelu", biased[..., 4:])]),
             (microsoft("BiasAdd", [x[0], bias, x[1]]), [biased + x[1]]),
             (microsoft("NhwcConv", [x, Constant(weight)], pads=[1] * 4), [np.moveaxis(convolved, 1, 3)]),

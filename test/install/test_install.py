@@ -44,8 +44,13 @@ class Installed(Workbench):
         self.assertIn("Apache", (notices / "liblld-19-dev").read_text())
         self.assertIn("Version 2.0", (notices / "common-licenses/Apache-2.0").read_text())
         # What a portable build adds, on a program that loads libzip.
-        scripts = "".join(f'include("{SOURCE}/cmake/{name}.cmake")\n' for name in ("Notices", "BundleLibraries"))
+        scripts = "".join(
+            f'include("{SOURCE}/cmake/{name}.cmake")\n' for name in ("Notices", "BundleLibraries")
+        )
         Path("bundle.cmake").write_text(scripts)
-        self.shell(f"cmake -Dprogram='{BUILD}/bin/kiln-measure' '-DCMAKE_INSTALL_PREFIX={self.prefix}' -P bundle.cmake")
+        settings = f"-Dprogram='{BUILD}/bin/kiln-measure' '-DCMAKE_INSTALL_PREFIX={self.prefix}'"
+        self.shell(f"cmake {settings} -P bundle.cmake")
         for library in ("libzip", "libbz2"):
-            self.assertTrue(list(self.prefix.glob(f"lib/kiln/{library}*")) and list(notices.glob(f"{library}*")), library)
+            self.assertTrue(
+                list(self.prefix.glob(f"lib/kiln/{library}*")) and list(notices.glob(f"{library}*")), library
+            )

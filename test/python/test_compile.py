@@ -54,7 +54,10 @@ class Compile(Workbench):
         Path("model.py").write_text("class Net: pass\n")
         with self.assertWarnsRegex(UserWarning, "import model.so in place of model.py"):
             self.assertEqual(kiln.compile("model.onnx"), Path("model.so"))
-        with self.assertWarnsRegex(UserWarning, "import numpy.so in place of"), mock.patch("sys.path", ["", *sys.path]):
+        with (
+            self.assertWarnsRegex(UserWarning, "import numpy.so in place of"),
+            mock.patch("sys.path", ["", *sys.path]),
+        ):
             kiln.compile("model.onnx", "numpy.so")
 
     def test_random_ops_may_take_a_seed_in_each_run(self) -> None:

@@ -11,7 +11,8 @@ from workbench import Workbench, noise, parse
 import kiln
 
 LOOP = """(int64 n, float[4] x) => (float[4] y) {
-    y = Loop <body = b (int64 i, bool c, float[4] v) => (bool d, float[4] u) { d = Identity(c)  u = Neg(v) }> (n, , x) }"""
+    y = Loop <body = b (int64 i, bool c, float[4] v) => (bool d, float[4] u) {
+        d = Identity(c)  u = Neg(v) }> (n, , x) }"""
 
 
 def trips(count: int) -> dict[str, Any]:
@@ -20,7 +21,9 @@ def trips(count: int) -> dict[str, Any]:
 
 class Interruptions(Workbench):
     def test_ctrl_c_stops_a_run_and_leaves_the_module_usable(self) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A test in the background starts without it.
+        signal.signal(
+            signal.SIGINT, signal.default_int_handler
+        )  # A test in the background starts without it.
         module = kiln.load(kiln.compile(parse(LOOP), "loop.so"))
         for _ in range(2):
             with self.assertRaises(KeyboardInterrupt):
@@ -30,7 +33,9 @@ class Interruptions(Workbench):
 
     def test_progress_is_told_within_one_kernel_and_can_stop_it(self) -> None:
         # A pool that would take minutes.
-        model = parse("(float[1, 1, h, w] x) => (float[1, 1, ?, ?] y) { y = MaxPool<kernel_shape = [64, 64]>(x) }")
+        model = parse(
+            "(float[1, 1, h, w] x) => (float[1, 1, ?, ?] y) { y = MaxPool<kernel_shape = [64, 64]>(x) }"
+        )
         kiln.compile(model, "pool.so")
         for threads in (1, 2):
             module, fractions = kiln.load("pool.so", threads=threads), []
@@ -40,7 +45,9 @@ class Interruptions(Workbench):
                 if len(fractions) == 2:
                     raise InterruptedError
 
-            self.assertRaises(InterruptedError, module.run, {"x": noise(1, 1, 3000, 3000)}, progress=stop_soon)
+            self.assertRaises(
+                InterruptedError, module.run, {"x": noise(1, 1, 3000, 3000)}, progress=stop_soon
+            )
             self.assertTrue(0 <= fractions[0] < fractions[1] < 1, fractions)
             x = noise(1, 1, 70, 64)
             self.assertEqual(module.run({"x": x})["y"][0, 0, 6, 0], x[0, 0, 6:].max())

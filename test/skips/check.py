@@ -15,7 +15,9 @@ def skipped_tests(report: ElementTree.Element) -> Iterator[str]:
     for test in report.iter("testcase"):
         if test.find("skipped") is not None or test.get("status") in ("notrun", "disabled"):
             yield test.attrib["name"]
-        yield from re.findall(r"^(\w+) \(.*\)(?:\n.*)?? \.\.\. skipped ", test.findtext("system-out", ""), re.MULTILINE)
+        yield from re.findall(
+            r"^(\w+) \(.*\)(?:\n.*)?? \.\.\. skipped ", test.findtext("system-out", ""), re.MULTILINE
+        )
 
 
 def main(path: str) -> int:
@@ -27,7 +29,10 @@ def main(path: str) -> int:
         if not any(fnmatch.fnmatchcase(name, pattern) for pattern in allowed)
     ]
     for name in unlisted:
-        print(f"error: {name} skipped; install what it needs, or list it in test/skips/allowed.txt", file=sys.stderr)
+        print(
+            f"error: {name} skipped; install what it needs, or list it in test/skips/allowed.txt",
+            file=sys.stderr,
+        )
     return 1 if unlisted else 0
 
 

@@ -20,7 +20,7 @@ class Skips(Workbench):
         return self.shell(f"'{sys.executable}' '{SOURCE}/test/skips/check.py' report.xml", status)
 
     def test_a_test_program_may_skip_only_if_listed(self) -> None:
-        test = "add_test({0} sh -c \"exit 77\")\nset_tests_properties({0} PROPERTIES SKIP_RETURN_CODE 77)"
+        test = 'add_test({0} sh -c "exit 77")\nset_tests_properties({0} PROPERTIES SKIP_RETURN_CODE 77)'
         self.assertIn("Some.Test skipped", self.check(test.format("Some.Test"), 1))
         self.check(test.format("Endurance.TheThreadPoolHasNoRace"), 0)
 

@@ -46,7 +46,7 @@ def _run(words: Sequence[str]) -> None:
 
 
 def _warn_of_hidden_package(module: Path) -> None:
-    """The command warns of a script beside the module. Only Python knows of the packages further along its path."""
+    """The command warns of a script beside the module. Only Python knows of installed packages."""
     folders = [Path(entry).resolve() for entry in sys.path]
     own = module.resolve().parent
     if module.suffix != ".so" or not module.stem.isidentifier() or own not in folders:

@@ -70,7 +70,7 @@ _modules: "weakref.WeakSet[Module]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    """A thread that was in a run does not exist in the child. Its lock stays held, and its context half used."""
+    """A thread that was in a run is gone in the child. Its lock stays held, and its context half used."""
     for module in _modules:
         if module._lock.locked():
             module._context.value = None

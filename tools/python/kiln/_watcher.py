@@ -17,8 +17,8 @@ class Watch:
 
 
 def _answer_calls(watch: Watch) -> Generator[int, int, None]:
-    """A pending KeyboardInterrupt is raised as soon as any Python code runs. A function would meet it before its
-    `try`, where ctypes would swallow it; a generator resumes inside its own."""
+    """A pending KeyboardInterrupt is raised as soon as any Python code runs. A function would meet it before
+    its `try`, where ctypes would swallow it; a generator resumes inside its own."""
     try:
         while True:
             address = yield 0
