@@ -9,25 +9,26 @@ in float64. `tools/bootstrap python` makes the environment this needs. The commi
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 import onnx
 import torch
-from networks import EXTRAS, LAYERS, NETWORKS, SUITE, Network
+from networks import EXTRAS, LAYERS, NETWORKS, SUITE, VOLUMES, Network
 from torch import Tensor, nn
 
 INPUT_NAME = "input"
 OUTPUT_NAME = "output"
-GROUPS = {"suite": list(SUITE), "extras": list(EXTRAS), "layers": list(LAYERS)}
+GROUPS = {"suite": list(SUITE), "extras": list(EXTRAS), "volumes": list(VOLUMES), "layers": list(LAYERS)}
 DEFAULT_OPSETS = {"torchscript": 17, "dynamo": 18}
 BATCH_NORMS = (nn.BatchNorm2d, nn.BatchNorm3d)
-NORMS = (*BATCH_NORMS, nn.InstanceNorm3d, nn.LayerNorm)
+NORMS = (*BATCH_NORMS, nn.InstanceNorm3d, nn.GroupNorm, nn.LayerNorm)
 
 
 def randomise_scales_and_biases(model: nn.Module) -> None:
     """Scales start at one and many biases at zero, so a compiler that dropped them would go unnoticed."""
     for module in model.modules():
-        if isinstance(module, NORMS):
+        if isinstance(module, NORMS) and module.weight is not None:
             nn.init.uniform_(module.weight, 0.75, 1.25)
     for name, parameter in model.named_parameters():
         if name.endswith("bias") and not parameter.any():
@@ -79,6 +80,25 @@ def write_model(
     )
 
 
+def convolve_by_slabs(conv: nn.Conv3d, x: Tensor) -> Tensor:
+    """In float64, PyTorch unfolds a conv's whole input, which for a CT takes tens of gigabytes."""
+    slab = 4
+    stride, reach = conv.stride[0], (conv.kernel_size[0] - 1) * conv.dilation[0] + 1
+    x = nn.functional.pad(x, (0, 0, 0, 0, conv.padding[0], conv.padding[0]))
+    settings = (conv.weight, conv.bias, conv.stride, (0, *conv.padding[1:]), conv.dilation, conv.groups)
+    starts = range(0, x.shape[2] - reach + 1, slab * stride)
+    slabs = (x[:, :, start : start + (slab - 1) * stride + reach] for start in starts)
+    return torch.cat([nn.functional.conv3d(each, *settings) for each in slabs], 2)
+
+
+def answer_in_float64(model: nn.Module, example: Tensor) -> Tensor:
+    for module in model.modules():
+        if isinstance(module, nn.Conv3d):
+            module.forward = partial(convolve_by_slabs, module)
+    with torch.no_grad():
+        return model.double()(example.double())
+
+
 def write_tensor(tensor: Tensor, name: str, path: Path) -> None:
     onnx.save_tensor(onnx.numpy_helper.from_array(tensor.numpy(), name), str(path))
 
@@ -93,8 +113,7 @@ def export_case(name: str, options: argparse.Namespace) -> None:
     data = case / "test_data_set_0"
     data.mkdir(parents=True, exist_ok=True)
     write_model(model, example, symbols if options.dynamic else {}, case / "model.onnx", options)
-    with torch.no_grad():
-        expected = model.double()(example.double())
+    expected = answer_in_float64(model, example)
     write_tensor(example, INPUT_NAME, data / "input_0.pb")
     write_tensor(expected.to(getattr(torch, options.output_dtype)), OUTPUT_NAME, data / "output_0.pb")
     print(f"{case}: {list(example.shape)} -> {list(expected.shape)}, spread {expected.std():.3g}", flush=True)

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import pairwise
 
 import torch
+import volumetric
 from torch import Tensor, nn
 from torchvision import models
 
@@ -202,8 +203,11 @@ class Network:
 
 
 CLIP = (1, 3, 16, 112, 112)
+SCAN = (1, 1, 64, 64, 64)
+LATENT = (1, 16, 3, 24, 32)
 IMAGE = (1, 3, 224, 224)
 VOLUME_AXES = ("batch", None, "depth", "height", "width")
+FIXED_VOLUME = (None,) * 5
 IMAGE_AXES = ("batch", None, "height", "width")
 SEQUENCE_AXES = ("batch", "sequence", None)
 BATCH_AXIS = ("batch", None, None, None)
@@ -214,6 +218,10 @@ SUITE = {
     "c3d": Network(c3d, CLIP, VOLUME_AXES),
     "unet3d": Network(partial(UNet3d, (32, 64, 128, 256)), (1, 4, 64, 64, 64), VOLUME_AXES),
     "r2plus1d_18": Network(models.video.r2plus1d_18, CLIP, VOLUME_AXES),
+    "nnunet": Network(partial(UNet3d, (32, 64, 128, 256, 320), 1, 118), (1, 1, 112, 112, 128), VOLUME_AXES),
+    "segresnet": Network(volumetric.segresnet, (1, 4, 96, 96, 96), VOLUME_AXES),
+    "swin_unetr": Network(volumetric.swin_unetr, SCAN, FIXED_VOLUME),
+    "video_vae": Network(partial(volumetric.video_decoder, (256, 128, 64)), LATENT, VOLUME_AXES),
     "resnet50": Network(models.resnet50, IMAGE, IMAGE_AXES),
     "mobilenet_v2": Network(models.mobilenet_v2, IMAGE, IMAGE_AXES),
     "efficientnet_b0": Network(models.efficientnet_b0, IMAGE, IMAGE_AXES),
@@ -235,10 +243,27 @@ EXTRAS = {
     "swin_t": Network(models.swin_t, IMAGE, BATCH_AXIS),
 }
 
+# More 3-D networks, for the same purpose.
+VOLUMES = {
+    "monai_unet": Network(volumetric.monai_unet, (1, 1, 96, 96, 96), VOLUME_AXES),
+    "dynunet": Network(volumetric.dynunet, (1, 1, 24, 96, 96), VOLUME_AXES),
+    "vnet": Network(volumetric.vnet, SCAN, VOLUME_AXES),
+    "attention_unet": Network(volumetric.attention_unet, SCAN, VOLUME_AXES),
+    "basic_unet": Network(volumetric.basic_unet, SCAN, VOLUME_AXES),
+    "highresnet": Network(volumetric.highresnet, (1, 1, 40, 40, 40), VOLUME_AXES),
+    "unetr": Network(volumetric.unetr, SCAN, FIXED_VOLUME),
+    "densenet3d": Network(volumetric.densenet3d, SCAN, VOLUME_AXES),
+    "mednext": Network(volumetric.mednext, SCAN, VOLUME_AXES),
+    "autoencoder_kl": Network(volumetric.autoencoder_kl, (1, 3, 12, 12, 12), VOLUME_AXES),
+    "video_vae_rms": Network(partial(volumetric.video_decoder, (192, 96, 48), True, "replicate"), LATENT, VOLUME_AXES),
+    "mc3_18": Network(models.video.mc3_18, CLIP, VOLUME_AXES),
+    "s3d": Network(models.video.s3d, (1, 3, 16, 224, 224), FIXED_VOLUME),
+}
+
 # Single layers, to compare a schedule with the generic kernel.
 LAYERS = {
     "dense512": Network(partial(nn.Linear, 512, 512), (512, 512), ("batch", None)),
     "conv128": Network(partial(nn.Conv2d, 128, 128, 3, padding=1), (1, 128, 28, 28), IMAGE_AXES),
 }
 
-NETWORKS = {**SUITE, **EXTRAS, **LAYERS, "demo3d": Network(demo3d, (1, 3, 8, 24, 24), VOLUME_AXES)}
+NETWORKS = {**SUITE, **EXTRAS, **VOLUMES, **LAYERS, "demo3d": Network(demo3d, (1, 3, 8, 24, 24), VOLUME_AXES)}
