@@ -9,10 +9,10 @@ include(cmake/Llvm.cmake)
 
 # Each folder may include only the folders before it; test/layering holds this order.
 set(KILN_COMPONENTS
-  lib/support lib/cache lib/ir lib/target lib/graph lib/reference lib/onnx lib/kernel
+  lib/runtime lib/support lib/cache lib/ir lib/target lib/graph lib/reference lib/onnx lib/kernel
   passes/graph passes/loop passes/plan
   backends/cpu backends/gpu backends/cuda backends/opencl
-  lib/runtime lib/link lib/module lib/dump lib/driver lib/debug lib/tune tools)
+  lib/link lib/module lib/dump lib/driver lib/debug lib/tune tools)
 foreach(folder IN LISTS KILN_COMPONENTS)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})

@@ -1,6 +1,7 @@
 #include "backends/cpu/cpu_backend.h"
 
 #include "backends/cpu/codegen/compile.h"
+#include "backends/cpu/schedules/costs.h"
 #include "backends/cpu/schedules/schedules.h"
 
 namespace kiln {
@@ -15,7 +16,8 @@ class CpuBackend : public Backend {
         cpu::directConv(),        cpu::winogradConv(),         cpu::depthwiseConv(),
         cpu::sparseConv(),        cpu::packedMatmul(),         cpu::sparseMatmul(),
         cpu::integerDirectConv(), cpu::integerDepthwiseConv(), cpu::integerWinogradConv(),
-        cpu::integerMatmul(),
+        cpu::integerMatmul(),     cpu::planarConv(),           cpu::fusedAttention(),
+        cpu::channelMoments(),
     };
     // The others trade memory for speed, which a microcontroller cannot afford.
     static const std::vector<const Implementation*> frugal = {
@@ -29,8 +31,13 @@ class CpuBackend : public Backend {
   }
   void emitRows(Kernel& kernel) const override { cpu::emitRows(kernel); }
 
-  DeviceCode compile(const std::vector<Function>& kernels, const DumpFile& dump) const override {
-    return cpu::compileKernels(kernels, target.cpu, cache_, dump);
+  double copySeconds(double bytes) const override {
+    // The lines written are read first, and one side is not sequential.
+    return 3 * bytes / cpu::memoryBytesPerCycle(target.cpu) / cpu::kCyclesPerSecond;
+  }
+
+  DeviceCode compile(const std::vector<Function>& functions, const DumpFile& dump) const override {
+    return cpu::compileKernels(functions, target.cpu, cache_, dump);
   }
 
  private:

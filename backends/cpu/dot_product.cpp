@@ -1,27 +1,59 @@
 #include "backends/cpu/dot_product.h"
 
-#include <fmt/core.h>
+#include <algorithm>
+#include <tuple>
 
 #include "backends/cpu/intrinsics.h"
 
 namespace kiln::cpu {
+namespace {
+
+// Widening a weight at each load costs less than fetching twice the bytes, until it is used this often.
+// Measured on Zen 3.
+constexpr int64_t kManyRows = 2048;
+
+const DotProduct& fastest(const CpuSpec& cpu, int64_t rows,
+                          const std::function<bool(const DotProduct&)>& fits) {
+  return *std::ranges::max_element(dotProducts(), {}, [&](const DotProduct& dot) {
+    // A matrix instruction wastes the rows that it is not given.
+    const double products =
+        dot.perCycle(cpu) * dot.depth * std::min(1.0, static_cast<double>(rows) / dot.rows);
+    const int burden = rows < kManyRows ? bytesOf(dot.right) : static_cast<int>(dot.widens());
+    return std::tuple(fits(dot), dot.nativeOn(cpu) != nullptr, products, -burden, -dot.rows, dot.depth);
+  });
+}
+
+}  // namespace
+
+const DotProduct::Native* DotProduct::nativeOn(const CpuSpec& cpu) const {
+  const auto found = std::ranges::find_if(natives, [&](const Native& native) {
+    const bool present =
+        native.feature == "sse2" ? cpu.isX86() : cpu.has(native.feature);  // Every x86-64 has it.
+    return present && native.vectorBits == cpu.vectorBytes * 8;
+  });
+  return found == natives.end() ? nullptr : &*found;
+}
+
+double DotProduct::perCycle(const CpuSpec& cpu) const {
+  // Two units in every core that matters. An expansion takes a multiplication and an addition for each term.
+  if (isFloat(sum)) return 2;
+  return nativeOn(cpu) != nullptr ? nativeOn(cpu)->perCycle : 1.0 / depth;
+}
 
 Expr DotProduct::multiplyAdd(LoopBuilder& code, Expr total, Expr left, Expr right) const {
-  if (isFloat(sum)) return fma(left, right, total);
+  if (this == &floatDot()) return fma(left, right, total);
   const Expr result = makeVar("sum", sum, total->lanes);
   code.emit(stmt::Intrinsic{
-      .name = fmt::format("{}{}", kDotPrefix, name), .results = {result}, .args = {total, left, right}});
+      .name = std::string(kDotPrefix) += name, .results = {result}, .args = {total, left, right}});
   return result;
 }
 
-Dot byteDot(const CpuSpec& cpu, int64_t rows) {
-  // Widening a weight at each load costs less than fetching twice the bytes, until it is used this often.
-  constexpr int64_t kManyRows = 2048;
-  if (cpu.has("avx512vnni") || cpu.has("avxvnni")) return Dot::UnsignedQuads;
-  if (cpu.isX86()) return rows < kManyRows ? Dot::NarrowPairs : Dot::Pairs;
-  return cpu.has("dotprod") || cpu.has("dsp") ? Dot::SignedQuads : Dot::Singles;
+const DotProduct& byteDot(const CpuSpec& cpu, int64_t rows) {
+  return fastest(cpu, rows, [&](const DotProduct& dot) { return !isFloat(dot.sum); });
 }
 
-Dot halfwordDot(const CpuSpec& cpu) { return cpu.has("neon") ? Dot::Singles : Dot::Pairs; }
+const DotProduct& halfwordDot(const CpuSpec& cpu) {
+  return fastest(cpu, kManyRows, [](const DotProduct& dot) { return dot.right == DType::I16; });
+}
 
 }  // namespace kiln::cpu

@@ -1,5 +1,6 @@
 #include "backends/gpu/gpu_backend.h"
 
+#include "backends/gpu/schedules/costs.h"
 #include "backends/gpu/schedules/schedules.h"
 
 namespace kiln::gpu {
@@ -8,10 +9,10 @@ GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
   const auto offer = [&](auto make, const std::string& name, auto... rest) {
     strategies_.push_back(owned_.emplace_back(make(target.name + "." + name, rest...)).get());
   };
-  const auto offerWithInt8 = [&](auto make, const std::string& op, const std::string& algorithm,
-                                 auto... engine) {
-    offer(make, op + "." + algorithm, op, engine...);
-    offer(make, op + "." + algorithm + ".int8", "integer_" + op, engine...);
+  const auto offerWithInt8 = [&](auto make, OpName op, const std::string& algorithm, auto... engine) {
+    const std::string name = std::string(op) + "." + algorithm;
+    offer(make, name, op, engine...);
+    offer(make, name + ".int8", op == "conv" ? OpName("integer_conv") : OpName("integer_matmul"), engine...);
   };
   if (target.gpu.prefersTextures()) {
     offerWithInt8(stripConv, "conv", "strips");
@@ -22,9 +23,9 @@ GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
   offerWithInt8(depthwiseConv, "conv", "depthwise");
   offerWithInt8(tiledMatmul, "matmul", "tiled", Engine::Fma);
   offer(fusedAttention, "attention.fused");
-  for (const std::string op : {"conv", "matmul"}) {
-    offer(sparseByThreads, op + ".bsr.threads", op);
-    if (!target.gpu.prefersTextures()) offer(sparseByTeams, op + ".bsr.split", op);
+  for (const OpName op : {OpName("conv"), OpName("matmul")}) {
+    offer(sparseByThreads, std::string(op) + ".bsr.threads", op);
+    if (!target.gpu.prefersTextures()) offer(sparseByTeams, std::string(op) + ".bsr.split", op);
   }
   if (target.device != Device::Cuda) return;
   offerWithInt8(implicitGemmConv, "conv", "mma.direct", Engine::TensorCores);
@@ -44,5 +45,7 @@ void GpuBackend::emitMap(Kernel& kernel, const TensorType& domain, bool vectoriz
 }
 
 void GpuBackend::emitRows(Kernel& kernel) const { scheduleRows(kernel); }
+
+double GpuBackend::copySeconds(double bytes) const { return streamSeconds(2 * bytes, target); }
 
 }  // namespace kiln::gpu

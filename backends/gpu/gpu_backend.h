@@ -14,6 +14,7 @@ class GpuBackend : public Backend {
   const std::vector<const Implementation*>& implementations() const override { return strategies_; }
   void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const MapBody& body) const override;
   void emitRows(Kernel& kernel) const override;
+  double copySeconds(double bytes) const override;
 
  private:
   std::vector<std::unique_ptr<Implementation>> owned_;

@@ -148,7 +148,7 @@ class KernelMeter {
   }
 
   void addProbes(int kernel) {
-    const OperationSite& site = compiled_.sites[kernel];
+    const KernelSite& site = compiled_.sites[kernel];
     kernelOf_[site.group] = kernel;
     for (int i = 0; i < std::ssize(site.outputs); ++i) {
       const Value* output = site.group->output(i);

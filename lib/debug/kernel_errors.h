@@ -27,7 +27,7 @@ struct Strays {
 Strays findStrays(const Tensor& actual, const Tensor& expected, double tolerance);
 
 struct KernelError {
-  int kernel = 0;      ///< Into Plan::operations.
+  int kernel = 0;      ///< Into Plan::kernels.
   std::string tensor;  ///< The ONNX name of its result.
   DType dtype = DType::F32;
   /// Whether it quantizes. Its error then leaves out the ties that it rounded the other way.

@@ -56,13 +56,13 @@ void excuseTies(Verdict& verdict, const std::vector<Tensor>& actual, const std::
   }
 }
 
-bool usesWinograd(const Operation& operation) {
+bool usesWinograd(const KernelSummary& operation) {
   return operation.impl.find(".winograd") != std::string::npos;
 }
 
 std::optional<Spill> findSpill(const std::vector<KernelError>& kernels, const Plan& plan) {
   for (const KernelError& kernel : kernels) {
-    const auto isWinograd = [&](int index) { return usesWinograd(plan.operations[index]); };
+    const auto isWinograd = [&](int index) { return usesWinograd(plan.kernels[index]); };
     if (kernel.strays.count > 0 &&
         (isWinograd(kernel.kernel) || std::ranges::any_of(kernel.unseen, isWinograd)))
       return Spill{kernel.kernel, kernel.strays.count, kernel.strays.worst};
@@ -102,7 +102,7 @@ Verdict Verifier::check(const DataSet& data, bool alwaysMeasureKernels) const {
     verdict.outputs.push_back(compare(module.info().outputs[i].name, actual[i], expected[i], tolerance));
     maySpill |= findStrays(actual[i], expected[i], tolerance).count > 0;
   }
-  maySpill &= std::ranges::any_of(compiled.plan.operations, usesWinograd);
+  maySpill &= std::ranges::any_of(compiled.plan.kernels, usesWinograd);
   if (alwaysMeasureKernels || maySpill || !verdict.passes())
     verdict.kernels = measureKernels(imported, compiled, module, data.inputs, tolerance);
   verdict.spill = findSpill(verdict.kernels, compiled.plan);

@@ -9,7 +9,7 @@
 namespace kiln {
 
 std::unique_ptr<Backend> makeBackend(const CompileOptions& options) {
-  const Target target = makeTarget(options.target, options.arch, options.precision);
+  const Target target = makeTarget(options.target, options.arch, options.precision, options.typicalThreads);
   const KernelCache cache(options.cacheDir);
   switch (target.device) {
     case Device::Cpu: return makeCpuBackend(target, cache);

@@ -117,7 +117,7 @@ void Compilation::write(const std::string& modulePath) {
 }
 
 void Compilation::generateCode(const std::string& suffix) {
-  for (Function& kernel : plan.kernels) kernel.name += suffix;
+  for (Function& kernel : plan.functions) kernel.name += suffix;
   DumpFile dumpSource;
   if (dump_)
     dumpSource = [&](const std::string& name, std::string_view text) { dump_->addSource(name, text); };
@@ -125,7 +125,7 @@ void Compilation::generateCode(const std::string& suffix) {
     const CpuSpec& cpu = backend_->target.cpu;
     const std::string entry = toIdentifier(options_.module.name) + "_run";
     code_ = cpu.isBareMetal() ? DeviceCode{cpu::compileFirmware(plan, entry, cpu, dumpSource)}
-                              : backend_->compile(plan.kernels, dumpSource);
+                              : backend_->compile(plan.functions, dumpSource);
   });
   if (dump_) dump_->writeReport();
 }

@@ -51,7 +51,7 @@ class Compilation {
 
   Model model;
   Plan plan;
-  std::vector<OperationSite> sites;
+  std::vector<KernelSite> sites;
 
  private:
   void step(const std::string& name, const std::function<void()>& action);

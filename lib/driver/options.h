@@ -14,11 +14,14 @@ struct CompileOptions {
   std::string target = "cpu";
   std::string arch;
   std::string precision = "fp32";
+  int typicalThreads = 0;  ///< 0: see makeTarget.
   ImportOptions import;
   /// 0: a generic kernel for each op. 1: rewrites and fusion. 2: schedules, but no Winograd. 3: everything.
   int level = 3;
   std::vector<std::string> disabledPasses;
   SelectionOptions selection;
+  /// Stores Winograd's weights as the model has them, and transforms them when a context is created.
+  bool plainWeights = false;
   ModuleOptions module;
   std::string dumpDir;
   /// Runs the graph's verifier after every pass.

@@ -17,7 +17,8 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
   const SelectionOptions selection = selectionOf(options);
   const bool fuses = options.level >= 1 && !isDisabled("fuse", options);
   std::vector<Pass> passes = {
-      // Before anything folds quantized weights into floats.
+      // Scales and zero points must be known, and quantized weights must still be bytes.
+      {"fold-around-bytes", 1, foldAroundBytes},
       {"raise-quantized", 1, raiseQuantized},
       // Then the graph is brought to the forms that the later patterns look for.
       {"fold-constants", 1, foldConstants},
@@ -25,15 +26,24 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       {"simplify", 1, simplify},
       {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},
       {"raise-norms", 1, raiseNorms},
-      {"raise-attention", 2, [&](Graph& graph) { raiseAttention(graph, backend); }},
+      {"split-norms", 1, splitNorms},
+      // After the split, so that a norm's statistics and its elementwise step both pass the upsampling.
+      {"delay-upsampling", 1, delayUpsampling},
+      {"raise-attention", 2,
+       [&, selection](Graph& graph) {
+         // The generic kernel of the fused op would compute the scores again for each output.
+         if (std::ranges::count(selection.forced, "generic") == 0) raiseAttention(graph, backend);
+       }},
       {"fold-scales", 1, foldScales},
       {"expand-transposed-convs", 2, expandTransposedConvs},
-      {"split-long-rows", 1, splitLongRows},
       // A strategy asks whether a weight is constant, so the arithmetic on weights must be done by now.
       {"fold-constants", 1, foldConstants},
+      {"choose-conv-forms", 3, [&, selection](Graph& graph) { chooseConvForms(graph, backend, selection); }},
       // Before fusion and layouts, since the choice decides both.
       {"select-implementations", 2,
        [&, selection](Graph& graph) { selectImplementations(graph, backend, selection); }},
+      // Only the rows that no schedule took.
+      {"split-long-rows", 1, splitLongRows},
       {"alter-op-layout", 0, [&](Graph& graph) { alterOpLayout(graph, backend); }},
       // A shared weight is prepared once, and then its packing or Winograd transform disappears.
       {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},
@@ -43,7 +53,14 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       {"propagate-layouts", 0, [&](Graph& graph) { propagateLayouts(graph, backend); }},
       {"place-concats", 1, placeConcats},
       {fuses ? "fuse" : "group", 0, [&, fuses](Graph& graph) { fuse(graph, backend, fuses); }},
+      {"gather-moments", 2, [&](Graph& graph) { gatherMoments(graph, backend); }},
   };
+  // Before the transforms would be folded.
+  if (options.plainWeights) {
+    passes.insert(
+        std::ranges::find(passes, "alter-op-layout", &Pass::name) + 1,
+        {"defer-weight-transforms", 0, [&](Graph& graph) { deferWeightTransforms(graph, backend); }});
+  }
   // After fusion, which decides what is stored at all.
   if (backend.target.gpu.prefersTextures()) passes.push_back({"pad-channels", 1, padChannels});
   return passes;

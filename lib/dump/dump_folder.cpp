@@ -34,14 +34,14 @@ void DumpFolder::addGraph(size_t number, const std::string& pass, const Model& m
   nextNumber_ = number + 1;
 }
 
-void DumpFolder::addPlan(const Plan& plan, const Graph& graph, const std::vector<OperationSite>& sites) {
+void DumpFolder::addPlan(const Plan& plan, const Graph& graph, const std::vector<KernelSite>& sites) {
   const GraphText text(graph);
   std::vector<int> nodes;
-  for (const OperationSite& site : sites) nodes.push_back(text.numberOf(*site.group));
+  for (const KernelSite& site : sites) nodes.push_back(text.numberOf(*site.group));
   report_.plan = toJson(plan, nodes);
   write(fmt::format("{:02}-plan.txt", nextNumber_), toString(plan));
   write(fmt::format("{:02}-plan.json", nextNumber_), report_.plan);
-  for (const Function& kernel : plan.kernels) addSource(kernel.name + ".loop", toString(kernel));
+  for (const Function& kernel : plan.functions) addSource(kernel.name + ".loop", toString(kernel));
 }
 
 void DumpFolder::addSource(const std::string& name, std::string_view text) {

@@ -13,7 +13,7 @@ class DumpFolder {
   DumpFolder(std::string path, const std::string& profilePath);
 
   void addGraph(size_t number, const std::string& pass, const Model& model);
-  void addPlan(const Plan& plan, const Graph& graph, const std::vector<OperationSite>& sites);
+  void addPlan(const Plan& plan, const Graph& graph, const std::vector<KernelSite>& sites);
   void addSource(const std::string& name, std::string_view text);
   void writeReport(const std::string& failure = "");
 

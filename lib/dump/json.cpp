@@ -42,7 +42,7 @@ struct GraphDescriber {
   }
 
   Json operator()(const Node& node) const {
-    Json json = {{"id", text.numberOf(node)},      {"op", node.op->name},
+    Json json = {{"id", text.numberOf(node)},      {"op", node.op->name.text()},
                  {"inputs", mention(node.inputs)}, {"outputs", declare(node.outputs)},
                  {"attrs", Json::object()},        {"origins", node.origins}};
     for (const auto& [name, attr] : node.attrs) json["attrs"][name] = text.spell(attr);
@@ -66,7 +66,7 @@ struct GraphDescriber {
 
 Json describeKernels(const Plan& plan, const std::vector<int>& nodes) {
   Json kernels = Json::array();
-  for (const Operation& operation : plan.operations) {
+  for (const KernelSummary& operation : plan.kernels) {
     kernels.push_back({{"name", operation.name},
                        {"node", nodes[kernels.size()]},
                        {"impl", operation.impl},
@@ -78,7 +78,7 @@ Json describeKernels(const Plan& plan, const std::vector<int>& nodes) {
   }
   walk(plan.steps, [&](const Step& step) {
     if (const auto* launch = std::get_if<step::Launch>(&step))
-      kernels[launch->operation]["functions"].push_back(plan.kernels[launch->kernel].name);
+      kernels[launch->kernel]["functions"].push_back(plan.functions[launch->function].name);
   });
   return kernels;
 }
@@ -89,7 +89,7 @@ Json describeTemporaries(const Plan& plan) {
     const auto* launch = std::get_if<step::Launch>(&step);
     if (launch == nullptr) return;
     for (const Address& address : launch->buffers)
-      users.try_emplace(address.storage, launch->operation, 0).first->second.second = launch->operation;
+      users.try_emplace(address.storage, launch->kernel, 0).first->second.second = launch->kernel;
   });
   Json temporaries = Json::array();
   for (const auto& [number, span] : users) {

@@ -5,11 +5,9 @@
 
 namespace kiln {
 
-Node& GraphBuilder::addNode(std::string_view op, const Vals& inputs, Attrs attrs,
-                            std::vector<Graph> regions) {
+Node& GraphBuilder::addNode(OpName op, const Vals& inputs, Attrs attrs, std::vector<Graph> regions) {
   std::unique_ptr<Node> node(new Node{
-      .op = findOp(op), .attrs = std::move(attrs), .regions = std::move(regions), .origins = origins});
-  if (node->op == nullptr) bug("there is no op '{}'", op);
+      .op = &definitionOf(op), .attrs = std::move(attrs), .regions = std::move(regions), .origins = origins});
   for (const Val& input : inputs) node->inputs.push_back(input.value());
   for (TensorType& type : node->op->infer(*node))
     node->outputs.emplace_back(new Value{std::move(type), node.get()});

@@ -46,8 +46,8 @@ class GraphBuilder {
   }
 
   /// Appends a node and infers its types. The functions of ops.h also check what users can get wrong.
-  Node& addNode(std::string_view op, const Vals& inputs, Attrs attrs = {}, std::vector<Graph> regions = {});
-  Val add(std::string_view op, const Vals& inputs, Attrs attrs = {}) {
+  Node& addNode(OpName op, const Vals& inputs, Attrs attrs = {}, std::vector<Graph> regions = {});
+  Val add(OpName op, const Vals& inputs, Attrs attrs = {}) {
     return wrap(addNode(op, inputs, std::move(attrs)).output());
   }
 

@@ -3,7 +3,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "lib/graph/node_rules.h"
 #include "lib/graph/op.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
@@ -14,7 +13,7 @@ const Tensor* Value::constant() const {
   return producedBy("constant") != nullptr ? &producer->get<Tensor>("value") : nullptr;
 }
 
-Node* Value::producedBy(std::string_view op) const {
+Node* Value::producedBy(OpName op) const {
   return producer != nullptr && producer->is(op) ? producer : nullptr;
 }
 
@@ -22,7 +21,7 @@ Value* Graph::addParam(TensorType type, std::string name) {
   return params.emplace_back(new Value{.type = std::move(type), .name = std::move(name)}).get();
 }
 
-bool Node::is(std::string_view name) const { return op->name == name; }
+bool Node::is(OpName name) const { return op->name == name; }
 
 const Attr& Node::attr(std::string_view name) const {
   const auto found = attrs.find(name);

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "lib/graph/op_name.h"
 #include "lib/graph/tensor_type.h"
 
 namespace kiln {
@@ -26,7 +27,7 @@ struct Value {
   /// The data, if this is the result of a `constant` node.
   const Tensor* constant() const;
   /// The producer, if its op has this name.
-  Node* producedBy(std::string_view op) const;
+  Node* producedBy(OpName op) const;
 };
 using Values = std::vector<Value*>;
 
@@ -67,7 +68,7 @@ struct Node {
   std::vector<std::string> origins;  ///< The ONNX nodes that it came from.
   Choice choice;
 
-  bool is(std::string_view name) const;
+  bool is(OpName name) const;
   Value* output(int i = 0) const { return outputs[i].get(); }
 
   const Attr& attr(std::string_view name) const;

@@ -14,7 +14,7 @@ constexpr std::array<std::string_view, 4> kReducerNames = {"sum", "product", "ma
 
 }  // namespace
 
-const OpDef* findOp(std::string_view name) {
+const OpDef& definitionOf(OpName name) {
   static const auto table = [] {
     std::unordered_map<std::string_view, OpDef> byName;
     for (const OpDefs& family :
@@ -22,10 +22,28 @@ const OpDef* findOp(std::string_view name) {
           attentionOps(), packedOps(), quantizedOps(), controlOps()}) {
       for (const OpDef& op : family) byName.emplace(op.name, op);
     }
+    KILN_CHECK(byName.size() == std::size(kOpNames));
     return byName;
   }();
-  const auto found = table.find(name);
-  return found == table.end() ? nullptr : &found->second;
+  return table.at(name);
+}
+
+void checkRules(const Node& node) {
+  const OpDef& op = *node.op;
+  const int64_t operands = std::ssize(node.inputs);
+  requireOf(node, operands >= op.operands.fewest && operands <= op.operands.most,
+            fmt::format("{} operands", op.operands.fewest));
+  requireOf(node, std::ssize(node.regions) == op.regions, fmt::format("{} regions", op.regions));
+  if (op.rules) op.rules(node);
+}
+
+void requireOf(const Node& node, bool holds, std::string_view what) {
+  if (!holds) bug("{} needs {}", node.op->name, what);
+}
+
+void checkAxis(const Node& node) {
+  const int64_t rank = node.inputs.empty() ? lengthOf<Exprs>(node, "shape") : node.inputs[0]->rank();
+  requireOf(node, node.integer("axis") >= 0 && node.integer("axis") < rank, "an axis that its tensor has");
 }
 
 std::string_view nameOf(Reducer reducer) { return kReducerNames[static_cast<size_t>(reducer)]; }
@@ -83,31 +101,9 @@ Exprs reshapeIndex(const Exprs& index, const Shape& from, const Shape& to) {
 }
 
 double flopsOf(const Node& node) {
-  if (node.outputs.empty() || node.op->pattern == Pattern::View || node.is("constant") || node.is("copy"))
-    return 0;
-  const auto size = [](const Value* value) { return static_cast<double>(typicalValue(value->type.size())); };
-  const auto dim = [&](int input, int axis) {
-    return static_cast<double>(typicalValue(node.inputs[input]->shape()[axis]));
-  };
-  const double outputs = size(node.output());
-  if (node.is("conv") || node.is("integer_conv") || node.is("packed_conv") || node.is("winograd_conv")) {
-    const auto channels = node.attrs.contains("channels") ? node.integer("channels") : dim(0, 1);
-    return 2 * outputs * channels / node.integer("groups") * Window::of(node).taps();
-  }
-  if (node.is("conv_transpose")) return 2 * size(node.inputs[0]) * dim(1, 1) * Window::of(node).taps();
-  if (node.is("matmul") || node.is("integer_matmul") || node.is("packed_matmul"))
-    return 2 * outputs * dim(0, node.inputs[0]->rank() - 1);
-  if (node.is("attention")) {
-    const int last = node.output()->rank() - 1;
-    return 2 * outputs / std::max(dim(2, last), 1.0) * dim(1, last) * (dim(0, last) + dim(2, last));
-  }
-  if (node.is("sparse_product")) return 2 * outputs * dim(0, node.integer("channel_axis"));
-  if (node.is("pool")) return outputs * Window::of(node).taps();
-  if (node.op->row) return size(node.inputs[0]);
-  if (node.regions.empty()) return node.op->pattern == Pattern::Elementwise ? outputs : 0;
-  double total = 0;
-  for (const auto& member : node.regions[0].nodes) total += flopsOf(*member);
-  return total;
+  if (node.op->flops) return node.op->flops(node);
+  if (node.op->row) return typical(node.inputs[0]->type.size());
+  return node.op->pattern == Pattern::Elementwise ? typical(node.output()->type.size()) : 0;
 }
 
 void requireSameDType(const Vals& operands) {

@@ -79,9 +79,20 @@ enum class Pattern : uint8_t {
   Fused,
 };
 
+/// How many operands an op takes.
+struct Arity {
+  int fewest, most;
+
+  Arity(int exactly) : Arity(exactly, exactly) {}
+  Arity(int fewest, int most) : fewest(fewest), most(most) {}
+  static Arity atLeast(int fewest) { return {fewest, INT32_MAX}; }
+};
+
+/// All that the compiler knows of an op.
 struct OpDef {
-  std::string_view name;
+  OpName name;
   Pattern pattern;
+  Arity operands;
   /// The outputs' dtypes and shapes.
   std::function<std::vector<TensorType>(const Node&)> infer;
 
@@ -90,14 +101,27 @@ struct OpDef {
   std::function<Expr(const Node&, Operands&, const Exprs&)> element;
   std::function<void(const Node&, Row&)> row;
   std::function<void(const Node&, Procedure&)> procedure;
+
+  /// Checks, with `requireOf`, the ranks and attributes that the functions above take for granted.
+  std::function<void(const Node&)> rules;
+  /// See flopsOf. Without it, an elementwise op counts one for each output, and a row op for each input.
+  std::function<double(const Node&)> flops;
+  /// The operand that a schedule prepares, and that is therefore worth folding whatever its size.
+  std::optional<int> weight;
+  /// Computes the op on constants, where the reference evaluator would be too slow. Such an op always folds.
+  std::function<Tensor(const Node&, const std::vector<Tensor>&)> fold;
+  int regions = 0;
 };
+
+const OpDef& definitionOf(OpName name);
+
+/// Throws an InternalError unless the node keeps its op's rules. Nodes from the functions in ops.h always do;
+/// those in an edited dump may not.
+void checkRules(const Node& node);
 
 inline bool hasLoops(const Node& node) {
   return node.op->pattern == Pattern::Anchor || node.op->pattern == Pattern::Procedure;
 }
-
-/// Null if there is no such op.
-const OpDef* findOp(std::string_view name);
 
 /// Where an elementwise op whose output is at `index` reads an input of `shape`.
 Exprs broadcastIndex(const Exprs& index, const Shape& shape);

@@ -80,6 +80,8 @@ Val slice(Val x, Exprs starts, Exprs steps, Shape shape);
 Val sliceAxis(Val x, int64_t axis, Expr start, Expr size);
 /// Aligned at the last axis. A dim of `x` that is not known to equal the one in `shape` may be 1 at run time.
 Val broadcast(Val x, Shape shape);
+/// Each element `factors[axis]` times over along each axis: upsampling to the nearest neighbour.
+Val repeat(Val x, Ints factors);
 /// "pad" {before, shape}: x lands at offset `before`, amid the one-element `fill`. Negative amounts crop.
 Val pad(Val x, Val fill, Exprs before, const Exprs& after);
 Val concat(const Vals& parts, int64_t axis);
@@ -122,9 +124,9 @@ Val suppress(Val boxes, Val candidates, Val threshold);
 
 // ---- Contractions. Operands have one dtype; narrow floats accumulate in F32.
 
-/// x is [N, C, spatial...] and weight [O, C / groups, kernel...]. The window covers the spatial axes.
+/// x is [N, C, spatial...] and weight [O, C / groups, filter...]. The window covers the spatial axes.
 Val conv(Val x, Val weight, const Window& window, int64_t groups = 1);
-/// "conv_transpose". weight is [C, O / groups, kernel...].
+/// "conv_transpose". weight is [C, O / groups, filter...].
 /// Input i adds to output i * stride + t * dilation - pad.
 Val convTranspose(Val x, Val weight, const Window& window, int64_t groups = 1);
 /// "pool" {window, reducer}. The window covers every axis, so a window over channels (LRN) is a pool too.

@@ -44,6 +44,8 @@ bool TensorType::liesInOrder(const Ints& order) const {
 
 bool TensorType::isPlain() const { return layout.enclosing.empty() && liesInOrder({}); }
 
+double typical(Expr size) { return static_cast<double>(std::max<int64_t>(typicalValue(size), 1)); }
+
 Ints firstAxes(int64_t count) {
   Ints axes(count);
   std::iota(axes.begin(), axes.end(), 0);

@@ -41,6 +41,9 @@ struct TensorType {
   bool operator==(const TensorType&) const = default;
 };
 
+/// A size as estimates take it: at its typical value, and at least 1.
+double typical(Expr size);
+
 /// 0, 1... count - 1.
 Ints firstAxes(int64_t count);
 bool isStatic(const Shape& shape);

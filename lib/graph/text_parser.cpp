@@ -4,7 +4,6 @@
 #include <cctype>
 #include <cstring>
 
-#include "lib/graph/node_rules.h"
 #include "lib/graph/op.h"
 #include "lib/graph/text.h"
 #include "lib/graph/text_scanner.h"
@@ -297,9 +296,10 @@ class Parser {
       outputs = separated([&] { return declaration(); });
       in_.expect("=");
     }
-    const std::string op = in_.word();
-    std::unique_ptr<Node> node(new Node{.op = findOp(op)});
-    if (node->op == nullptr) fail("there is no op '{}'", op);
+    const std::string word = in_.word();
+    const std::optional<OpName> op = OpName::find(word);
+    if (!op) fail("there is no op '{}'", word);
+    std::unique_ptr<Node> node(new Node{.op = &definitionOf(*op)});
     node->inputs = list("(", ")", [&] { return use(scope); });
     while (in_.peek() != '\n') {
       if (in_.sees("(")) {

@@ -8,15 +8,16 @@ namespace kiln {
 /// Along each axis, tap t of output o reads the input at o * stride + t * dilation - pad. What falls outside
 /// the input takes no part. The output's size stands in for the padding at the far end, and for ceil mode.
 struct Window {
-  Ints kernel, strides, dilations;
+  Ints filter;  ///< Taps along each axis. As an attribute it has ONNX's name, "kernel", which records hold.
+  Ints strides, dilations;
   Exprs pads;
   Shape size;
 
   static Window of(const Node& node);
   Attrs toAttrs() const;
 
-  int rank() const { return static_cast<int>(kernel.size()); }
-  int64_t taps() const { return elementCount(kernel); }
+  int rank() const { return static_cast<int>(filter.size()); }
+  int64_t taps() const { return elementCount(filter); }
   Expr source(int axis, Expr output, Expr tap) const {
     return output * strides[axis] + tap * dilations[axis] - pads[axis];
   }

@@ -2,8 +2,12 @@
 // Correlation is its transpose. With M(x) the product of (x - p) over the finite points p, and the last point
 // at infinity:
 //   output[i][p] = p^i      weight[p][j] = p^j / M'(p)      input[p] = the coefficients of M(x) / (x - p)
+//
+// A correlation of stride 2 is the sum of two of stride 1, its phases: the even taps on the even samples, and
+// the odd taps on the odd ones (Huang et al., arXiv:2002.00552). Each has its own points.
 #include "lib/graph/winograd.h"
 
+#include <array>
 #include <cmath>
 #include <map>
 #include <numeric>
@@ -87,18 +91,49 @@ WinogradMatrices derive(int64_t tile, int64_t taps, bool whole) {
   return matrices;
 }
 
-template <bool kWhole>
-const WinogradMatrices& tabulated(int64_t tile, int64_t taps) {
-  constexpr int kMostPoints = kWhole ? kMostIntegerPoints : kMostWinogradPoints;
-  static const auto all = [] {
-    std::map<std::pair<int64_t, int64_t>, WinogradMatrices> bySize;
-    for (int64_t m = 1; m <= kMostPoints; ++m) {
-      for (int64_t r = 1; m + r - 1 <= kMostPoints; ++r) bySize[{m, r}] = derive(m, r, kWhole);
+// One tap needs no transform: each sample is a point.
+WinogradMatrices untransformed(int64_t tile) {
+  Matrix identity(tile, std::vector<double>(tile));
+  for (int64_t i = 0; i < tile; ++i) identity[i][i] = 1;
+  return {identity, Matrix(tile, {1.0}), identity};
+}
+
+WinogradMatrices deriveByPhases(int64_t tile, int64_t taps, int64_t stride) {
+  const int64_t count = (tile - 1) * stride + taps;
+  WinogradMatrices all{.output = Matrix(tile)};
+  for (int64_t phase = 0; phase < stride; ++phase) {
+    const auto spread = [&](const std::vector<double>& row, int64_t length) {
+      std::vector<double> wide(length);
+      for (size_t i = 0; i < row.size(); ++i) wide[phase + i * stride] = row[i];
+      return wide;
+    };
+    const int64_t own = (taps - phase + stride - 1) / stride;
+    const WinogradMatrices part = own == 1 ? untransformed(tile) : derive(tile, own, false);
+    for (int p = 0; p < part.points(); ++p) {
+      all.input.push_back(spread(part.input[p], count));
+      all.weight.push_back(spread(part.weight[p], taps));
+      for (int64_t i = 0; i < tile; ++i) all.output[i].push_back(part.output[i][p]);
+    }
+  }
+  return all;
+}
+
+// At larger strides a filter's phases have so few taps that nothing is saved.
+constexpr int64_t kMostStride = 2;
+
+/// By tile, taps and stride.
+const auto& floatTable() {
+  static const auto table = [] {
+    std::map<std::array<int64_t, 3>, WinogradMatrices> bySize;
+    for (int64_t stride = 1; stride <= kMostStride; ++stride) {
+      for (int64_t m = 2; m <= kMostWinogradPoints; ++m) {
+        for (int64_t r = stride + 1; m + (r - 1) / stride <= kMostWinogradPoints; ++r)
+          bySize[{m, r, stride}] = deriveByPhases(m, r, stride);
+      }
     }
     return bySize;
   }();
-  KILN_CHECK(all.contains({tile, taps}));
-  return all.at({tile, taps});
+  return table;
 }
 
 double sumOfSquares(const std::vector<double>& row) {
@@ -107,21 +142,35 @@ double sumOfSquares(const std::vector<double>& row) {
 
 }  // namespace
 
-const WinogradMatrices& winogradMatrices(int64_t tile, int64_t taps) { return tabulated<false>(tile, taps); }
-const WinogradMatrices& integerWinogradMatrices(int64_t tile, int64_t taps) {
-  return tabulated<true>(tile, taps);
+bool hasWinogradMatrices(int64_t tile, int64_t taps, int64_t stride) {
+  return floatTable().contains({tile, taps, stride});
 }
 
-double winogradErrorGrowth(int64_t tile, int64_t taps) {
-  // Each point's product carries an independent relative error, and its size follows from the two row norms.
-  const WinogradMatrices& matrices = winogradMatrices(tile, taps);
-  double variance = 0;
-  for (const auto& row : matrices.output) {
-    for (int p = 0; p < matrices.points(); ++p) {
-      variance += row[p] * row[p] * sumOfSquares(matrices.input[p]) * sumOfSquares(matrices.weight[p]);
+const WinogradMatrices& winogradMatrices(int64_t tile, int64_t taps, int64_t stride) {
+  KILN_CHECK(hasWinogradMatrices(tile, taps, stride));
+  return floatTable().at({tile, taps, stride});
+}
+
+const WinogradMatrices& integerWinogradMatrices(int64_t tile, int64_t taps) {
+  static const auto table = [] {
+    std::map<std::pair<int64_t, int64_t>, WinogradMatrices> bySize;
+    for (int64_t m = 1; m <= kMostIntegerPoints; ++m) {
+      for (int64_t r = 1; m + r - 1 <= kMostIntegerPoints; ++r) bySize[{m, r}] = derive(m, r, true);
     }
+    return bySize;
+  }();
+  KILN_CHECK(table.contains({tile, taps}));
+  return table.at({tile, taps});
+}
+
+double WinogradMatrices::errorGrowth() const {
+  // Each point's product carries an independent relative error, and its size follows from the two row norms.
+  double variance = 0;
+  for (const auto& row : output) {
+    for (int p = 0; p < points(); ++p)
+      variance += row[p] * row[p] * sumOfSquares(input[p]) * sumOfSquares(weight[p]);
   }
-  return std::sqrt(variance / static_cast<double>(tile * taps));
+  return std::sqrt(variance / static_cast<double>(output.size() * weight[0].size()));
 }
 
 }  // namespace kiln

@@ -8,7 +8,7 @@ namespace kiln {
 
 using Matrix = std::vector<std::vector<double>>;
 
-/// From m + r - 1 samples, m outputs of an r-tap correlation are
+/// From (m - 1) * stride + r samples, m outputs of an r-tap correlation are
 ///   output * ((weight * taps) . (input * samples))
 struct WinogradMatrices {
   Matrix input;         ///< points x points
@@ -17,20 +17,21 @@ struct WinogradMatrices {
   int64_t divisor = 1;  ///< The outputs come out this many times too large.
 
   int points() const { return static_cast<int>(input.size()); }
+  /// By how much they magnify rounding error, against summing the products directly. The factors of several
+  /// axes multiply.
+  double errorGrowth() const;
 };
 
+/// Of one phase. Beyond this the points lie so far apart that f32 loses too much.
 constexpr int kMostWinogradPoints = 8;
 
-/// Derived by Cook-Toom in exact rationals. Needs tile + taps - 1 <= kMostWinogradPoints.
-const WinogradMatrices& winogradMatrices(int64_t tile, int64_t taps);
+bool hasWinogradMatrices(int64_t tile, int64_t taps, int64_t stride);
+/// Derived by Cook-Toom in exact rationals.
+const WinogradMatrices& winogradMatrices(int64_t tile, int64_t taps, int64_t stride = 1);
 
 constexpr int kMostIntegerPoints = 6;
 
 /// The same in whole numbers, for exact convs. Needs tile + taps - 1 <= kMostIntegerPoints.
 const WinogradMatrices& integerWinogradMatrices(int64_t tile, int64_t taps);
-
-/// By how much F(tile, taps) magnifies rounding error, against summing the products directly. The factors of
-/// several axes multiply.
-double winogradErrorGrowth(int64_t tile, int64_t taps);
 
 }  // namespace kiln

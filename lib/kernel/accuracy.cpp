@@ -23,7 +23,7 @@ Precision precisionUsedBy(const Plan& plan, const Target& target) {
   const std::string_view type = target.precision == Precision::Fp16 ? "f16" : nameOf(target.precision);
   const bool isUsed =
       (!plan.images.empty() && imageType(target) != DType::F32) ||
-      std::ranges::any_of(plan.kernels, [&](const Function& kernel) { return uses(kernel, type); });
+      std::ranges::any_of(plan.functions, [&](const Function& kernel) { return uses(kernel, type); });
   return isUsed ? target.precision : Precision::Fp32;
 }
 

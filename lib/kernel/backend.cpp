@@ -63,7 +63,7 @@ std::string Backend::describe(const Node& anchor) const {
   if (const Implementation* impl = implementationOf(anchor))
     return impl->name + impl->variant(anchor.choice.config);
 
-  return fmt::format("{}.generic.{}", target.name, hasLoops(anchor) ? anchor.op->name : "map");
+  return fmt::format("{}.generic.{}", target.name, hasLoops(anchor) ? anchor.op->name.text() : "map");
 }
 
 void Backend::schedule(Kernel& kernel) const {

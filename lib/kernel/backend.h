@@ -27,7 +27,10 @@ class Backend {
   /// The generic row emitter: stages that run the anchor's `OpDef::row` on every row.
   virtual void emitRows(Kernel& kernel) const = 0;
 
-  virtual DeviceCode compile(const std::vector<Function>& kernels, const DumpFile& dump) const = 0;
+  /// What copying a tensor into another layout takes, on the scale of Implementation::seconds.
+  virtual double copySeconds(double bytes) const = 0;
+
+  virtual DeviceCode compile(const std::vector<Function>& functions, const DumpFile& dump) const = 0;
 
   /// Null for a node that the generic emitters compute.
   const Implementation* implementationOf(const Node& node) const;

@@ -10,11 +10,15 @@ namespace kiln {
 
 /// What may be computed on the way into an anchor. A prologue runs once for each load, so it pays only where
 /// a schedule copies that input anyway.
-enum class Prologue : uint8_t { Views, Elementwise };
+enum class Prologue : uint8_t {
+  Views,
+  Elementwise,
+  Movement,  ///< Padding of any kind too.
+};
 
 class Implementation {
  public:
-  Implementation(std::string name, std::string op) : name(std::move(name)), op(std::move(op)) {}
+  Implementation(std::string name, OpName op) : name(std::move(name)), op(op) {}
   virtual ~Implementation() = default;
 
   // Asked by select-implementations, of the node as the model has it.
@@ -34,17 +38,20 @@ class Implementation {
   /// Asked by alter-op-layout: the node rewritten to take prepared weights, or no value to leave it.
   virtual Val alter(GraphBuilder&, const Node&, const Target&) const { return {}; }
 
-  // Asked of the altered node.
+  // Asked of the node before it is altered, to price its layouts, and after.
 
   /// The order in which the axes of an input must lie, if it matters.
   virtual std::optional<Ints> inputOrder(const Node&, int /*input*/) const { return std::nullopt; }
   virtual Layout outputLayout(const Node&) const { return {}; }
   virtual Prologue prologue(const Node&, int /*input*/) const { return Prologue::Views; }
+  /// Whether the schedule can find the `moments` of each channel of what it stores: see Ports::moments.
+  virtual bool gathersMoments(const Node&) const { return false; }
+
   virtual void schedule(Kernel& kernel) const = 0;
 
   /// Stable and dotted, such as "cpu.conv.winograd".
   const std::string name;
-  const std::string op;
+  const OpName op;
 };
 
 }  // namespace kiln

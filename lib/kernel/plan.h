@@ -75,14 +75,14 @@ struct Reserve {
   int storage;
   bool keep = false;
 };
-/// Runs `blocks` blocks of a kernel, which may be none.
+/// Runs `blocks` blocks of a function, which may be none.
 struct Launch {
-  int kernel;  ///< Into Plan::kernels.
+  int function;  ///< Into Plan::functions.
   std::vector<Address> buffers;
   Exprs scalars;
   Expr blocks;
-  Expr sharedBytes = 0;  ///< For the kernel's Shared buffers: a CPU thread's scratch, aligned to 64 bytes.
-  int operation = 0;     ///< Into Plan::operations.
+  Expr sharedBytes = 0;  ///< For the function's Shared buffers: a CPU thread's scratch, aligned to 64 bytes.
+  int kernel = 0;        ///< Into Plan::kernels.
 };
 /// The two ranges do not overlap.
 struct Copy {
@@ -106,7 +106,7 @@ struct If {
 struct While {
   Expr condition;
   Steps body;
-  bool isOneOperation = false;  ///< Its results are whole only after the last trip.
+  bool isOneKernel = false;  ///< Its results are whole only after the last trip.
 };
 
 }  // namespace step
@@ -116,8 +116,8 @@ struct Step : std::variant<step::Guard, step::Reserve, step::Launch, step::Copy,
   using variant::variant;
 };
 
-/// One fused group of the graph, which is what users call a kernel. It may take several launches.
-struct Operation {
+/// What users see of a kernel: one fused group of the graph, which may take several launches.
+struct KernelSummary {
   std::string name;
   std::string impl;                ///< Such as "cpu.conv.winograd.f4x4x4".
   std::string config;              ///< Its knobs, as "name=value,name=value".
@@ -141,10 +141,13 @@ struct Endpoint {
 struct Plan {
   std::vector<Endpoint> inputs, outputs;
   std::vector<Storage> storages;
-  std::vector<Function> kernels;
-  std::vector<Operation> operations;
+  std::vector<Function> functions;
+  std::vector<KernelSummary> kernels;
   /// What it means when a kernel sets word i of the Faults storage, such as an index out of range.
   std::vector<std::string> faults;
+  /// Launches on constants alone, run once when a context is created. What they leave lasts as long as it
+  /// does.
+  Steps setup;
   Steps steps;
   int64_t arenaBytes = 0;
   int slotCount = 0;

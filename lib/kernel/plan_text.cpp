@@ -47,7 +47,7 @@ struct StepPrinter {
     return fmt::format("reserve @{}{}", s.storage, s.keep ? " keep" : "");
   }
   std::string operator()(const step::Launch& s) const {
-    return fmt::format("launch {}({}; {}) blocks={} shared={}", plan.kernels[s.kernel].name,
+    return fmt::format("launch {}({}; {}) blocks={} shared={}", plan.functions[s.function].name,
                        join(s.buffers, ", ", [](const Address& address) { return toString(address); }),
                        spell(s.scalars), spell(s.blocks), spell(s.sharedBytes));
   }
@@ -76,6 +76,7 @@ std::string toString(const Plan& plan) {
     text += fmt::format("  @{} {}: {} bytes, {}\n", i, quote(storage.name), spell(storage.bytes),
                         placeOf(storage));
   }
+  if (!plan.setup.empty()) text += "setup:" + StepPrinter{plan, ""}.lines(plan.setup) + "\n";
   return text + "steps:" + StepPrinter{plan, ""}.lines(plan.steps) + "\n";
 }
 

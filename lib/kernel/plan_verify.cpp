@@ -43,7 +43,7 @@ struct Progress {
     reserved.insert(s.storage);
   }
   void operator()(const step::Launch& s) {
-    const Function& kernel = plan.kernels.at(s.kernel);
+    const Function& kernel = plan.functions.at(s.function);
     KILN_CHECK(kernel.buffers.size() == s.buffers.size() && kernel.scalars.size() == s.scalars.size());
     for (const Address& address : s.buffers) use(address);
     for (const Expr scalar : s.scalars) use(scalar);
@@ -81,6 +81,7 @@ struct Progress {
 
 void verify(const Plan& plan) {
   Progress progress{plan, {threadCount()}};
+  progress.run(plan.setup);
   for (const Endpoint& input : plan.inputs) progress.set.insert(input.shape.begin(), input.shape.end());
   progress.run(plan.steps);
   for (const Endpoint& output : plan.outputs) {

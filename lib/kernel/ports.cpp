@@ -128,8 +128,10 @@ Ports::Ports(const Node& group, std::vector<Buffer> inputs, std::vector<Buffer> 
   for (size_t i = 0; i < outputs.size(); ++i) buffers_[body_.results[i]] = std::move(outputs[i]);
   std::unordered_set<const Node*> after = {anchor_};
   for (const auto& member : body_.nodes) {
-    if (std::ranges::none_of(member->inputs,
-                             [&](const Value* input) { return after.contains(input->producer); }))
+    if (member->is("moments")) moments_ = member.get();
+    if (member->is("moments") || std::ranges::none_of(member->inputs, [&](const Value* input) {
+          return after.contains(input->producer);
+        }))
       continue;
     after.insert(member.get());
     epilogue_.push_back(member.get());
@@ -156,6 +158,12 @@ void Ports::store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask, 
       at = reshapeIndex(at, last->shape(), node->output()->shape());
     } else if (node->is("transpose")) {
       at = permuted(at, node->get<Ints>("perm"));
+    } else if (node->is("slice")) {
+      for (size_t axis = 0; axis < at.size(); ++axis) {
+        const Expr size = node->output()->shape()[axis];
+        at[axis] = at[axis] - node->get<Exprs>("starts")[axis];
+        if (size != last->shape()[axis]) mask = mask && at[axis] >= 0 && at[axis] < size;
+      }
     } else {
       value = evaluation.valueAt(node->output(), at, mask);
     }
@@ -178,6 +186,19 @@ std::unique_ptr<Operands> Ports::operands(LoopBuilder& code, Expr mask) {
 Expr Ports::loadOutput(LoopBuilder& code, const Exprs& index) {
   const Value* output = anchor_->output();
   return fromStorage(code.load(buffers_.at(output), offsetOf(output->type, index)), output->dtype());
+}
+
+Expr Ports::loadMeasured(LoopBuilder& code, const Exprs& index, Expr mask) {
+  if (moments_ == anchor_) return load(code, 0, index, mask);
+  const Value* stored = moments_->inputs[0];
+  return fromStorage(code.load(buffers_.at(stored), offsetOf(stored->type, index), mask), stored->dtype());
+}
+
+void Ports::storeMoments(LoopBuilder& code, const Exprs& index, Expr mean, Expr variance, Expr mask) {
+  for (int i = 0; i < 2; ++i) {
+    const Value* output = moments_->output(i);
+    code.store(buffers_.at(output), offsetOf(output->type, index), i == 0 ? mean : variance, mask);
+  }
 }
 
 std::optional<Access> Ports::locate(int input, const Exprs& index) {

@@ -29,6 +29,13 @@ class Ports {
   /// What a Procedure, which has no epilogue, has stored so far.
   Expr loadOutput(LoopBuilder& code, const Exprs& index);
 
+  /// The group's `moments` node, or null. It is the anchor, or else it measures the group's stored result,
+  /// and the schedule must gather it.
+  const Node* moments() const { return moments_; }
+  /// An element that the moments are of. One of the group's result must have been stored by this thread.
+  Expr loadMeasured(LoopBuilder& code, const Exprs& index, Expr mask);
+  void storeMoments(LoopBuilder& code, const Exprs& index, Expr mean, Expr variance, Expr mask);
+
   /// Where an input's element lies, if nothing but views stand between it and memory.
   std::optional<Access> locate(int input, const Exprs& index);
 
@@ -46,6 +53,7 @@ class Ports {
 
   const Graph& body_;
   const Node* anchor_ = nullptr;
+  const Node* moments_ = nullptr;
   /// The nodes that depend on the anchor, in order.
   std::vector<const Node*> epilogue_;
   std::unordered_map<const Value*, Buffer> buffers_;

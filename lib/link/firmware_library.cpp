@@ -70,7 +70,7 @@ std::string nameOf(const Plan& plan, int storage) {
     const auto* launch = std::get_if<step::Launch>(&step);
     if (name.empty() && launch != nullptr &&
         std::ranges::count(launch->buffers, storage, &Address::storage) > 0)
-      name = plan.operations[launch->operation].name;
+      name = plan.kernels[launch->kernel].name;
   });
   return "a tensor of " + (name.empty() ? "a loop" : name);
 }

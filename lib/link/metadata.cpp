@@ -32,9 +32,9 @@ Json describePorts(const std::vector<Endpoint>& ports, const ShapeKnowledge& sha
   return all;
 }
 
-Json describeOperations(const Plan& plan) {
+Json describeKernels(const Plan& plan, const Target& target) {
   Json all = Json::array();
-  for (const Operation& operation : plan.operations) {
+  for (const KernelSummary& operation : plan.kernels) {
     all.push_back({{"name", operation.name},
                    {"impl", operation.impl},
                    {"config", operation.config},
@@ -42,6 +42,13 @@ Json describeOperations(const Plan& plan) {
                    {"flops", operation.flops},
                    {"bytes", operation.bytes}});
   }
+  walk(plan.steps, [&](const Step& step) {
+    const auto* launch = std::get_if<step::Launch>(&step);
+    if (launch == nullptr || target.device != Device::Cpu) return;
+    for (const int threads : {16, 64})
+      all[launch->kernel]["tasks"][std::to_string(threads)].push_back(
+          typicalValue(substitute(launch->blocks, {{threadCount(), threads}})));
+  });
   return all;
 }
 
@@ -98,7 +105,7 @@ Json describeVariant(const ModuleVariant& variant, const ModuleOptions& options,
             {"growing_buffers", plan.slotCount},
             {"images", plan.images.size()},
             {"image_bytes", activationImageBytes(plan, target)}}},
-          {"kernels", describeOperations(plan)},
+          {"kernels", describeKernels(plan, target)},
           {"options", buildOptions}};
 }
 

@@ -103,11 +103,11 @@ struct PayloadEncoder {
   /// Schedules are sums of products, where a denormal is slowest and counts for nothing. The generic kernels
   /// hold the logarithms, quotients and casts, in which it matters.
   std::vector<bool> flushesDenormals() const {
-    std::vector<bool> flushes(plan.kernels.size());
+    std::vector<bool> flushes(plan.functions.size());
     walk(plan.steps, [&](const Step& step) {
       if (const auto* launch = std::get_if<step::Launch>(&step))
-        flushes[launch->kernel] =
-            plan.operations.at(launch->operation).impl.find(".generic.") == std::string::npos;
+        flushes[launch->function] =
+            plan.kernels.at(launch->kernel).impl.find(".generic.") == std::string::npos;
     });
     return flushes;
   }
@@ -115,7 +115,7 @@ struct PayloadEncoder {
   format::Table<format::Kernel> addKernels(const Target& target, const FunctionPositions& functions) {
     const std::vector<bool> flushes = flushesDenormals();
     std::vector<format::Kernel> encoded;
-    for (const Function& kernel : plan.kernels) {
+    for (const Function& kernel : plan.functions) {
       const bool isLinked = target.device == Device::Cpu;
       if (isLinked && !functions.contains(kernel.name)) bug("no object defines the kernel {}", kernel.name);
       encoded.push_back({tables.addText(kernel.name), isLinked ? functions.at(kernel.name) : 0,
@@ -148,7 +148,7 @@ struct PayloadEncoder {
                           .faultsOffset = faultsOffset(),
                           .arenaBytes = faultsOffset() + faultsBytes(),
                           .slotCount = plan.slotCount,
-                          .operationCount = std::ssize(plan.operations)};
+                          .operationCount = std::ssize(plan.kernels)};
     program.encode(header);
     return header;
   }

@@ -1,6 +1,7 @@
 #include "lib/link/program.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "lib/support/error.h"
@@ -31,13 +32,13 @@ Opcode opcodeOf(Expr e) {
 int32_t lastOf(const auto& table) { return static_cast<int32_t>(table.size()) - 1; }
 
 /// For progress reports. An operation's launches take equal parts of its work, and a loop counts as one trip.
-void shareOutWork(const Plan& plan, std::vector<format::Launch>& launches) {
+void shareOutWork(const Plan& plan, std::span<format::Launch> launches) {
   constexpr double kFlopsPerByte = 10;  // Roughly a processor's arithmetic over its bandwidth.
-  std::vector<int> counts(plan.operations.size());
+  std::vector<int> counts(plan.kernels.size());
   for (const format::Launch& launch : launches) ++counts[launch.operation];
   std::vector<double> done = {0};
   for (const format::Launch& launch : launches) {
-    const Operation& operation = plan.operations[launch.operation];
+    const KernelSummary& operation = plan.kernels[launch.operation];
     const double work = std::max(operation.flops + kFlopsPerByte * operation.bytes, 1.0);
     done.push_back(done.back() + work / counts[launch.operation]);
   }
@@ -55,16 +56,22 @@ void shareOutWork(const Plan& plan, std::vector<format::Launch>& launches) {
 ProgramEncoder::ProgramEncoder(const Plan& plan, TableWriter& tables)
     : plan_(plan), tables_(tables), shapes_(plan) {
   cellOf(threadCount());
-  walk(plan.steps, [&](const Step& step) {
-    if (const auto* launch = std::get_if<step::Launch>(&step)) lastLaunchOf_[launch->operation] = launch;
-  });
+  for (const Steps* steps : {&plan.setup, &plan.steps}) {
+    walk(*steps, [&](const Step& step) {
+      if (const auto* launch = std::get_if<step::Launch>(&step)) lastLaunchOf_[launch->kernel] = launch;
+    });
+  }
 }
 
 void ProgramEncoder::encode(format::Header& header) {
+  encodeSteps(plan_.setup);
+  header.setupProgram = tables_.add(std::exchange(program_, {}));
+  computed_.clear();
+  const size_t setupLaunches = launches_.size();
   header.shapeProgram = encodeShapeProgram();
   header.runProgram = encodeRunProgram();
   header.guards = tables_.add(guards_);
-  shareOutWork(plan_, launches_);
+  shareOutWork(plan_, std::span(launches_).subspan(setupLaunches));
   header.launches = tables_.add(launches_);
   header.addresses = tables_.add(addresses_);
   header.frame = tables_.add(frame_);
@@ -113,14 +120,14 @@ void ProgramEncoder::encodeStep(const step::Reserve& reserve) {
 }
 
 void ProgramEncoder::encodeStep(const step::Launch& launch) {
-  KILN_CHECK(launch.operation < std::ssize(plan_.operations));
+  KILN_CHECK(launch.kernel < std::ssize(plan_.kernels));
   std::vector<format::Address> buffers;
   for (const Address& address : launch.buffers) buffers.push_back({address.storage, compute(address.offset)});
-  launches_.push_back({tables_.add(buffers), tables_.add(compute(launch.scalars)), launch.kernel,
-                       launch.operation, compute(launch.blocks), compute(launch.sharedBytes)});
+  launches_.push_back({tables_.add(buffers), tables_.add(compute(launch.scalars)), launch.function,
+                       launch.kernel, compute(launch.blocks), compute(launch.sharedBytes)});
   mostArguments_ = std::max(mostArguments_, launch.buffers.size() + launch.scalars.size());
   emit({Opcode::Launch, lastOf(launches_)});
-  if (lastLaunchOf_.at(launch.operation) == &launch) emit({Opcode::EndOperation, launch.operation});
+  if (lastLaunchOf_.at(launch.kernel) == &launch) emit({Opcode::EndOperation, launch.kernel});
 }
 
 void ProgramEncoder::encodeStep(const step::Copy& copy) {
@@ -149,14 +156,14 @@ void ProgramEncoder::encodeStep(const step::If& branch) {
 }
 
 void ProgramEncoder::encodeStep(const step::While& loop) {
-  const int operation = loop.isOneOperation ? std::get<step::Launch>(loop.body.at(0)).operation : -1;
-  if (loop.isOneOperation) lastLaunchOf_[operation] = nullptr;
+  const int operation = loop.isOneKernel ? std::get<step::Launch>(loop.body.at(0)).kernel : -1;
+  if (loop.isOneKernel) lastLaunchOf_[operation] = nullptr;
   const int32_t top = label();
   const int32_t toEnd = emit({Opcode::JumpUnless, 0, compute(loop.condition)});
   encodeSteps(loop.body);
   emit({Opcode::Jump, top});
   program_[toEnd].a = label();
-  if (loop.isOneOperation) emit({Opcode::EndOperation, operation});
+  if (loop.isOneKernel) emit({Opcode::EndOperation, operation});
 }
 
 int32_t ProgramEncoder::newCell(int64_t value) {

@@ -43,7 +43,8 @@ ModuleInfo parseFields(const Json& root) {
                   .imageBytes = memory.value("image_bytes", int64_t{0})};
   for (const Json& kernel : root.at("kernels")) {
     info.kernels.push_back({kernel.at("name"), kernel.at("impl"), kernel.at("config"), kernel.at("nodes"),
-                            kernel.at("flops"), kernel.at("bytes")});
+                            kernel.at("flops"), kernel.at("bytes"),
+                            kernel.value("tasks", decltype(KernelInfo::tasks)())});
   }
   for (const Json& option : root.at("options"))
     info.buildOptions.emplace_back(option.at("name"), option.at("value"));

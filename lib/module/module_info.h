@@ -1,6 +1,7 @@
 // What a module says about itself, read from its file without running its code.
 #pragma once
 
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -25,6 +26,8 @@ struct KernelInfo {
   std::string name, impl, config;
   std::vector<std::string> nodes;
   double flops = 0, bytes = 0;
+  /// On a CPU: for some numbers of threads, the tasks of each launch at typical sizes.
+  std::map<std::string, std::vector<int64_t>> tasks;
 };
 
 struct ModuleInfo {

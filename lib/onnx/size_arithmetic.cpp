@@ -92,7 +92,7 @@ Element applyToElements(const Node& node, const Elements& operands) {
   };
   if (operands.empty() || !std::ranges::all_of(operands, isUsable)) return {};
   if (!node.is("reduce") && operands.size() == 1) return unary(node, operands[0]);
-  const std::string_view op = node.is("reduce") ? nameOf(reducerOf(node)) : node.op->name;
+  const std::string_view op = node.is("reduce") ? nameOf(reducerOf(node)) : node.op->name.text();
   return std::accumulate(
       operands.begin() + 1, operands.end(), operands[0],
       [&](const Element& x, const Element& y) { return binary(op, node.inputs[0]->dtype(), x, y); });

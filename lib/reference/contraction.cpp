@@ -3,7 +3,7 @@
 
 #include "lib/graph/ops.h"
 #include "lib/reference/evaluator.h"
-#include "lib/reference/kernels.h"
+#include "lib/reference/routines.h"
 #include "lib/support/parallel.h"
 
 namespace kiln::reference {
@@ -90,7 +90,7 @@ struct Geometry {
     Ints offsets;
     Ints tap(index.size(), 0);
     do offsets.push_back(source(index, tap));
-    while (advance(tap, window.kernel));
+    while (advance(tap, window.filter));
     return offsets;
   }
 
@@ -175,7 +175,7 @@ Tensor pool(const Call& call) {
         total = reduced(reducer, total, x.as<T>()[from.offset + run.at(0, i)]);
       }
     });
-  } while (advance(tap, window.kernel));
+  } while (advance(tap, window.filter));
   return result;
 }
 
@@ -204,14 +204,14 @@ bool onFloats(const Call& call) { return isFloat(call.inputs[0].dtype()); }
 
 }  // namespace
 
-Kernels contractionKernels() {
-  const Kernel convolve = [](const Call& call) {
+Routines contractionRoutines() {
+  const Routine convolve = [](const Call& call) {
     return Tensors{onFloats(call) ? conv<double>(call) : conv<uint64_t>(call)};
   };
-  const Kernel multiply = [](const Call& call) {
+  const Routine multiply = [](const Call& call) {
     return Tensors{onFloats(call) ? matmul<double>(call) : matmul<uint64_t>(call)};
   };
-  const Kernel slide = [](const Call& call) {
+  const Routine slide = [](const Call& call) {
     return Tensors{withWidest(call.inputs[0].dtype(), [&]<typename T>(T) { return pool<T>(call); })};
   };
   return {{"conv", convolve},

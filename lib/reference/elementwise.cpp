@@ -2,7 +2,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "lib/reference/kernels.h"
+#include "lib/reference/routines.h"
 #include "lib/support/error.h"
 
 namespace kiln::reference {
@@ -154,16 +154,16 @@ Tensors dequantize(const Call& call) {
 
 }  // namespace
 
-Kernels elementwiseKernels() {
-  Kernels kernels = {{nameOf(Op::Select), select},
-                     {"cast", cast},
-                     {"bitcast", bitcast},
-                     {"quantize", quantize},
-                     {"dequantize", dequantize}};
+Routines elementwiseRoutines() {
+  Routines routines = {{nameOf(Op::Select), select},
+                       {"cast", cast},
+                       {"bitcast", bitcast},
+                       {"quantize", quantize},
+                       {"dequantize", dequantize}};
   for (Op op = Op::Add; op <= Op::Pow; op = static_cast<Op>(static_cast<int>(op) + 1)) {
-    kernels.try_emplace(nameOf(op), [op](const Call& call) { return Tensors{arithmetic(op, call)}; });
+    routines.try_emplace(nameOf(op), [op](const Call& call) { return Tensors{arithmetic(op, call)}; });
   }
-  return kernels;
+  return routines;
 }
 
 }  // namespace kiln::reference

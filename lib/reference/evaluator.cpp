@@ -1,11 +1,11 @@
-// Walks a graph: binds its symbols, runs guards and control flow, and hands the other nodes to kernels.
+// Walks a graph: binds its symbols, runs guards and control flow, and hands the other nodes to routines.
 #include "lib/reference/evaluator.h"
 
 #include <algorithm>
 #include <cstring>
 
 #include "lib/graph/builder.h"
-#include "lib/reference/kernels.h"
+#include "lib/reference/routines.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
 
@@ -27,16 +27,17 @@ Ints Symbols::operator()(const Exprs& list) const {
 
 namespace {
 
-const Kernel& kernelOf(const Node& node) {
-  static const Kernels table = [] {
-    Kernels all;
-    for (Kernels family : {elementwiseKernels(), movementKernels(), rowKernels(), contractionKernels()}) {
+const Routine& routineOf(const Node& node) {
+  static const Routines table = [] {
+    Routines all;
+    for (Routines family :
+         {elementwiseRoutines(), movementRoutines(), rowRoutines(), contractionRoutines()}) {
       all.merge(family);
     }
     return all;
   }();
   const auto found = table.find(node.op->name);
-  if (found == table.end()) bug("the reference evaluator has no kernel for {}", node.op->name);
+  if (found == table.end()) bug("the reference evaluator has no routine for {}", node.op->name);
   return found->second;
 }
 
@@ -100,10 +101,10 @@ class Evaluator {
     if (node.is("if")) return runIf(node, inputs);
     if (node.is("loop")) return runLoop(node, inputs);
     Tensors outputs;
-    withContext(node.origins.empty() ? node.op->name : "node '" + node.origins[0] + "'", [&] {
+    withContext(node.origins.empty() ? std::string(node.op->name) : "node '" + node.origins[0] + "'", [&] {
       if (node.is("guard")) return checkGuard(node);
       if (node.is("read_dim")) return define(node.get<Expr>("symbol"), inputs[0].getInt(0));
-      outputs = kernelOf(node)({node, inputs, symbols_});
+      outputs = routineOf(node)({node, inputs, symbols_});
     });
     for (int i = 0; i < std::ssize(outputs); ++i) {
       outputs[i] = converted(outputs[i], stored(node.output(i)->dtype()));

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "lib/graph/ops.h"
-#include "lib/reference/kernels.h"
+#include "lib/reference/routines.h"
 #include "lib/support/error.h"
 
 namespace kiln::reference {
@@ -39,6 +39,17 @@ Tensors slice(const Call& call) {
 Tensors broadcast(const Call& call) {
   const Ints shape = call.shape();
   return {collect(shape, {call.inputs[0], broadcastStrides(call.inputs[0].shape(), shape.size())})};
+}
+
+// After each axis comes one that does not move in the input.
+Tensors repeat(const Call& call) {
+  const View plain{call.inputs[0]};
+  Ints shape, strides;
+  for (int axis = 0; axis < plain.tensor.rank(); ++axis) {
+    shape.insert(shape.end(), {plain.tensor.shape()[axis], call.node.get<Ints>("factors")[axis]});
+    strides.insert(strides.end(), {plain.strides[axis], 0});
+  }
+  return {collect(shape, {plain.tensor, strides}).reshaped(call.shape())};
 }
 
 Tensors pad(const Call& call) {
@@ -135,10 +146,12 @@ Tensors scatter(const Call& call) {
 
 }  // namespace
 
-Kernels movementKernels() {
-  return {{"constant", constant}, {"dims", dims},           {"iota", iota},     {"copy", reshape},
-          {"reshape", reshape},   {"transpose", transpose}, {"slice", slice},   {"broadcast", broadcast},
-          {"pad", pad},           {"concat", concat},       {"gather", gather}, {"scatter", scatter}};
+Routines movementRoutines() {
+  return {{"constant", constant}, {"dims", dims},           {"iota", iota},
+          {"copy", reshape},      {"reshape", reshape},     {"transpose", transpose},
+          {"slice", slice},       {"broadcast", broadcast}, {"repeat", repeat},
+          {"pad", pad},           {"concat", concat},       {"gather", gather},
+          {"scatter", scatter}};
 }
 
 }  // namespace kiln::reference

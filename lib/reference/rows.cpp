@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "lib/reference/kernels.h"
+#include "lib/reference/routines.h"
 
 namespace kiln::reference {
 namespace {
@@ -156,7 +156,7 @@ Tensors suppress(const Call& call) {
 
 }  // namespace
 
-Kernels rowKernels() {
+Routines rowRoutines() {
   return {{"reduce", reduce},   {"arg_reduce", argReduce}, {"softmax", softmax},  {"normalize", normalize},
           {"moments", moments}, {"cumulate", cumulate},    {"arg_sort", argSort}, {"suppress", suppress}};
 }

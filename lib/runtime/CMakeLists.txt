@@ -2,7 +2,7 @@
 # lib/link embeds the objects.
 set(common api.cpp context.cpp interpreter.cpp tensors.cpp error.cpp system.cpp cgroup.cpp cpu_features.cpp
            progress.cpp weights.cpp)
-set(cpu_sources cpu_device.cpp thread_pool.cpp)
+set(cpu_sources cpu_device.cpp thread_pool.cpp cores.cpp)
 set(cuda_sources cuda_device.cpp cuda_gpu.cpp cuda_queue.cpp)
 set(opencl_sources opencl_device.cpp opencl_gpu.cpp)
 

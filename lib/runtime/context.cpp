@@ -91,6 +91,10 @@ bool Context::open(const KilnOptions& options) {
   frame[0] = device->threads();
   isOpen = grow(arena, payload().arenaBytes);
   placeFixedStorages(*this);
+  if (isOpen && payload().setupProgram.count > 0) {
+    const bool ran = interpret(*this, payload().setupProgram, {});
+    isOpen = device->finish(true) && ran;
+  }
   device->leave();
   return isOpen;
 }

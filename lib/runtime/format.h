@@ -154,6 +154,8 @@ struct Header {
   /// Unless this is empty, the weights are not here, but in a file that holds them and then this text.
   Text weightsFingerprint;
   Table<Table<char>> codeSections;  ///< What `Checksums::code` covers. Empty in a static library.
+
+  Table<Instruction> setupProgram;  ///< Of each variant: runs once, when a context is created.
 };
 
 /// The last bytes before the weights. The first modules of version 1 lack them.

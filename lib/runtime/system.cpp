@@ -1,7 +1,5 @@
 #include "lib/runtime/system.h"
 
-#include "lib/runtime/cgroup.h"
-
 // Never called, but the vtable of an abstract class names it.
 extern "C" void __cxa_pure_virtual() {}
 
@@ -73,14 +71,7 @@ int64_t coarseNanoseconds() { return readClock(kCoarseMonotonicClock); }
 
 int processId() { return static_cast<int>(syscall(kGetpid)); }
 
-int usableCores() {
-  uint64_t mask[128] = {};
-  syscall(kGetAffinity, 0L, sizeof(mask), mask);
-  int64_t cores = 0;
-  for (const uint64_t word : mask) cores += __builtin_popcountll(word);
-  if (const int64_t quota = coreQuota(""); quota > 0) cores = min(cores, quota);
-  return static_cast<int>(max<int64_t>(cores, 1));
-}
+void readAffinity(uint64_t* mask, int64_t bytes) { syscall(kGetAffinity, 0L, bytes, mask); }
 
 void futexWait(uint32_t* word, uint32_t whileValue) {
   constexpr long kWaitPrivate = 128;

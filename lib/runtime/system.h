@@ -103,8 +103,8 @@ int64_t nanoseconds();
 /// Good to a few milliseconds, and much cheaper to read.
 int64_t coarseNanoseconds();
 int processId();
-/// What the affinity mask and the cgroup's quota allow.
-int usableCores();
+/// A bit for each processor that this thread may run on.
+void readAffinity(uint64_t* mask, int64_t bytes);
 
 void futexWait(uint32_t* word, uint32_t whileValue);
 void futexWakeAll(uint32_t* word);

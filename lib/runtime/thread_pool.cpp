@@ -1,5 +1,7 @@
 #include "lib/runtime/thread_pool.h"
 
+#include "lib/runtime/cores.h"
+
 namespace kiln::runtime {
 namespace {
 
@@ -79,15 +81,15 @@ void Signal::awaitChange(uint32_t seen, int64_t spinNs) {
 ThreadPool::~ThreadPool() {
   if (process_ != processId()) return;
   __atomic_store_n(&stopping_, true, __ATOMIC_RELEASE);
-  launched_.raise();
-  for (const Thread& thread : threads_) {
+  for (Thread& thread : threads_) {
+    thread.launched.raise();
     if (thread.handle != 0) pthread_join(thread.handle, nullptr);
   }
 }
 
 bool ThreadPool::configure(int threads) {
   // With more threads than cores, a spinning thread takes the core from the one that it waits for.
-  spinNs_ = threads <= usableCores() ? kSpinNs : 0;
+  spinNs_ = threads <= usableThreads() ? kSpinNs : 0;
   return threads_.allocate(threads);
 }
 
@@ -95,8 +97,8 @@ void ThreadPool::ensureWorkers() {
   if (size() == 1 || process_ == processId()) return;
   process_ = processId();
   // The parent may have been in the middle of a launch.
-  launched_ = finished_ = {};
-  for (Thread& thread : threads_) thread.share = 0;
+  finished_ = {};
+  for (Thread& thread : threads_) thread = {};
   for (int i = 1; i < size(); ++i) {
     threads_[i].pool = this;
     // The others take over the share of a worker that the system refuses.
@@ -105,13 +107,13 @@ void ThreadPool::ensureWorkers() {
 }
 
 void* ThreadPool::serve(void* thread) {
-  const auto* self = static_cast<Thread*>(thread);
+  auto* self = static_cast<Thread*>(thread);
   ThreadPool& pool = *self->pool;
   for (;;) {
-    const uint32_t seen = pool.launched_.value();
+    const uint32_t seen = self->launched.value();
     if (__atomic_load_n(&pool.stopping_, __ATOMIC_ACQUIRE)) return nullptr;
     pool.work(self - pool.threads_.items);
-    pool.launched_.awaitChange(seen, pool.spinNs_);
+    self->launched.awaitChange(seen, pool.spinNs_);
   }
 }
 
@@ -155,11 +157,12 @@ void ThreadPool::run(const Job& job) {
   __atomic_store_n(&isAbandoned_, false, __ATOMIC_RELAXED);
   chunks_ = min(job.blocks, size() * kChunksPerThread);
   __atomic_store_n(&unfinished_, chunks_, __ATOMIC_RELAXED);
-  for (int i = 0; i < size(); ++i) {
-    const uint64_t share = startOfPart(i, chunks_, size()) + startOfPart(i + 1, chunks_, size()) * kHighOne;
+  const int64_t sharers = min<int64_t>(size(), chunks_);
+  for (int i = 0; i < sharers; ++i) {
+    const uint64_t share = startOfPart(i, chunks_, sharers) + startOfPart(i + 1, chunks_, sharers) * kHighOne;
     __atomic_store_n(&threads_[i].share, share, __ATOMIC_RELEASE);
   }
-  launched_.raise();
+  for (int i = 1; i < sharers; ++i) threads_[i].launched.raise();
   work(0);
   finished_.awaitChange(seen, spinNs_);
 }

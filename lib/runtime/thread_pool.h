@@ -3,7 +3,8 @@
 // A launch cuts its blocks into chunks and deals each thread one contiguous share, so that the same thread
 // meets the same part of a tensor in one kernel after another. A thread takes chunks from the front of its
 // own share, and then from the back of the others'. The launch ends when its chunks are done, not when all
-// threads have turned up, so a worker that is asleep or descheduled delays nothing.
+// threads have turned up, so a worker that is asleep or descheduled delays nothing. Only a worker that gets a
+// share is woken.
 #pragma once
 
 #include "lib/runtime/system.h"
@@ -53,6 +54,7 @@ class ThreadPool {
     uint64_t share;  ///< Its first chunk in the low half, and the one after its last in the high half.
     ThreadPool* pool;
     uintptr_t handle;
+    Signal launched;
     Padding padding;
   };
 
@@ -67,7 +69,6 @@ class ThreadPool {
 
   Job job_{};
   int64_t chunks_ = 0;
-  Signal launched_;
   [[maybe_unused]] Padding padding_;
   int64_t unfinished_ = 0;
   Signal finished_;

@@ -2,16 +2,18 @@
 
 #include <llvm/ADT/SmallVector.h>
 #include <llvm/ADT/StringMap.h>
+#include <llvm/Support/Threading.h>
 #include <llvm/TargetParser/AArch64TargetParser.h>
 #include <llvm/TargetParser/Host.h>
 #include <llvm/TargetParser/X86TargetParser.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <functional>
 
+#include "lib/runtime/cpu_feature_list.h"
 #include "lib/support/error.h"
+#include "lib/support/parallel.h"
 #include "lib/support/text.h"
 
 namespace kiln {
@@ -23,40 +25,52 @@ constexpr bool kHostIsX86 = true;
 constexpr bool kHostIsX86 = false;
 #endif
 
-// Kernels use no other extension, so these are all that a module has to check for when it loads. Sorted.
-constexpr std::array kX86Features = {"avx",        "avx2",    "avx512bw", "avx512dq", "avx512f", "avx512vl",
-                                     "avx512vnni", "avxvnni", "bmi",      "bmi2",     "f16c",    "fma",
-                                     "sse3",       "sse4.1",  "sse4.2",   "ssse3"};
+using HasFeature = std::function<bool(llvm::StringRef)>;
 
-CpuSpec x86Cpu(const std::string& name, const std::function<bool(llvm::StringRef)>& has) {
-  CpuSpec spec{.triple = "x86_64-unknown-linux-gnu", .name = name};
-  std::ranges::copy_if(kX86Features, std::back_inserter(spec.features), has);
+std::vector<std::string> featuresAmong(const auto& list, const HasFeature& has) {
+  std::vector<std::string> names;
+  for (const auto& feature : list) {
+    if (has(feature.name)) names.emplace_back(feature.name);
+  }
+  return names;
+}
+
+CpuSpec x86Cpu(const std::string& name, const HasFeature& has) {
+  CpuSpec spec{.triple = "x86_64-unknown-linux-gnu",
+               .name = name,
+               .features = featuresAmong(runtime::kX86Features, has)};
   if (spec.has("avx512bw")) {
     spec.vectorBytes = 64;
     spec.vectorRegisters = 32;
     spec.l2Bytes = 1 << 20;
+    // Intel's servers reach their L3 over a mesh: 17 GB/s, measured on Skylake.
+    if (!name.starts_with("znver")) spec.l3BytesPerCycle = 7;
   } else if (spec.has("avx")) {
     spec.vectorBytes = 32;
   }
   return spec;
 }
 
-CpuSpec armCpu(const std::string& name, bool hasDotProduct) {
-  CpuSpec spec{
-      .triple = "aarch64-unknown-linux-gnu", .name = name, .features = {"neon"}, .vectorRegisters = 32};
-  if (hasDotProduct) spec.features.insert(spec.features.begin(), "dotprod");
-  return spec;
+CpuSpec armCpu(const std::string& name, const HasFeature& has) {
+  const auto hasOrIsBasic = [&](llvm::StringRef feature) { return feature == "neon" || has(feature); };
+  return {.triple = "aarch64-unknown-linux-gnu",
+          .name = name,
+          .features = featuresAmong(runtime::kArmFeatures, hasOrIsBasic),
+          .vectorRegisters = 32};
 }
 
 }  // namespace
 
-CpuSpec hostCpu() {
+CpuSpec hostCpu(int threads) {
   const llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
-  const std::string name = llvm::sys::getHostCPUName().str();
-  CpuSpec spec = kHostIsX86 ? x86Cpu(name, [&](llvm::StringRef feature) { return features.lookup(feature); })
-                            : armCpu(name, features.lookup("dotprod"));
+  const auto has = [&](llvm::StringRef feature) { return features.lookup(feature); };
+  CpuSpec spec = (kHostIsX86 ? x86Cpu : armCpu)(llvm::sys::getHostCPUName().str(), has);
   if (const int64_t bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE); bytes > 0) spec.l1Bytes = bytes;
   if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) spec.l2Bytes = bytes;
+  if (const int64_t bytes = sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0) spec.l3Bytes = bytes;
+  static const int cores = llvm::get_physical_cores() > 0 ? llvm::get_physical_cores() : availableCores();
+  spec.threads = threads > 0 ? threads : cores;
+  spec.threadsPerCore = (std::min(spec.threads, std::max(availableCores(), cores)) + cores - 1) / cores;
   return spec;
 }
 
@@ -68,7 +82,8 @@ CpuSpec cortexM7() {
           .name = "cortex-m7",
           .features = {"dsp", "fp-armv8d16sp"},
           .vectorBytes = 4,
-          .vectorRegisters = 32};
+          .vectorRegisters = 32,
+          .threads = 1};
 }
 
 CpuSpec namedCpu(const std::string& name) {
@@ -78,7 +93,7 @@ CpuSpec namedCpu(const std::string& name) {
     spec.triple = "aarch64-unknown-linux-android";
     return spec;
   }
-  if (name == "aarch64") return armCpu("generic", false);
+  if (name == "aarch64") return armCpu("generic", [](llvm::StringRef) { return false; });
   if (llvm::X86::parseArchX86(name, /*Only64Bit=*/true) != llvm::X86::CK_None) {
     llvm::SmallVector<llvm::StringRef> features;
     llvm::X86::getFeaturesForCPU(name, features);
@@ -91,7 +106,9 @@ CpuSpec namedCpu(const std::string& name) {
     return x86Cpu(name, [&](llvm::StringRef feature) { return all.lookup(feature); });
   }
   if (const auto arm = llvm::AArch64::parseCpu(name)) {
-    return armCpu(name, arm->getImpliedExtensions().test(llvm::AArch64::AEK_DOTPROD));
+    return armCpu(name, [&](llvm::StringRef feature) {
+      return arm->getImpliedExtensions().test(llvm::AArch64::parseArchExtension(feature)->ID);
+    });
   }
   llvm::SmallVector<llvm::StringRef> known = {"aarch64", "aarch64-android"};
   llvm::X86::fillValidCPUArchList(known, /*Only64Bit=*/true);

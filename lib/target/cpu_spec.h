@@ -5,7 +5,8 @@
 
 namespace kiln {
 
-CpuSpec hostCpu();
+/// This machine, running `threads` threads, or by default one on each core that the process may use.
+CpuSpec hostCpu(int threads = 0);
 /// The oldest processor of the host's family.
 CpuSpec baselineCpu();
 CpuSpec cortexM7();

@@ -35,10 +35,12 @@ std::string Target::key() const {
   return device == Device::Cuda ? name + ":" + join(gpu.architectures, ",", smName) : name;
 }
 
-Target makeTarget(const std::string& name, const std::string& arch, const std::string& precision) {
+Target makeTarget(const std::string& name, const std::string& arch, const std::string& precision,
+                  int threads) {
   Target target{.name = name, .precision = parsePrecision(precision)};
   if (name == "cpu") {
-    target.cpu = arch.empty() ? hostCpu() : namedCpu(arch);
+    target.cpu = arch.empty() ? hostCpu(threads) : namedCpu(arch);
+    if (threads > 0) target.cpu.threads = threads;
   } else if (name == "cuda") {
     std::vector<std::string> names = split(arch, ',');
     std::erase(names, "");

@@ -21,9 +21,18 @@ struct CpuSpec {
   std::vector<std::string> features;  ///< LLVM's names for the extensions that kernels may use, sorted.
   int vectorBytes = 16;
   int vectorRegisters = 16;
+
+  // The machine that estimates plan for. A module runs on any number of threads all the same.
+  int threads = 2;
+  int threadsPerCore = 1;  ///< Above 1, threads share a core's arithmetic, its L1 and its L2.
   int64_t l1Bytes = 32 << 10;
   int64_t l2Bytes = 512 << 10;
+  int64_t l3Bytes = 32 << 20;   ///< For all cores together.
+  double l3BytesPerCycle = 14;  ///< For one core: between a ring's or a Zen's 20 and a mesh's 7.
+  /// For all cores together: about 100 GB/s, between two channels of DDR5 and eight of DDR4.
+  double memoryBytesPerCycle = 32;
 
+  int64_t l2BytesPerThread() const { return l2Bytes / threadsPerCore; }
   bool has(std::string_view feature) const;
   bool isX86() const { return triple.starts_with("x86_64"); }
   /// A microcontroller: one 32-bit core with no vectors, no operating system and little memory.
@@ -41,9 +50,10 @@ struct Target {
   std::string key() const;
 };
 
-/// The target for the values of --target, --arch (empty for the default) and --precision.
+/// The target for the values of --target, --arch (empty for the default), --precision and --typical-threads
+/// (0 for the default).
 Target makeTarget(const std::string& name, const std::string& arch = "",
-                  const std::string& precision = "fp32");
+                  const std::string& precision = "fp32", int threads = 0);
 
 std::string_view nameOf(Precision precision);
 /// The relative error that a whole model may have.

@@ -9,6 +9,7 @@
 #include <fstream>
 #include <map>
 
+#include "lib/kernel/winograd_policy.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "lib/support/text.h"
@@ -31,8 +32,22 @@ Json toJson(const Record& record) {
                {"start", record.start},
                {"ratio", record.ratio},
                {"noise", record.noise}};
+  if (record.threads > 0) json["threads"] = record.threads;
   if (!record.failure.empty()) json["failure"] = record.failure;
   return json;
+}
+
+// Of a variant as text, whose knobs are sorted by name.
+std::string withCurrentKnobNames(const std::string& variant) {
+  const size_t colon = variant.find(':');
+  if (colon == std::string::npos) return variant;
+  std::map<std::string, std::string> settings;
+  for (const std::string& setting : split(variant.substr(colon + 1), ',')) {
+    const std::string renamed = currentKnobName(setting);
+    settings[renamed.substr(0, renamed.find('='))] = renamed;
+  }
+  return variant.substr(0, colon + 1) +
+         join(settings, ",", [](const auto& setting) { return setting.second; });
 }
 
 Record parseRecord(const std::string& line, const std::string& target) {
@@ -52,9 +67,10 @@ Record parseRecord(const std::string& line, const std::string& target) {
                   json.at("ratio"),
                   json.at("noise"),
                   json.value("failure", ""),
-                  json.value("start", "")};
+                  withCurrentKnobNames(json.value("start", "")),
+                  json.value("threads", 0)};
     for (const auto& [knob, value] : json.at("config").items())
-      record.variant.config[knob] = value.get<int64_t>();
+      record.variant.config[currentKnobName(knob)] = value.get<int64_t>();
     return record;
   } catch (const Json::exception&) {
     fail("damaged");

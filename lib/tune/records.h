@@ -38,6 +38,7 @@ struct Record {
   double noise = 0;  ///< The standard error of `ratio`.
   std::string failure;
   std::string start;  ///< The variant that `ratio` compares with.
+  int threads = 0;    ///< The CPU threads that it was tuned for; 0 for a GPU, or if the record does not say.
 };
 
 using Warn = std::function<void(const std::string&)>;

@@ -68,7 +68,7 @@ void Tuner::findWorkloads() {
   forEachGraph(model_.graph, [&](Graph& graph) {
     for (const auto& node : graph.nodes) {
       const std::vector<std::string> origins = std::exchange(node->origins, {});
-      if (node->choice.impl.empty()) continue;
+      if (node->choice.config.empty()) continue;
       const std::string key = workloadKey(*node);
       auto workload = std::ranges::find(workloads_, key, &Workload::key);
       if (workload == workloads_.end()) {
@@ -92,7 +92,9 @@ void Tuner::resume() {
   if (!std::filesystem::exists(options_.recordsPath)) return appendRecords(options_.recordsPath, {});
   for (const Record& record : readRecords(options_.recordsPath, target_, options_.warn)) {
     const auto workload = std::ranges::find(workloads_, record.workload, &Workload::key);
-    if (workload == workloads_.end()) continue;
+    if (workload == workloads_.end() ||
+        (record.threads != 0 && record.threads != tunedThreads(backend_->target)))
+      continue;
     if (record.kind == Record::Kind::Kept) {
       saved_[workload - workloads_.begin()] = record.variant;
       continue;
@@ -112,10 +114,10 @@ Tuner::Owners Tuner::build(const Changes& changes, const std::string& name) {
       compile({clone(model_.graph), model_.outputNames}, options_.compile, options_.folder + "/" + name);
   precision_ = precisionUsedBy(plan, backend_->target);
   // A kernel with no workload of its own may be a prologue that the next one's variant left unfused.
-  Owners owners(plan.operations.size());
+  Owners owners(plan.kernels.size());
   int next = -1;
   for (size_t i = owners.size(); i-- > 0;) {
-    if (!plan.operations[i].nodes.empty()) next = std::stoi(plan.operations[i].nodes.back());
+    if (!plan.kernels[i].nodes.empty()) next = std::stoi(plan.kernels[i].nodes.back());
     owners[i] = next;
   }
   return owners;
@@ -187,7 +189,8 @@ Record Tuner::recordOf(Record::Kind kind, size_t workload, const Variant& varian
           .target = target_,
           .workload = workloads_[workload].key,
           .variant = variant,
-          .start = toString(workloads_[workload].start)};
+          .start = toString(workloads_[workload].start),
+          .threads = tunedThreads(backend_->target)};
 }
 
 void Tuner::blame(const Changes& changes, const std::string& failure) {

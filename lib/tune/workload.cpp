@@ -21,10 +21,17 @@ struct AttrText {
   std::string operator()(const auto& value) const { return fmt::format("{}", value); }
 };
 
-std::map<std::string, Variant> keptVariants(const std::vector<Record>& records) {
+// For each workload, the last of the records that were tuned nearest to the target's thread count.
+std::map<std::string, Variant> keptVariants(const std::vector<Record>& records, const Target& target) {
   std::map<std::string, Variant> kept;
+  std::map<std::string, int> nearest;
   for (const Record& record : records) {
-    if (record.kind == Record::Kind::Kept) kept[record.workload] = record.variant;
+    const int distance = record.threads == 0 ? INT32_MAX : std::abs(record.threads - tunedThreads(target));
+    if (record.kind != Record::Kind::Kept ||
+        distance > nearest.try_emplace(record.workload, distance).first->second)
+      continue;
+    nearest[record.workload] = distance;
+    kept[record.workload] = record.variant;
   }
   return kept;
 }
@@ -46,6 +53,8 @@ std::string targetKey(const Target& target) {
   return fmt::format("{} {}", target.key(), nameOf(target.precision));
 }
 
+int tunedThreads(const Target& target) { return target.device == Device::Cpu ? target.cpu.threads : 0; }
+
 bool isLegal(const Variant& variant, const Node& node, const Backend& backend,
              const SelectionOptions& selection) {
   // Selection only reads the node's inputs, so a graph of this one node will do.
@@ -66,8 +75,8 @@ bool isLegal(const Variant& variant, const Node& node, const Backend& backend,
 
 void followBuiltInRecords(CompileOptions& options, const std::string& text) {
   const std::shared_ptr<const Backend> backend = makeBackend(options);
-  const auto kept =
-      keptVariants(parseRecords(text, "", targetKey(backend->target), [](const std::string&) {}));
+  const auto kept = keptVariants(
+      parseRecords(text, "", targetKey(backend->target), [](const std::string&) {}), backend->target);
   options.selection.recorded = [backend, kept, selection = selectionOf(options)](const Node& node) {
     const auto found = kept.find(workloadKey(node));
     const bool usable = found != kept.end() && isLegal(found->second, node, *backend, selection);
@@ -81,8 +90,9 @@ RecordedChoices::RecordedChoices(const std::string& path, bool required, Compile
       warn_(std::move(warn)),
       backend_(makeBackend(options)),
       selection_(selectionOf(options)),
-      kept_(keptVariants(readRecords(path, targetKey(backend_->target), warn_))) {
+      kept_(keptVariants(readRecords(path, targetKey(backend_->target), warn_), backend_->target)) {
   options.selection.recorded = [this](const Node& node) { return find(node); };
+  options.selection.isRecorded = [this](const Node& node) { return kept_.contains(workloadKey(node)); };
 }
 
 int64_t RecordedChoices::covered() const {

@@ -13,6 +13,8 @@ namespace kiln::tune {
 std::string workloadKey(const Node& node);
 /// The architecture and the precision, since both decide what is fastest.
 std::string targetKey(const Target& target);
+/// A record's `threads`. Records for the nearest count win, so that a file serves any machine.
+int tunedThreads(const Target& target);
 
 /// Whether selection could choose `variant` for `node`. A record is input, and may hold anything.
 bool isLegal(const Variant& variant, const Node& node, const Backend& backend,

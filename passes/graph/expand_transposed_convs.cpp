@@ -20,7 +20,7 @@ Val phaseWeights(Val weight, const Window& window, const Ints& taps, int64_t gro
   Exprs starts(3, 0);
   Exprs steps(3, 1);
   for (int axis = 0; axis < rank; ++axis) {
-    after[axis + 2] = taps[axis] * window.strides[axis] - window.kernel[axis];
+    after[axis + 2] = taps[axis] * window.strides[axis] - window.filter[axis];
     split.insert(split.end(), {taps[axis], window.strides[axis]});
     starts.insert(starts.end(), {taps[axis] - 1, 0});
     steps.insert(steps.end(), {taps[axis] == 1 ? 1 : -1, 1});
@@ -55,25 +55,6 @@ Val interleave(Val phases, const Ints& strides, int64_t groups, Expr channelsPer
   return reshape(transpose(reshape(phases, split), order), shape);
 }
 
-Val expand(GraphBuilder& g, const Node& node) {
-  const Window window = Window::of(node);
-  const int64_t groups = node.integer("groups");
-  const Val weight = g.wrap(node.inputs[1]);
-  Window plain{.strides = Ints(window.rank(), 1), .dilations = window.dilations};
-  Exprs crop = {0, 0};
-  for (int axis = 0; axis < window.rank(); ++axis) {
-    const int64_t stride = window.strides[axis];
-    plain.kernel.push_back((window.kernel[axis] + stride - 1) / stride);
-    plain.pads.push_back((plain.kernel[axis] - 1) * window.dilations[axis] - window.pads[axis] / stride);
-    crop.push_back(window.pads[axis] % stride);
-    plain.size.push_back(ceilDiv(crop.back() + window.size[axis], stride));
-  }
-  const Val phases =
-      conv(g.wrap(node.inputs[0]), phaseWeights(weight, window, plain.kernel, groups), plain, groups);
-  const Val whole = interleave(phases, window.strides, groups, weight.dim(1));
-  return slice(whole, crop, Exprs(crop.size(), 1), node.output()->shape());
-}
-
 bool hasPhases(const Node& node) {
   const Window window = Window::of(node);
   for (int axis = 0; axis < window.rank(); ++axis) {
@@ -85,9 +66,29 @@ bool hasPhases(const Node& node) {
 
 }  // namespace
 
+Val convTransposeByPhases(Val x, Val weight, const Window& window, int64_t groups) {
+  Window plain{.strides = Ints(window.rank(), 1), .dilations = window.dilations};
+  Exprs crop = {0, 0};
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    const int64_t stride = window.strides[axis];
+    plain.filter.push_back((window.filter[axis] + stride - 1) / stride);
+    plain.pads.push_back((plain.filter[axis] - 1) * window.dilations[axis] - window.pads[axis] / stride);
+    crop.push_back(window.pads[axis] % stride);
+    plain.size.push_back(ceilDiv(crop.back() + window.size[axis], stride));
+  }
+  const Val phases = conv(x, phaseWeights(weight, window, plain.filter, groups), plain, groups);
+  const Val whole = interleave(phases, window.strides, groups, weight.dim(1));
+  const Val cropped =
+      slice(whole, crop, Exprs(crop.size(), 1), joined({whole.dim(0), whole.dim(1)}, window.size));
+  // The conv's epilogue ends with this, and so puts each phase in its place.
+  return copy(cropped, Layout::channelsLast(x.rank()).order);
+}
+
 void expandTransposedConvs(Graph& graph) {
-  rewrite(graph, [](GraphBuilder& g, Node& node) {
-    return node.is("conv_transpose") && hasPhases(node) ? Vals{expand(g, node)} : Vals{};
+  rewrite(graph, [](GraphBuilder& g, Node& node) -> Vals {
+    if (!node.is("conv_transpose") || !hasPhases(node)) return {};
+    return {convTransposeByPhases(g.wrap(node.inputs[0]), g.wrap(node.inputs[1]), Window::of(node),
+                                  node.integer("groups"))};
   });
 }
 

@@ -1,12 +1,10 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "lib/graph/integer_ops.h"
 #include "lib/graph/rewrite.h"
 #include "lib/reference/evaluator.h"
 #include "lib/support/error.h"
 #include "passes/graph/passes.h"
-#include "passes/graph/winograd_weights.h"
 
 namespace kiln {
 namespace {
@@ -26,7 +24,7 @@ bool hasSymbols(const Attr& attr) {
 bool isFoldable(const Node& node) {
   const Pattern pattern = node.op->pattern;
   return pattern != Pattern::Constant && pattern != Pattern::Effect && node.regions.empty() &&
-         node.choice.impl.empty() &&
+         node.choice.impl.empty() && !node.attrs.contains("at_load") &&
          std::ranges::all_of(node.inputs, [](const Value* input) { return input->constant() != nullptr; }) &&
          std::ranges::none_of(node.attrs, [](const auto& attr) { return hasSymbols(attr.second); });
 }
@@ -37,10 +35,8 @@ std::unordered_set<const Value*> weightSources(Graph& graph) {
   forEachGraph(graph, [&](Graph& each) {
     for (auto node = each.nodes.rbegin(); node != each.nodes.rend(); ++node) {
       const Node& n = **node;
-      if (isIntegerProduct(n)) {
-        sources.insert(n.inputs[1]);
-      } else if (n.is("conv") || n.is("conv_transpose") || n.is("matmul") || !n.choice.impl.empty()) {
-        sources.insert(n.inputs.back());
+      if (n.op->weight) {
+        sources.insert(n.inputs[*n.op->weight]);
       } else if (!n.outputs.empty() && sources.contains(n.output())) {
         sources.insert(n.inputs.begin(), n.inputs.end());
       }
@@ -53,15 +49,14 @@ bool isWorthFolding(const Node& node, bool isWeight) {
   int64_t before = 0;
   for (const Value* input : node.inputs) before += input->constant()->byteSize();
   const Expr size = node.output()->type.byteSize();
-  if (node.is("winograd_weight_transform") || size.value() <= (isWeight ? kMostWeightBytes : kFreeBytes))
-    return true;
+  if (node.op->fold || size.value() <= (isWeight ? kMostWeightBytes : kFreeBytes)) return true;
   return !node.is("broadcast") && size.value() / kMostGrowth <= before;
 }
 
 std::vector<Tensor> compute(const Node& node) {
   std::vector<Tensor> inputs;
   for (const Value* input : node.inputs) inputs.push_back(*input->constant());
-  if (node.is("winograd_weight_transform")) return {transformWinogradWeight(node, inputs[0])};
+  if (node.op->fold) return {node.op->fold(node, inputs)};
   try {
     return evaluateNode(node, inputs);
   } catch (const UserError&) {

@@ -27,7 +27,19 @@ size_t mostInputsOf(const Target& target) {
 
 Pattern patternOf(const Node& node) { return node.op->pattern; }
 bool isPlaced(const Value* value) { return !value->type.layout.enclosing.empty(); }
-bool isReordering(const Node& node) { return node.is("reshape") || node.is("transpose"); }
+
+// A slice that only cuts off the edges, which an epilogue does by not storing them.
+bool isCrop(const Node& node) {
+  return node.is("slice") && node.get<Exprs>("steps") == Exprs(node.output()->rank(), 1) &&
+         2 * typical(node.output()->type.size()) > typical(node.inputs[0]->type.size());
+}
+bool isReordering(const Node& node) { return node.is("reshape") || node.is("transpose") || isCrop(node); }
+
+// A gather that reads each element about once, as padding by reflection or repetition does.
+bool isPadding(const Node& gather) {
+  const double growth = typical(gather.output()->type.size()) / typical(gather.inputs[0]->type.size());
+  return growth > 1 && growth < 2 && gather.output()->rank() == gather.inputs[0]->rank();
+}
 
 bool computes(const Node& node) {
   const Pattern pattern = patternOf(node);
@@ -127,10 +139,9 @@ class Partition {
     return members_[root] < kMostMembers && withMember(inputs_[root], node).size() <= mostInputs_;
   }
 
-  bool takesPrologue(const Node& anchor, int input) const {
-    if (const Implementation* impl = backend_.implementationOf(anchor))
-      return impl->prologue(anchor, input) == Prologue::Elementwise;
-    return anchor.op->row || anchor.is("pool");
+  Prologue prologueOf(const Node& anchor, int input) const {
+    if (const Implementation* impl = backend_.implementationOf(anchor)) return impl->prologue(anchor, input);
+    return anchor.op->row || anchor.is("pool") ? Prologue::Elementwise : Prologue::Views;
   }
 
   // Where `node`, itself wanted at `site`, wants its input. No site means that computing the input there
@@ -144,31 +155,31 @@ class Partition {
         // A scalar is hoisted out of loops.
         return size == node.output()->type.size() || size == 1 ? site : Site{};
       }
-      case Pattern::View: return node.is("broadcast") ? Site{} : moved;
-      case Pattern::Movement: return node.is("gather") && input == 0 ? Site{} : moved;
-      case Pattern::Anchor: return takesPrologue(node, input) ? moved : Site{};
+      case Pattern::View: return node.is("broadcast") || node.is("repeat") ? Site{} : moved;
+      case Pattern::Movement: return node.is("gather") && input == 0 && !isPadding(node) ? Site{} : moved;
+      case Pattern::Anchor: return prologueOf(node, input) != Prologue::Views ? moved : Site{};
       default: return {};
     }
   }
 
-  // A copy is there to be stored, and a schedule loads too often to repeat a gather's or a concat's tests.
-  static bool mayJoin(const Node& node, bool inPrologue) {
+  // A copy is there to be stored, and most schedules load too often to repeat a pad's or a gather's tests.
+  static bool mayJoin(const Node& node, bool plainOnly) {
     if (node.is("copy")) return false;
-    return patternOf(node) == Pattern::Elementwise || (patternOf(node) == Pattern::Movement && !inPrologue);
+    return patternOf(node) == Pattern::Elementwise || (patternOf(node) == Pattern::Movement && !plainOnly);
   }
 
   void place(const Node& node, bool merge) {
     Site site;
     if (node.outputs.size() == 1 && !mustBeStored(node.output()))
       site = wanted_[node.output()].value_or(Site{});
-    bool inPrologue = node.outputs.size() == 1 && inPrologue_.contains(node.output());
+    bool plainOnly = node.outputs.size() == 1 && plainOnly_.contains(node.output());
     if (const Node* root = rootOf(node)) {
       site = {root, site.root == root ? site.through : nullptr};
-      inPrologue = false;
+      plainOnly = false;
     } else if (computes(node)) {
-      if (!merge || site.root == nullptr || !mayJoin(node, inPrologue) || !hasRoomFor(node, site.root)) {
+      if (!merge || site.root == nullptr || !mayJoin(node, plainOnly) || !hasRoomFor(node, site.root)) {
         site = {&node};
-        inPrologue = false;
+        plainOnly = false;
       }
       roots_[&node] = site.root;
       ++members_[site.root];
@@ -180,7 +191,8 @@ class Partition {
       const Site own = siteOfInput(node, i, site);
       std::optional<Site>& all = wanted_[node.inputs[i]];
       all = !all || *all == own ? own : Site{};
-      if (inPrologue || patternOf(node) == Pattern::Anchor) inPrologue_.insert(node.inputs[i]);
+      if (plainOnly || (patternOf(node) == Pattern::Anchor && prologueOf(node, i) != Prologue::Movement))
+        plainOnly_.insert(node.inputs[i]);
     }
   }
 
@@ -188,7 +200,7 @@ class Partition {
   const size_t mostInputs_;
   std::unordered_map<const Node*, int> position_;
   std::unordered_map<const Value*, std::vector<const Node*>> users_;
-  std::unordered_set<const Value*> results_, inPrologue_;
+  std::unordered_set<const Value*> results_, plainOnly_;
   std::unordered_map<const Value*, std::optional<Site>> wanted_;
   std::unordered_map<const Node*, const Node*> roots_;
   std::unordered_map<const Node*, int> members_;

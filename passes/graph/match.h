@@ -19,7 +19,7 @@ struct WithConstant {
 };
 
 /// The operands of `value`, if it comes from the commutative `op` on a constant and a tensor of its shape.
-inline std::optional<WithConstant> matchWithConstant(const Value* value, std::string_view op) {
+inline std::optional<WithConstant> matchWithConstant(const Value* value, OpName op) {
   const Node* node = value->producedBy(op);
   for (int i = 0; node != nullptr && i < 2; ++i) {
     Value* other = node->inputs[i];

@@ -1,7 +1,7 @@
 // The graph passes. lib/driver/pipeline.cpp puts them in order.
 #pragma once
 
-#include "lib/graph/graph.h"
+#include "lib/graph/window.h"
 #include "lib/kernel/backend.h"
 
 namespace kiln {
@@ -9,6 +9,9 @@ namespace kiln {
 /// Replaces each node whose inputs are constant with its value, unless that would only inflate the module.
 void foldConstants(Graph& graph);
 void foldConstantsExcept(Graph& graph, const std::function<bool(const Node&)>& keep);
+
+/// Folds all but what would turn bytes into wider numbers.
+void foldAroundBytes(Graph& graph);
 
 /// Turns convs and matmuls of 8-bit quantized operands into integer ones.
 void raiseQuantized(Graph& graph);
@@ -25,6 +28,13 @@ void eliminateCommonSubexpressions(Graph& graph);
 /// Turns layer and RMS norms that an exporter spelled out back into `normalize`.
 void raiseNorms(Graph& graph);
 
+/// Turns instance, group and channel norms into statistics and an elementwise step, which other kernels
+/// absorb.
+void splitNorms(Graph& graph);
+
+/// Moves a nearest-neighbour upsampling after the ops that can as well work on the smaller tensor.
+void delayUpsampling(Graph& graph);
+
 /// Joins two matmuls and the softmax between them into `attention`, where the backend has a schedule for it.
 void raiseAttention(Graph& graph, const Backend& backend);
 
@@ -33,10 +43,7 @@ void foldScales(Graph& graph);
 
 /// Rewrites a transposed conv as a plain one that computes all phases of the stride as extra channels.
 void expandTransposedConvs(Graph& graph);
-
-/// Reduces over a whole image or volume in two steps, which spreads over threads and reads memory once. A
-/// norm becomes its statistics and an elementwise tail that can fuse into the next conv.
-void splitLongRows(Graph& graph);
+Val convTransposeByPhases(Val x, Val weight, const Window& window, int64_t groups);
 
 struct SelectionOptions {
   /// Each is part of an implementation's name, with knobs if wanted: "winograd.f2x2x2" or "direct:rows=4".
@@ -48,12 +55,24 @@ struct SelectionOptions {
   std::vector<std::string> keptInFp32;
   /// A choice that overrides the estimates, such as a tuning record's.
   std::function<std::optional<Choice>(const Node&)> recorded;
+  /// Whether the user's records have the node, which must then keep its form.
+  std::function<bool(const Node&)> isRecorded;
 };
+/// Rewrites a conv after an upsampling, or a dilated one, where the backend's estimates favour the other
+/// form.
+void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOptions& options);
 /// Stores on each node how it will be computed. No later pass chooses again.
 void selectImplementations(Graph& graph, const Backend& backend, const SelectionOptions& options);
 
+/// Reduces over a whole image or volume in two steps, which spreads over threads and reads memory once.
+void splitLongRows(Graph& graph);
+
 /// Lets each implementation rewrite its node to take packed or Winograd-transformed weights.
 void alterOpLayout(Graph& graph, const Backend& backend);
+
+/// Leaves Winograd's weight transforms to the plan's setup. It marks their first node "at_load", which never
+/// folds.
+void deferWeightTransforms(Graph& graph, const Backend& backend);
 
 /// Stores a tensor now and then in a long chain of views, whose index arithmetic would grow without end.
 void boundViewChains(Graph& graph);
@@ -68,5 +87,8 @@ void placeConcats(Graph& graph);
 /// Wraps every computing node in a "fused" group, which will be one kernel. Without `merge`, only views join
 /// their consumers.
 void fuse(Graph& graph, const Backend& backend, bool merge = true);
+
+/// Lets a kernel find the mean and variance of each channel that it stores, where its schedule can.
+void gatherMoments(Graph& graph, const Backend& backend);
 
 }  // namespace kiln

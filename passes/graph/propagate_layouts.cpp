@@ -85,7 +85,7 @@ class Propagation {
         if (scrambled_.contains(node.inputs[i]) || (order && !type.liesInOrder(*order)))
           relayout(g, node, i, order.value_or(type.layout.order));
       }
-      node.output()->type.layout = impl->outputLayout(node);
+      for (const auto& output : node.outputs) output->type.layout = impl->outputLayout(node);
     } else if (pattern == Pattern::View) {
       visitView(node);
     } else if (pattern != Pattern::Constant && !node.is("copy")) {

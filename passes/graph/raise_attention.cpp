@@ -9,7 +9,7 @@ namespace kiln {
 namespace {
 
 /// The producer of a value that nothing else reads, if it is `op`.
-const Node* soleProducer(const Value* value, std::string_view op) {
+const Node* soleProducer(const Value* value, OpName op) {
   return value->uses == 1 ? value->producedBy(op) : nullptr;
 }
 
@@ -36,21 +36,52 @@ std::optional<ScaledProduct> matchScaledProduct(const Value* value) {
   return ScaledProduct{product, *scale};
 }
 
-// matmul(softmax(scaled product + bias), values), with or without the bias
+struct Scores {
+  ScaledProduct product;
+  Values biases;  ///< Each broadcasts to the `shapes` entry beside it, which is the scores' own shape, or a
+                  ///< reshape of it.
+  std::vector<Shape> shapes;
+};
+
+// A scaled product plus any number of biases. Windowed attention adds its mask between two reshapes.
+std::optional<Scores> matchScores(const Value* value, int depth = 0) {
+  constexpr int kDeepest = 6;
+  if (const auto scaled = matchScaledProduct(value)) return Scores{*scaled};
+  if (depth == kDeepest) return std::nullopt;
+  if (const Node* view = soleProducer(value, "reshape")) return matchScores(view->inputs[0], depth + 1);
+  const Node* sum = soleProducer(value, "add");
+  for (int i = 0; sum != nullptr && i < 2; ++i) {
+    std::optional<Scores> scores =
+        sum->inputs[i]->shape() == value->shape() ? matchScores(sum->inputs[i], depth + 1) : std::nullopt;
+    if (!scores) continue;
+    scores->biases.push_back(sum->inputs[1 - i]);
+    scores->shapes.push_back(value->shape());
+    return scores;
+  }
+  return std::nullopt;
+}
+
+// As views of the scores' whole shape, which are neither folded nor stored, so the sum is made as it is read.
+Val totalBias(GraphBuilder& g, const Scores& scores, const Shape& shape) {
+  using namespace ops;
+  if (scores.biases.size() == 1 && scores.shapes[0] == shape) return g.wrap(scores.biases[0]);
+  Val total;
+  for (size_t i = 0; i < scores.biases.size(); ++i) {
+    const Val bias = reshape(broadcast(g.wrap(scores.biases[i]), scores.shapes[i]), shape);
+    total = i == 0 ? bias : total + bias;
+  }
+  return total;
+}
+
+// matmul(softmax(scores), values)
 Val matchAttention(GraphBuilder& g, const Node& node) {
   const Node* softmax = node.is("matmul") ? soleProducer(node.inputs[0], "softmax") : nullptr;
   if (softmax == nullptr || softmax->flag("log") ||
       softmax->get<Ints>("axes") != Ints{node.output()->rank() - 1})
     return {};
-  const Value* scores = softmax->inputs[0];
-  std::optional<ScaledProduct> scaled = matchScaledProduct(scores);
-  Val bias;
-  const Node* sum = soleProducer(scores, "add");
-  for (int i = 0; sum != nullptr && i < 2 && !scaled; ++i) {
-    if (sum->inputs[i]->shape() == scores->shape()) scaled = matchScaledProduct(sum->inputs[i]);
-    bias = g.wrap(sum->inputs[1 - i]);
-  }
-  if (!scaled) return {};
+  const std::optional<Scores> scores = matchScores(softmax->inputs[0]);
+  if (!scores || scores->product.product->output()->shape() != softmax->output()->shape()) return {};
+  const ScaledProduct* scaled = &scores->product;
   g.origins = scaled->product->origins;
   for (const Node* part : {softmax, &node}) {
     for (const std::string& origin : part->origins) {
@@ -58,7 +89,8 @@ Val matchAttention(GraphBuilder& g, const Node& node) {
     }
   }
   const Values& factors = scaled->product->inputs;
-  return ops::attention(g.wrap(factors[0]), g.wrap(factors[1]), g.wrap(node.inputs[1]), scaled->scale, bias);
+  return ops::attention(g.wrap(factors[0]), g.wrap(factors[1]), g.wrap(node.inputs[1]), scaled->scale,
+                        totalBias(g, *scores, softmax->output()->shape()));
 }
 
 }  // namespace

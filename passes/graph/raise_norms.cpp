@@ -13,7 +13,11 @@ const Node* matchMean(const Value* value) {
   if (sum == nullptr || reducerOf(*sum) != Reducer::Sum || value->shape() != sum->output()->shape())
     return nullptr;
   const Expr count = product(permuted(sum->inputs[0]->shape(), sum->get<Ints>("axes")));
-  if (!count.isConst()) return nullptr;
+  if (!count.isConst()) {
+    const Node* converted = quotient->inputs[1]->producedBy("cast");
+    const Node* size = converted != nullptr ? converted->inputs[0]->producedBy("dims") : nullptr;
+    return size != nullptr && size->get<Exprs>("values") == Exprs{count} ? sum : nullptr;
+  }
   return scalarOf(quotient->inputs[1]) == static_cast<double>(count.value()) ? sum : nullptr;
 }
 

@@ -139,9 +139,9 @@ bool widensBytes(const Node& node) { return node.is("dequantize") || widenedByte
 
 }  // namespace
 
+void foldAroundBytes(Graph& graph) { foldConstantsExcept(graph, widensBytes); }
+
 void raiseQuantized(Graph& graph) {
-  // Scales and zero points must be known, and the weights must still be bytes.
-  foldConstantsExcept(graph, widensBytes);
   rewrite(graph, [](GraphBuilder& g, Node& node) {
     if ((!node.is("conv") && !node.is("matmul")) || !sumsFit(node)) return Vals{};
     const auto x = matchQuantized(g, node.inputs[0]);

@@ -1,146 +1,112 @@
+// A flag or a record decides a node outright. For the others, a candidate's price is its own estimate plus
+// the copies that its layouts would cause before and after it. Of the plans nearly as fast as the cheapest,
+// the one with the least weights wins.
 #include <algorithm>
-#include <charconv>
+#include <cmath>
+#include <unordered_map>
 
 #include "lib/graph/rewrite.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
-#include "passes/graph/passes.h"
+#include "passes/graph/selection.h"
 
 namespace kiln {
 namespace {
 
-/// One --force-impl.
-struct Wish {
-  std::string text, name;
-  Config knobs;
-  bool granted = false;
-  std::string obstacle;
+// The share of the estimated time that is given up for a smaller module. Estimates are no finer than this.
+constexpr double kTimeForSize = 0.03;
 
-  explicit Wish(const std::string& flag) : text(flag), name(flag.substr(0, flag.find(':'))) {
-    if (name == flag) return;
-    for (const std::string& setting : split(flag.substr(name.size() + 1), ',')) {
-      const std::vector<std::string> sides = split(setting, '=');
-      const char* end = sides.back().data() + sides.back().size();
-      const auto parsed = std::from_chars(sides.back().data(), end, knobs[sides[0]]);
-      if (sides.size() != 2 || parsed.ec != std::errc() || parsed.ptr != end) {
-        fail("--force-impl {}: write knobs as NAME:KNOB=NUMBER,KNOB=NUMBER", flag);
-      }
-    }
-  }
+struct OpenChoice {
+  Node* node;
+  std::vector<Candidate> candidates;
 
-  bool names(const std::string& impl) const {
-    return ("." + impl + ".").find("." + name + ".") != std::string::npos;
-  }
-  int64_t knobsMissed(const Config& config) const {
-    return std::ranges::count_if(knobs, [&](const auto& knob) {
-      return !config.contains(knob.first) || config.at(knob.first) != knob.second;
+  const Candidate& cheapest(double secondsPerByte) const {
+    return *std::ranges::min_element(candidates, {}, [&](const Candidate& each) {
+      return each.seconds + secondsPerByte * each.weightBytes;
     });
   }
 };
 
-struct Candidate {
-  const Implementation* impl;
-  Config config;
-  double seconds;
+void choose(Node& node, const Candidate& candidate) {
+  node.choice.impl = candidate.impl->name;
+  node.choice.config = candidate.config;
+}
 
-  std::string name() const { return impl->name + impl->variant(config); }
-};
-
-class Selector {
+/// The order of axes in which each tensor would arrive, and in which it is wanted, as the choices stand.
+class NeighborLayouts {
  public:
-  Selector(const Backend& backend, const SelectionOptions& options)
-      : backend_(backend), options_(options), wishes_(options.forced.begin(), options.forced.end()) {}
-
-  void select(Node& node) {
-    const std::vector<Candidate> candidates = candidatesFor(node);
-    if (candidates.empty()) return;
-    const auto choose = [&](const std::string& impl, const Config& config) {
-      node.choice.impl = impl;
-      node.choice.config = config;
-    };
-    for (Wish& wish : wishes_) {
-      const std::optional<Candidate> forced = grant(wish, node, candidates);
-      if (!forced && wish.name != "generic") continue;
-      wish.granted = true;
-      return forced ? choose(forced->impl->name, forced->config) : void();
-    }
-    if (const auto recorded = options_.recorded ? options_.recorded(node) : std::nullopt)
-      return choose(recorded->impl, recorded->config);
-    const Candidate& best = *std::ranges::min_element(candidates, {}, &Candidate::seconds);
-    choose(best.impl->name, best.config);
+  NeighborLayouts(Graph& graph, const Backend& backend) : backend_(backend) {
+    forEachGraph(graph, [&](Graph& each) {
+      for (const auto& param : each.params) arriving_[param.get()] = {};
+      for (const auto& node : each.nodes) passOn(*node);
+      for (const Value* result : each.results) wanted_[result] = {};
+      for (auto node = each.nodes.rbegin(); node != each.nodes.rend(); ++node) passBack(**node);
+    });
   }
 
-  void reportUngranted() const {
-    std::vector<std::string> names = {"generic"};
-    for (const Implementation* impl : backend_.implementations()) names.push_back(impl->name);
-    for (const Wish& wish : wishes_) {
-      if (wish.granted || wish.name == "generic") continue;
-      if (!wish.obstacle.empty())
-        fail("--force-impl {} suits no node of this model: {}", wish.text, wish.obstacle);
-      fail("--force-impl {} matches no node of this model; the target's implementations are {}", wish.text,
-           join(names, ", "));
-    }
+  double copySeconds(const Node& node, const Implementation& impl) const {
+    const auto priceOf = [&](const Value* value, const Orders& orders, const std::optional<Ints>& own) {
+      const auto other = orders.find(value);
+      if (!own || other == orders.end()) return 0.0;
+      const TensorType type{value->dtype(), value->shape(), Layout::ordered(*own)};
+      return type.liesInOrder(other->second) ? 0 : backend_.copySeconds(typical(type.byteSize()));
+    };
+    return priceOf(node.inputs[0], arriving_, impl.inputOrder(node, 0)) +
+           priceOf(node.output(), wanted_, impl.outputLayout(node).order);
   }
 
  private:
-  std::vector<Candidate> candidatesFor(Node& node) {
-    std::vector<Candidate> candidates;
-    Target target = backend_.target;
-    if (std::ranges::find_first_of(node.origins, options_.keptInFp32) != node.origins.end())
-      target.precision = Precision::Fp32;
-    for (const Implementation* impl : backend_.implementations()) {
-      if (impl->op != node.op->name) continue;
-      const bool empty = node.output()->type.size() == 0 || node.inputs[0]->type.size() == 0;
-      Choice::Option option{impl->name, 0, empty ? "a tensor is empty" : impl->refusal(node, target)};
-      const size_t first = candidates.size();
-      for (Config& config :
-           option.refusal.empty() ? impl->configs(node, backend_.target) : std::vector<Config>{}) {
-        if (impl->weightGrowth(node, config) > options_.maxWeightGrowth) continue;
-        const double seconds = impl->seconds(node, config, backend_.target);
-        if (candidates.size() == first || seconds < option.seconds)
-          option = {impl->name + impl->variant(config), seconds};
-        candidates.push_back({impl, std::move(config), seconds});
-      }
-      if (candidates.size() == first && option.refusal.empty())
-        option.refusal = "the weights would pass --max-weight-growth";
-      for (Wish& wish : wishes_) {
-        if (wish.names(impl->name) && !option.refusal.empty()) wish.obstacle = option.refusal;
-      }
-      node.choice.considered.push_back(std::move(option));
-    }
-    return candidates;
+  using Orders = std::unordered_map<const Value*, Ints>;
+
+  static bool sharesLayout(const Node& node, const Value* input) {
+    return !node.outputs.empty() && node.regions.empty() && input->rank() == node.output()->rank() &&
+           !node.is("transpose") && !node.is("reshape");
   }
 
-  // Starts from the nearest candidate, and sets the remaining knobs through legal configs only.
-  std::optional<Candidate> grant(Wish& wish, const Node& node,
-                                 const std::vector<Candidate>& candidates) const {
-    std::optional<Candidate> best;
-    const auto rank = [&](const Candidate& each) {
-      return std::pair(wish.knobsMissed(each.config), each.seconds);
-    };
-    for (const Candidate& candidate : candidates) {
-      if (!wish.names(candidate.name())) continue;
-      if (!best || rank(candidate) < rank(*best)) best = candidate;
+  void passOn(const Node& node) {
+    if (const Implementation* impl = backend_.implementationOf(node)) {
+      arriving_[node.output()] = impl->outputLayout(node).order;
+      return;
     }
-    while (best && wish.knobsMissed(best->config) > 0) {
-      const std::vector<Config> neighbors = best->impl->neighbors(node, best->config, backend_.target);
-      const auto nearer = std::ranges::find_if(neighbors, [&](const Config& config) {
-        return wish.knobsMissed(config) < wish.knobsMissed(best->config);
-      });
-      if (nearer == neighbors.end()) {
-        wish.obstacle =
-            fmt::format("the nearest legal config of {} is {}", best->name(), toString(best->config));
-        return std::nullopt;
-      }
-      best->config = *nearer;
+    for (const Value* input : node.inputs) {
+      if (sharesLayout(node, input) && arriving_.contains(input))
+        arriving_.try_emplace(node.output(), arriving_.at(input));
     }
-    return best;
+  }
+
+  void passBack(const Node& node) {
+    if (const Implementation* impl = backend_.implementationOf(node)) {
+      if (const std::optional<Ints> order = impl->inputOrder(node, 0))
+        wanted_.try_emplace(node.inputs[0], *order);
+      return;
+    }
+    for (const Value* input : node.inputs) {
+      // A reduction makes its result too small for its layout to matter.
+      if (sharesLayout(node, input) && wanted_.contains(node.output()) &&
+          input->shape() == node.output()->shape())
+        wanted_.try_emplace(input, wanted_.at(node.output()));
+    }
   }
 
   const Backend& backend_;
-  const SelectionOptions& options_;
-  std::vector<Wish> wishes_;
+  Orders arriving_, wanted_;
 };
+
+// The highest price on a byte of weights at which the cheapest plan is still fast enough.
+double priceOfBytes(const std::vector<OpenChoice>& open) {
+  const auto secondsAt = [&](double price) {
+    double total = 0;
+    for (const OpenChoice& choice : open) total += choice.cheapest(price).seconds;
+    return total;
+  };
+  const double allowed = secondsAt(0) * (1 + kTimeForSize);
+  double low = 1e-18, high = 1e-3;
+  while (high > 1.02 * low) {
+    const double middle = std::sqrt(low * high);
+    (secondsAt(middle) <= allowed ? low : high) = middle;
+  }
+  return low;
+}
 
 void requireNodes(Graph& graph, const std::vector<std::string>& names) {
   std::vector<std::string> known;
@@ -153,17 +119,74 @@ void requireNodes(Graph& graph, const std::vector<std::string>& names) {
   }
 }
 
+// Returns whether a flag or a record has decided the node.
+bool obey(Node& node, const std::vector<Candidate>& candidates, std::vector<ForcedImplementation>& flags,
+          const SelectionOptions& options, const Target& target) {
+  for (ForcedImplementation& flag : flags) {
+    const std::optional<Candidate> forced = flag.applyTo(node, candidates, target);
+    if (forced) choose(node, *forced);
+    if (forced || flag.isGeneric()) return true;
+  }
+  const bool isTunable = !candidates.empty() && !candidates.front().config.empty();
+  const std::optional<Choice> recorded =
+      options.recorded && isTunable ? options.recorded(node) : std::nullopt;
+  if (recorded) node.choice = {recorded->impl, recorded->config, std::move(node.choice.considered)};
+  return recorded.has_value();
+}
+
 }  // namespace
+
+std::vector<Candidate> candidatesFor(const Node& node, const Backend& backend,
+                                     const SelectionOptions& options,
+                                     std::vector<Choice::Option>& considered) {
+  std::vector<Candidate> candidates;
+  for (const Implementation* impl : backend.implementations()) {
+    if (impl->op != node.op->name) continue;
+    Target target = backend.target;
+    if (std::ranges::find_first_of(node.origins, options.keptInFp32) != node.origins.end())
+      target.precision = Precision::Fp32;
+    const bool empty = node.output()->type.size() == 0 || node.inputs[0]->type.size() == 0;
+    Choice::Option& option = considered.emplace_back(
+        Choice::Option{impl->name, 0, empty ? "a tensor is empty" : impl->refusal(node, target)});
+    if (!option.refusal.empty()) continue;
+    const double weightBytes = node.op->weight ? typical(node.inputs[*node.op->weight]->type.byteSize()) : 0;
+    option.refusal = "the weights would pass --max-weight-growth";
+    for (Config& config : impl->configs(node, backend.target)) {
+      const double growth = impl->weightGrowth(node, config);
+      if (growth > options.maxWeightGrowth) continue;
+      const double seconds = impl->seconds(node, config, backend.target);
+      candidates.push_back({impl, std::move(config), seconds, growth * weightBytes});
+      if (!option.refusal.empty() || seconds < option.seconds) option = {candidates.back().name(), seconds};
+    }
+  }
+  return candidates;
+}
 
 void selectImplementations(Graph& graph, const Backend& backend, const SelectionOptions& options) {
   requireNodes(graph, options.keptInFp32);
-  Selector selector(backend, options);
+  std::vector<ForcedImplementation> flags(options.forced.begin(), options.forced.end());
+  std::vector<OpenChoice> open;
   forEachGraph(graph, [&](Graph& each) {
     for (const auto& node : each.nodes) {
-      if (node->choice.impl.empty()) selector.select(*node);
+      if (!node->choice.impl.empty()) continue;
+      std::vector<Candidate> candidates = candidatesFor(*node, backend, options, node->choice.considered);
+      if (!obey(*node, candidates, flags, options, backend.target) && !candidates.empty())
+        choose(*node, open.emplace_back(OpenChoice{node.get(), std::move(candidates)}).cheapest(0));
     }
   });
-  selector.reportUngranted();
+  for (const ForcedImplementation& flag : flags) flag.requireApplied(backend);
+
+  const NeighborLayouts layouts(graph, backend);
+  for (OpenChoice& choice : open) {
+    std::unordered_map<const Implementation*, double> copies;
+    for (Candidate& candidate : choice.candidates) {
+      if (!copies.contains(candidate.impl))
+        copies[candidate.impl] = layouts.copySeconds(*choice.node, *candidate.impl);
+      candidate.seconds += copies.at(candidate.impl);
+    }
+  }
+  const double price = priceOfBytes(open);
+  for (const OpenChoice& choice : open) choose(*choice.node, choice.cheapest(price));
 }
 
 }  // namespace kiln

@@ -77,7 +77,7 @@ Val dropBroadcast(GraphBuilder& g, const Node& node) {
 }
 
 struct Identity {
-  std::string_view op;
+  OpName op;
   Val (*apply)(GraphBuilder&, const Node&);
 };
 

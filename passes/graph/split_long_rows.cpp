@@ -24,11 +24,10 @@ Ints without(Ints axes, int64_t axis) {
 }
 
 // The variance of the whole is the mean of the slices' variances plus the variance of their means.
-Val splitNorm(Val x, const Node& node, int64_t outer) {
-  const auto [means, variances] = moments(x, without(node.get<Ints>("axes"), outer));
+Vals splitMoments(Val x, const Ints& inner, int64_t outer) {
+  const auto [means, variances] = moments(x, inner);
   const auto [center, spread] = moments(means, {outer});
-  const Val scale = 1 / sqrt(mean(variances, {outer}) + spread + node.get<double>("epsilon"));
-  return cast((cast(x, center.dtype()) - center) * scale, x.dtype());
+  return {center, mean(variances, {outer}) + spread};
 }
 
 }  // namespace
@@ -36,12 +35,13 @@ Val splitNorm(Val x, const Node& node, int64_t outer) {
 void splitLongRows(Graph& graph) {
   rewrite(graph, [](GraphBuilder& g, Node& node) -> Vals {
     const bool sums = node.is("reduce") && !isNarrowFloat(node.output()->dtype());
-    const auto outer = sums || (node.is("normalize") && node.flag("center")) ? outerAxis(node) : std::nullopt;
+    const auto outer =
+        (sums || node.is("moments")) && node.choice.impl.empty() ? outerAxis(node) : std::nullopt;
     if (!outer) return {};
     const Val x = g.wrap(node.inputs[0]);
-    if (!sums) return {splitNorm(x, node, *outer)};
-    return {reduce(reduce(x, without(node.get<Ints>("axes"), *outer), reducerOf(node)), {*outer},
-                   reducerOf(node))};
+    const Ints inner = without(node.get<Ints>("axes"), *outer);
+    if (!sums) return splitMoments(x, inner, *outer);
+    return {reduce(reduce(x, inner, reducerOf(node)), {*outer}, reducerOf(node))};
   });
 }
 

@@ -49,6 +49,7 @@ constexpr double kLn2Low = static_cast<double>(std::numbers::ln2_v<Real> - kLn2H
 
 struct Exponential {
   Expr fraction, power;  // fraction * 2^power
+  Expr realPower;
 };
 
 Exponential splitExp(Expr x) {
@@ -59,7 +60,7 @@ Exponential splitExp(Expr x) {
   const Expr shifted = fma(x, std::numbers::log2e, rounder);
   const Expr n = shifted - rounder;
   const Expr r = fma(n, -kLn2Low, fma(n, -kLn2High, x));
-  return {fma(fma(tail(r), r, 1), r, 1), bitsOf(shifted) - bitsOf(rounder)};
+  return {fma(fma(tail(r), r, 1), r, 1), bitsOf(shifted) - bitsOf(rounder), n};
 }
 
 Expr timesPowerOfTwo(Expr x, Expr power) {
@@ -68,14 +69,26 @@ Expr timesPowerOfTwo(Expr x, Expr power) {
 
 /// For an x whose result is a normal number.
 Expr moderateExp(Expr x) {
-  const auto [fraction, power] = splitExp(x);
-  return timesPowerOfTwo(fraction, power);
+  const Exponential parts = splitExp(x);
+  return timesPowerOfTwo(parts.fraction, parts.power);
+}
+
+Exponential splitAnyExp(Expr x) {
+  const Format format(x);
+  const double limit = (format.bias + format.mantissaBits + 2) * std::numbers::ln2;
+  return splitExp(clamp(x, -limit, limit));
+}
+
+Expr expByScaling(LoopBuilder& code, Expr x) {
+  const Exponential parts = splitAnyExp(x);
+  const Expr result = makeVar("exp", x->dtype, x->lanes);
+  code.emit(stmt::Intrinsic{
+      .name = std::string(kScale), .results = {result}, .args = {parts.fraction, parts.realPower}});
+  return result;
 }
 
 Expr exp(Expr x) {
-  const Format format(x);
-  const double limit = (format.bias + format.mantissaBits + 2) * std::numbers::ln2;
-  const auto [fraction, power] = splitExp(clamp(x, -limit, limit));
+  const auto [fraction, power, realPower] = splitAnyExp(x);
   // In two halves, so that the result can be subnormal or overflow.
   return timesPowerOfTwo(timesPowerOfTwo(fraction, power >> 1), power - (power >> 1));
 }
@@ -188,7 +201,10 @@ Expr expandOne(Expr e, LoopBuilder& code, NativeMath native) {
   if (e->args.empty()) return e;
   const Expr x = e->args[0];
   switch (e->op) {
-    case Op::Exp: return exp(x);
+    case Op::Exp:
+      return native.scalingLanes > 0 && x->dtype == DType::F32 && x->lanes % native.scalingLanes == 0
+                 ? expByScaling(code, x)
+                 : exp(x);
     case Op::Log: return log(x);
     case Op::Sin: return sine(x, 0);
     case Op::Cos: return sine(x, 1);

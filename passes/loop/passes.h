@@ -11,7 +11,12 @@ void removeDeadCode(Function& function);
 struct NativeMath {
   bool rounding = true;  ///< Floor, Ceil and Round.
   bool half = true;      ///< Casts between F16 and F32.
+  int scalingLanes = 0;  ///< F32 vectors of a multiple of this many lanes have the intrinsic kScale.
 };
+/// x * 2^n for a whole number n, as x86's `vscalefps` computes it: rounded once, with any overflow or
+/// underflow.
+constexpr std::string_view kScale = "scale";
+
 /// Rewrites Exp, Log, Sin, Cos, Atan, Tanh, Erf, Pow, Fmod, casts of BF16 and whatever else is not `native`
 /// as plain arithmetic, so that a kernel needs no maths library and stays vectorised.
 void expandMath(Function& function, NativeMath native);

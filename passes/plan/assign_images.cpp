@@ -58,7 +58,7 @@ void keepUnsuitedInBuffers(Plan& plan) {
     const auto* launch = std::get_if<step::Launch>(&step);
     for (size_t i = 0; launch != nullptr && i < launch->buffers.size(); ++i) {
       const Address& address = launch->buffers[i];
-      const Function& kernel = plan.kernels[launch->kernel];
+      const Function& kernel = plan.functions[launch->function];
       const bool isAlone = std::ranges::count(launch->buffers, address.storage, &Address::storage) == 1;
       if (address.offset != 0 || !isAlone || !suitsAnImage(kernel, kernel.buffers[i])) keep(address);
     }
@@ -68,7 +68,7 @@ void keepUnsuitedInBuffers(Plan& plan) {
 /// Launches that shared a kernel may now disagree on which of its parameters are images.
 class Specializer {
  public:
-  explicit Specializer(Plan& plan) : plan_(plan), originals_(std::exchange(plan.kernels, {})) {}
+  explicit Specializer(Plan& plan) : plan_(plan), originals_(std::exchange(plan.functions, {})) {}
 
   void visit(Steps& steps) {
     for (Step& step : steps) {
@@ -83,15 +83,15 @@ class Specializer {
     Ints widths;
     for (const Address& address : launch.buffers)
       widths.push_back(plan_.storages[address.storage].image.value_or(ImageSize{}).width);
-    std::map<Ints, int>& variants = variantsOf_[launch.kernel];
-    const auto [variant, isNew] = variants.try_emplace(widths, static_cast<int>(plan_.kernels.size()));
+    std::map<Ints, int>& variants = variantsOf_[launch.function];
+    const auto [variant, isNew] = variants.try_emplace(widths, static_cast<int>(plan_.functions.size()));
     if (isNew) {
-      Function& kernel = plan_.kernels.emplace_back(originals_[launch.kernel]);
+      Function& kernel = plan_.functions.emplace_back(originals_[launch.function]);
       kernel.imageWidths = widths;
       if (variants.size() > 1) kernel.name += fmt::format("_v{}", variants.size());
     }
-    launch.kernel = variant->second;
-    std::string& impl = plan_.operations[launch.operation].impl;
+    launch.function = variant->second;
+    std::string& impl = plan_.kernels[launch.kernel].impl;
     if (widths != Ints(widths.size(), 0) && !impl.ends_with(".texture")) impl += ".texture";
   }
 

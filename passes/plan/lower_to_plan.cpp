@@ -70,14 +70,14 @@ void emitRounds(PlanBuilder& builder, const Kernel& kernel, const std::function<
   builder.emit(step::While{kernel.round < kernel.rounds, std::move(body), true});
 }
 
-Operation describe(const Node& group, const Backend& backend, size_t number) {
+KernelSummary describe(const Node& group, const Backend& backend, size_t number) {
   const Node& anchor = anchorOf(group);
   const std::string source = anchor.origins.empty() ? std::string(anchor.op->name) : anchor.origins[0];
-  Operation operation{.name = fmt::format("k{}_{}", number, toIdentifier(source)),
-                      .impl = backend.describe(anchor),
-                      .config = toString(anchor.choice.config),
-                      .nodes = group.origins,
-                      .flops = flopsOf(group)};
+  KernelSummary operation{.name = fmt::format("k{}_{}", number, toIdentifier(source)),
+                          .impl = backend.describe(anchor),
+                          .config = toString(anchor.choice.config),
+                          .nodes = group.origins,
+                          .flops = flopsOf(group)};
   for (const Value* input : group.inputs)
     operation.bytes += static_cast<double>(typicalValue(input->type.byteSize()));
   for (const auto& output : group.outputs)
@@ -128,7 +128,10 @@ Steps PlanBuilder::collect(const std::function<void()>& body) {
 void PlanBuilder::lower(const Graph& graph) {
   placeParts(graph);
   for (const auto& node : graph.nodes) {
-    if (node->is("fused")) {
+    if (node->is("fused") && runsAtLoad(*node)) {
+      std::ranges::move(collect([&] { lowerGroup(*node); }), std::back_inserter(plan.setup));
+      madeAtLoad_.insert(node->output());
+    } else if (node->is("fused")) {
       lowerGroup(*node);
     } else if (node->is("guard")) {
       emit(guardAt(*node, node->get<Expr>("condition"), node->get<std::string>("message"),
@@ -143,6 +146,16 @@ void PlanBuilder::lower(const Graph& graph) {
       bug("{} is in no fused group", node->op->name);
     }
   }
+}
+
+bool PlanBuilder::runsAtLoad(const Node& group) const {
+  const auto isMade = [&](const Value* input) { return madeAtLoad_.contains(input); };
+  const auto isKnown = [&](const Value* input) { return input->constant() != nullptr || isMade(input); };
+  const auto isMarked = [](const auto& member) { return member->attrs.contains("at_load"); };
+  return std::ranges::all_of(group.inputs, isKnown) &&
+         (std::ranges::any_of(group.inputs, isMade) ||
+          std::ranges::any_of(group.regions[0].nodes, isMarked)) &&
+         !anchorOf(group).is("winograd_conv");
 }
 
 void PlanBuilder::placeParts(const Graph& graph) {
@@ -218,7 +231,7 @@ void PlanBuilder::lowerGroup(const Node& group) {
   Kernel kernel(ports, backend.target);
   backend.schedule(kernel);
   if (backend.target.gpu.prefersTextures()) prepareForImages(group, kernel, buffers);
-  plan.operations.push_back(describe(group, backend, plan.operations.size()));
+  plan.kernels.push_back(describe(group, backend, plan.kernels.size()));
   sites.push_back({&group});
   for (const auto& output : group.outputs) sites.back().outputs.push_back(addressOf(output.get()));
   if (!ports.faultMessage().empty()) addresses[ports.faultBuffer().get()] = faultWord(ports.faultMessage());
@@ -229,13 +242,13 @@ void PlanBuilder::lowerGroup(const Node& group) {
     addresses[workspace.get()] = {storage};
     reserve(storage);
   }
-  const size_t firstNew = plan.kernels.size();
+  const size_t firstNew = plan.functions.size();
   emitRounds(*this, kernel, [&] {
     for (Kernel::Stage& stage : kernel.stages) launch(stage, kernel.parameters, addresses, isEmpty);
   });
-  for (size_t i = firstNew; i < plan.kernels.size(); ++i) {
-    std::string& name = plan.kernels[i].name;
-    const std::string& stem = plan.operations.back().name;
+  for (size_t i = firstNew; i < plan.functions.size(); ++i) {
+    std::string& name = plan.functions[i].name;
+    const std::string& stem = plan.kernels.back().name;
     name = kernel.stages.size() == 1 ? stem : fmt::format("{}_{}{}", stem, toIdentifier(name), i - firstNew);
   }
 }
@@ -248,18 +261,18 @@ void PlanBuilder::launch(Kernel::Stage& stage, const Substitution& parameters,
   verify(function);
   step::Launch launch{.blocks = select(isEmpty, 0, substitute(stage.blocks, parameters)),
                       .sharedBytes = substitute(sharedMemoryOf(function).bytes, parameters),
-                      .operation = static_cast<int>(plan.operations.size()) - 1};
+                      .kernel = static_cast<int>(plan.kernels.size()) - 1};
   for (const Expr scalar : function.scalars) launch.scalars.push_back(substitute(scalar, parameters));
   for (const Buffer& buffer : function.buffers) launch.buffers.push_back(addresses.at(buffer.get()));
   // The range of the block's number decides what a backend may assume, so it is part of a kernel's identity.
   const std::string identity = fmt::format("{} {}", function.block->range.max, toString(function, false));
-  const auto [entry, isNew] = kernelsByText_.try_emplace(identity, static_cast<int>(plan.kernels.size()));
-  if (isNew) plan.kernels.push_back(std::move(function));
-  launch.kernel = entry->second;
+  const auto [entry, isNew] = functionsByText_.try_emplace(identity, static_cast<int>(plan.functions.size()));
+  if (isNew) plan.functions.push_back(std::move(function));
+  launch.function = entry->second;
   emit(std::move(launch));
 }
 
-Plan lowerToPlan(const Model& model, const Backend& backend, std::vector<OperationSite>* sites) {
+Plan lowerToPlan(const Model& model, const Backend& backend, std::vector<KernelSite>* sites) {
   PlanBuilder builder(backend);
   const auto port = [&](Kind kind, const std::string& name, const Value* value) {
     const int storage = builder.addStorage(kind, name, value->type.byteSize());

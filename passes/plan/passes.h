@@ -7,7 +7,7 @@
 namespace kiln {
 
 /// The fused group that an operation computes, and where it leaves each of the group's outputs.
-struct OperationSite {
+struct KernelSite {
   const Node* group;
   std::vector<Address> outputs;
 };
@@ -17,7 +17,7 @@ void padChannels(Graph& graph);
 
 /// Schedules each fused group, and lists the steps that run them. Every tensor gets storage of its own.
 /// Groups that come out as the same code share one kernel. `sites` gets an entry for each operation.
-Plan lowerToPlan(const Model& model, const Backend& backend, std::vector<OperationSite>* sites = nullptr);
+Plan lowerToPlan(const Model& model, const Backend& backend, std::vector<KernelSite>* sites = nullptr);
 
 /// On a target with textures, moves into images the temporaries and weights whose kernels allow it.
 void assignImages(Plan& plan, const Target& target);

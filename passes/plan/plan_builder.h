@@ -27,11 +27,12 @@ class PlanBuilder {
   Steps collect(const std::function<void()>& body);
 
   Plan plan;
-  std::vector<OperationSite> sites;
+  std::vector<KernelSite> sites;
   const Backend& backend;
 
  private:
   void placeParts(const Graph& graph);
+  bool runsAtLoad(const Node& group) const;
   void lowerGroup(const Node& group);
   void launch(Kernel::Stage& stage, const Substitution& parameters,
               const std::unordered_map<const BufferDecl*, Address>& addresses, Expr isEmpty);
@@ -40,9 +41,9 @@ class PlanBuilder {
   Address faultWord(const std::string& message);
 
   std::unordered_map<const Value*, Address> addresses_;
-  std::unordered_map<std::string, int> kernelsByText_;
+  std::unordered_map<std::string, int> functionsByText_;
   std::unordered_map<const std::byte*, int> constantsByData_;
-  std::unordered_set<const Value*> padded_;
+  std::unordered_set<const Value*> padded_, madeAtLoad_;
   std::vector<bool> reserved_;
   int faultStorage_ = -1;
 };

@@ -16,7 +16,12 @@ struct Lifetime {
 class Liveness {
  public:
   explicit Liveness(const Plan& plan) : lifetimes(plan.storages.size()) {
+    visit(plan.setup);
+    const int setupEnd = now;
     visit(plan.steps);
+    for (Lifetime& life : lifetimes) {
+      if (life.first <= setupEnd && life.last > setupEnd) life.last = now;
+    }
     // What enters or leaves a loop must last through all of its trips.
     for (const Lifetime loop : loops_) {
       for (Lifetime& life : lifetimes) {

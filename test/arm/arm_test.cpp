@@ -53,6 +53,7 @@ class Arm : public Emulated, public testing::WithParamInterface<Processor> {
 
 INSTANTIATE_TEST_SUITE_P(, Arm,
                          testing::Values(Processor{"NeoverseN1", "cpu", "neoverse-n1", "i8x4"},
+                                         Processor{"NeoverseV1", "cpu", "neoverse-v1", "i8x"},
                                          Processor{"CortexA72", "cpu", "cortex-a72", "i16"},
                                          Processor{"CortexM7", "cortex-m7", "", "i8x4"}),
                          [](const auto& info) { return info.param.name; });

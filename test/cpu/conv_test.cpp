@@ -45,6 +45,17 @@ const Layer kLayers[] = {
     {"WinogradFiveTaps", "winograd.f4x2", {1, 16, 14, 9}, {16, 16, 5, 5}},
     {"WinogradSevenTaps", "winograd.f2x2", {3, 8, 9, 10}, {4, 8, 7, 7}},
     {"WinogradLine", "winograd.f6", {1, 256, 100}, {24, 256, 3}, {.padsBefore = {5}}},
+    {"WinogradStrided", "winograd.f2x3x4", {2, 17, 7, 12, 15}, {20, 17, 3, 3, 3}, {.strides = {2, 2, 2}}},
+    {"WinogradStridedLong", "winograd.f4x2", {1, 3, 23, 20}, {16, 3, 7, 4}, {.strides = {2, 2}}},
+    {"WinogradDilatedRows", "winograd.f1x4", {1, 18, 11, 9}, {16, 18, 3, 3}, {.dilations = {3, 1}}},
+    {"WinogradManyBoxes",
+     "winograd.f2x2x2:block_tiles=1,rows=4,staged=0",
+     {2, 16, 7, 9, 11},
+     {70, 16, 3, 3, 3}},
+    {"PlanarFewClasses", "planar", {2, 21, 5, 9, 13}, {2, 21, 1, 1, 1}},
+    {"PlanarManyClasses", "planar", {1, 32, 37, 41}, {59, 32, 1, 1}},
+    {"WinogradTemporal", "winograd.f4x1x1:staged=0", {2, 45, 9, 7, 11}, {70, 45, 3, 1, 1}},
+    {"WinogradTemporalInPlace", "winograd.f2x1x1:staged=0,vectors=2", {1, 20, 5, 13, 11}, {8, 20, 3, 1, 1}},
     {"WinogradOnePixel", "winograd.f4x4", {1, 1, 1, 1}, {1, 1, 3, 3}},
     {"DirectStrided", "direct", {2, 20, 9, 8, 7}, {90, 20, 3, 3, 3}, {.strides = {2, 2, 2}}},
     {"DirectDilatedGrouped", "direct", {1, 27, 13, 11}, {15, 9, 3, 2}, {.dilations = {2, 3}, .groups = 3}},
@@ -138,7 +149,7 @@ TEST(CpuConvSelection, PrefersWinogradForAVolumeUnlessWeightsMayNotGrow) {
 
 TEST(CpuConvSelection, SaysWhyAForcedImplementationCannotBeUsed) {
   Case c;
-  c.output(convolve(c.input({1, 8, 9, 9}), c.weight({8, 8, 3, 3}), {.strides = {2, 2}}));
+  c.output(convolve(c.input({1, 8, 9, 9}), c.weight({8, 8, 3, 3}), {.strides = {3, 3}}));
   EXPECT_THAT([&] { c.run(forcing("winograd")); },
               testing::ThrowsMessage<UserError>(testing::HasSubstr("no axis has stride 1")));
 }
@@ -159,7 +170,7 @@ TEST(CpuConvTranspose, RunsAsAPlainConvOverPhases) {
                             {{3, 1}, {1, 2}, {2, 1}, {1, -1}, {7, 13}}};
   for (const Window& window : windows) {
     Case c;
-    c.output(convTranspose(c.input({2, 10, 5, 6}), c.weight({10, 9, window.kernel[0], window.kernel[1]}),
+    c.output(convTranspose(c.input({2, 10, 5, 6}), c.weight({10, 9, window.filter[0], window.filter[1]}),
                            window, 2) +
              1);
     EXPECT_TRUE(c.matches());

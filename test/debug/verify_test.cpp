@@ -21,7 +21,7 @@ struct Sabotage {
 
   step::Launch& launchOf(int kernel) {
     for (Step& step : compiled.plan.steps) {
-      if (auto* launch = std::get_if<step::Launch>(&step); launch != nullptr && launch->operation == kernel)
+      if (auto* launch = std::get_if<step::Launch>(&step); launch != nullptr && launch->kernel == kernel)
         return *launch;
     }
     throw std::out_of_range("no such kernel");
@@ -53,7 +53,7 @@ TEST_F(Verify, BlamesOnlyTheKernelWithAWrongWeight) {
     const auto* launch = std::get_if<step::Launch>(&step);
     for (size_t i = 0; launch != nullptr && i < launch->buffers.size(); ++i) {
       if (plan.storages[launch->buffers[i].storage].constant.size() > 200)
-        readers.emplace_back(launch->operation, launch->buffers[i].storage);
+        readers.emplace_back(launch->kernel, launch->buffers[i].storage);
     }
   });
   const auto [kernel, storage] = readers.at(1);

@@ -49,7 +49,7 @@ TEST(SparseChoice, FollowsTheBlocksAndTheRows) {
     compilation.start(std::move(c.model));
     compilation.runPasses();
     compilation.lower();
-    return compilation.plan.operations.at(0).impl + ":" + compilation.plan.operations[0].config;
+    return compilation.plan.kernels.at(0).impl + ":" + compilation.plan.kernels[0].config;
   };
   using testing::HasSubstr;
   for (const std::string target : {"cuda", "opencl"}) {

@@ -143,8 +143,8 @@ TEST(Textures, PrimeSizesFillTheirGroupsAndNothingWaitsAtABarrier) {
   c.output(softmax(y, {1}));
   c.output(normalize(y, {2, 3}, 1e-5));
   const Plan plan = planOf(c);
-  EXPECT_THAT(plan.operations[1].config, testing::AnyOf("outputs=7", "columns=4,rows=2"));
-  for (const Function& kernel : plan.kernels) {
+  EXPECT_THAT(plan.kernels[1].config, testing::AnyOf("outputs=7", "columns=4,rows=2"));
+  for (const Function& kernel : plan.functions) {
     EXPECT_THAT(kernel.threadsPerBlock, testing::AnyOf(32, 64)) << kernel.name;
     walk(kernel.body, [&](const Stmt& statement) {
       EXPECT_FALSE(std::holds_alternative<stmt::Barrier>(statement)) << kernel.name;
@@ -165,8 +165,8 @@ TEST(Textures, NoKernelPassesTheLimitOnArguments) {
   const CompileOptions options{.target = "adreno", .disabledPasses = {"place-concats"}};
   EXPECT_TRUE(c.matches(options));
   const Plan plan = planOf(c, options);
-  EXPECT_EQ(plan.operations.size(), 2 + 2 + 2);
-  for (const Function& kernel : plan.kernels)
+  EXPECT_EQ(plan.kernels.size(), 2 + 2 + 2);
+  for (const Function& kernel : plan.functions)
     EXPECT_LE(2 * kernel.buffers.size() + kernel.scalars.size(), 128);
 }
 
@@ -188,7 +188,7 @@ TEST(Textures, VerifyMeasuresEachKernel) {
     Module module(folder.file("case.so"));
     const std::vector<KernelError> errors = measureKernels(c.model.graph, compiled, module, c.inputs, bound);
     EXPECT_EQ(inImages(compiled.plan, Storage::Kind::Temporary), 2);
-    EXPECT_EQ(errors.size(), compiled.plan.operations.size());
+    EXPECT_EQ(errors.size(), compiled.plan.kernels.size());
     for (const KernelError& found : errors) EXPECT_LT(found.error, bound) << found.tensor;
   }
 }

@@ -48,7 +48,7 @@ std::vector<Tensor> Case::run(CompileOptions options) {
   const std::string path = folder.file(isForeign ? "model.a" : "case.so");
   const Plan plan = compile({clone(model.graph), model.outputNames}, options, path);
   impls.clear();
-  for (const Operation& operation : plan.operations) impls.push_back(operation.impl);
+  for (const KernelSummary& operation : plan.kernels) impls.push_back(operation.impl);
   return isForeign ? emulate(plan, cpu, folder, inputs).outputs : Module(path).run(inputs);
 }
 
@@ -86,7 +86,7 @@ Val convolve(Val x, Val weight, ConvForm form) {
   window.strides.resize(window.rank(), 1);
   window.dilations.resize(window.rank(), 1);
   for (int axis = 0; axis < window.rank(); ++axis) {
-    const int64_t reach = (window.kernel[axis] - 1) * window.dilations[axis];
+    const int64_t reach = (window.filter[axis] - 1) * window.dilations[axis];
     const int64_t before = form.padsBefore.empty() ? reach / 2 : form.padsBefore[axis];
     const int64_t after = form.padsAfter.empty() ? before : form.padsAfter[axis];
     window.pads.emplace_back(before);

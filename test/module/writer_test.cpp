@@ -47,7 +47,7 @@ TEST(ModuleFile, FindsWeightsBehindLargeOnes) {
   plan.storages.push_back(plan.storages[1]);
   plan.storages[1].constant = Tensor(DType::U8, {(9 << 20) + 1});
   for (Step& step : plan.steps) {
-    if (auto* launch = std::get_if<step::Launch>(&step)) launch->buffers[1].storage = 4 + launch->operation;
+    if (auto* launch = std::get_if<step::Launch>(&step)) launch->buffers[1].storage = 4 + launch->kernel;
   }
   const TestModule file(plan);
   Module module(file.path);

@@ -105,7 +105,7 @@ testing::AssertionResult TextModel::failsOn(const Tensors& inputs, const std::st
 
 std::string TextModel::outputShape() const { return toString(import().graph.results[0]->shape()); }
 
-int TextModel::count(std::string_view coreOp) const {
+int TextModel::count(OpName coreOp) const {
   const Model model = import();
   return static_cast<int>(
       std::ranges::count_if(model.graph.nodes, [&](const auto& node) { return node->is(coreOp); }));

@@ -38,7 +38,7 @@ class TextModel {
   std::string refusal() const { return refusalOf(path(), options); }
   /// The shape of the first output, as text.
   std::string outputShape() const;
-  int count(std::string_view coreOp) const;
+  int count(OpName coreOp) const;
 
   std::string path() const { return folder.file("model.onnx"); }
 

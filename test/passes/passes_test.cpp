@@ -71,13 +71,13 @@ TEST(FoldScales, FoldsAChannelsScaleButNotAColumns) {
   }
 }
 
-TEST(SplitLongRows, LeavesANormsTailToTheNextConv) {
+TEST(SplitNorms, LeavesANormsTailToTheNextConv) {
   Case c;
   const Val x = convolve(c.input({2, 4, 8, 12, 12}), c.weight({16, 4, 1, 1, 1})) + 30;
   c.output(convolve(max(normalize(x, {2, 3, 4}, 1e-5), 0), c.weight({16, 16, 3, 3, 3})));
   EXPECT_TRUE(c.matches(forcing("winograd")));
-  EXPECT_EQ(c.kernelsUsing("moments"), 2);
-  EXPECT_EQ(c.kernelsUsing("map"), 0);
+  EXPECT_EQ(c.kernelsUsing("moments"), 1);
+  EXPECT_EQ(c.kernelsUsing("map"), 1);  // The scale of each channel.
 }
 
 TEST(Fuse, PutsAChainADiamondAndAResidualIntoTheMatmul) {
@@ -89,6 +89,15 @@ TEST(Fuse, PutsAChainADiamondAndAResidualIntoTheMatmul) {
   EXPECT_THAT(c.impls, ElementsAre("cpu.matmul.packed"));
   EXPECT_TRUE(c.matches({.disabledPasses = {"fuse"}}));
   EXPECT_EQ(c.impls.size(), 7);
+}
+
+TEST(Fuse, CropsAndInterleavesATransposedConvInItsEpilogue) {
+  Case c;
+  c.output(max(convTranspose(c.input({1, 8, 5, 6}), c.weight({8, 16, 3, 3}),
+                             {{3, 3}, {2, 2}, {1, 1}, {1, 1}, {10, 12}}),
+               0));
+  EXPECT_TRUE(c.matches(forcing("direct")));
+  EXPECT_THAT(c.impls, ElementsAre(HasSubstr("map"), HasSubstr("direct")));
 }
 
 TEST(Fuse, StoresAValueThatIsReadAtTwoPlaces) {
@@ -127,8 +136,8 @@ TEST(PlanMemory, ReusesTheArenaAndSharesKernels) {
   const TemporaryFolder folder;
   const Plan plan = compile(std::move(c.model), {}, folder.file("m.so"));
   EXPECT_EQ(plan.arenaBytes, 2 * 64 * 64 * 4);
-  EXPECT_EQ(plan.operations.size(), 10);
-  EXPECT_LE(plan.kernels.size(), 3);
+  EXPECT_EQ(plan.kernels.size(), 10);
+  EXPECT_LE(plan.functions.size(), 3);
 }
 
 TEST(ControlFlow, ALoopCarriesAGrowingValueAndStacksAnother) {

@@ -39,7 +39,7 @@ TEST_P(Instructions, MultiplyExactly) {
 INSTANTIATE_TEST_SUITE_P(, Instructions,
                          testing::Values(Instruction{1, "i16"}, Instruction{2, "i16x2"},
                                          Instruction{3, "i16x2_i8"}, Instruction{4, "u8x4"},
-                                         Instruction{5, "i8x4"}),
+                                         Instruction{5, "i8x4"}, Instruction{6, "i8x8x2"}),
                          [](const auto& info) { return info.param.name; });
 
 TEST(Int8, DepthwiseConvsAreExact) { expectExactDepthwiseConvs(forcing("depthwise.int8"), "depthwise.int8"); }
@@ -142,7 +142,7 @@ TEST(Int8, EachProcessorGetsItsOwnInstruction) {
       {"x86-64", "pmaddwd.*xmm"},          {"x86-64-v3", "vpmaddwd.*ymm"},
       {"skylake-avx512", "vpmaddwd.*zmm"}, {"alderlake", "vex.*vpdpbusd.*ymm"},
       {"cascadelake", "vpdpbusd.*zmm"},    {"cortex-a72", "smlal.*v[0-9]"},
-      {"neoverse-n1", "sdot.*v[0-9]"},
+      {"neoverse-n1", "sdot.*v[0-9]"},     {"neoverse-v1", "smmla.*v[0-9]"},
   };
   for (const auto& [arch, instruction] : expected) {
     Case c;

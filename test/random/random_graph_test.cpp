@@ -129,9 +129,9 @@ class RandomGraph {
   Val randomPool(Val x) {
     Window window{.dilations = Ints(x.rank(), 1)};
     for (const Expr dim : x.shape()) {
-      window.kernel.push_back(chance(2) ? 1 : 3);
+      window.filter.push_back(chance(2) ? 1 : 3);
       window.strides.push_back(chance(4) ? 2 : 1);
-      window.pads.emplace_back(window.kernel.back() / 2);
+      window.pads.emplace_back(window.filter.back() / 2);
       window.size.push_back(ceilDiv(dim, window.strides.back()));
     }
     return chance(2) ? pool(x, window, Reducer::Max)

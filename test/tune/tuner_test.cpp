@@ -126,6 +126,33 @@ TEST_F(Tuning, RecordsOfFormatOneLoadAmidDamagedAndForeignLines) {
   EXPECT_THAT(warnings.back(), HasSubstr("not legal"));
 }
 
+TEST_F(Tuning, RecordsForTheNearestThreadCountWin) {
+  const Record released =
+      readRecords(sourceFile("test/tune/records_v1.jsonl"), "cpu:x86-64 fp32", warn).at(0);
+  std::vector<Record> all = {released, released, released};
+  all[0].threads = 2, all[0].variant.config["tile0"] = 2;
+  all[1].threads = 32, all[1].variant.config["tile0"] = 4;
+  appendRecords(records, all);
+  for (const auto& [threads, tile] : {std::pair(3, "f2x2"), {24, "f4x2"}}) {
+    CompileOptions options{.arch = "x86-64", .typicalThreads = threads};
+    const RecordedChoices choices(records, false, options, warn);
+    EXPECT_TRUE(c.matches(options));
+    EXPECT_EQ(c.kernelsUsing(tile), 1);
+  }
+}
+
+TEST_F(Tuning, TheGpusReleasedNamesOfTileKnobsStillWork) {
+  writeFile(
+      records,
+      R"({"format":1,"schedules":1,"target":"opencl fp32","workload":"w","kind":"trial","impl":"opencl.conv.winograd",)"
+      R"("config":{"tile_k":8,"winograd0":2,"winograd1":4},"start":"opencl.conv.winograd:tile_k=8,winograd0=4","ratio":1,"noise":0})");
+  const Record record = readRecords(records, "opencl fp32", warn).at(0);
+  EXPECT_EQ(toString(record.variant.config), "tile0=2,tile1=4,tile_k=8");
+  EXPECT_EQ(record.start, "opencl.conv.winograd:tile0=4,tile_k=8");
+  EXPECT_TRUE(c.matches(test::forcing("winograd:winograd0=2,winograd1=4", "opencl")));
+  EXPECT_EQ(c.kernelsUsing("winograd.f2x4"), 1);
+}
+
 TEST_F(Tuning, BuiltInRecordsComeAfterTheUsersAndBeforeTheEstimates) {
   const std::string large =
       "conv(f32[1x16x12x12], const f32[16x16x3x3]) dilations=1x1 groups=1 kernel=3x3 pads=1x1 size=12x12 "
@@ -144,8 +171,8 @@ TEST_F(Tuning, BuiltInRecordsComeAfterTheUsersAndBeforeTheEstimates) {
     followBuiltInRecords(options, readFile(files.file("built_in")));
     const RecordedChoices choices(files.file("users"), false, options, warn);
     std::vector<std::string> configs;
-    for (const Operation& kernel :
-         compile({clone(c.model.graph), c.model.outputNames}, options, files.file("m.so")).operations) {
+    for (const KernelSummary& kernel :
+         compile({clone(c.model.graph), c.model.outputNames}, options, files.file("m.so")).kernels) {
       if (!kernel.config.empty()) configs.push_back(kernel.config);
     }
     return configs;

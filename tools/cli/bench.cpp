@@ -9,6 +9,7 @@
 #include "lib/module/module_file.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/parallel.h"
 #include "lib/support/statistics.h"
 #include "lib/support/text.h"
 #include "tools/cli/compile_flags.h"
@@ -37,7 +38,8 @@ struct Measurements {
   std::vector<double> runMs;
   std::vector<double> kernelMs;  ///< Medians; empty without --profile.
   int64_t activationBytes = 0;
-  Sizes sizes;  ///< Of the symbols in the inputs that were made up.
+  double copyRate = 0;  ///< In GB/s read and written; 0 unless a CPU module was profiled.
+  Sizes sizes;          ///< Of the symbols in the inputs that were made up.
 };
 
 template <typename Action>
@@ -85,6 +87,31 @@ void saveTrace(const std::string& path, const ModuleInfo& info, const std::vecto
 
 double billionsPerSecond(double amount, double ms) { return ms > 0 ? amount / ms / 1e6 : 0; }
 
+// What plain copying reaches on as many threads, with buffers too large for the caches.
+double measureCopyRate(int threads) {
+  constexpr int64_t kBytes = 128 << 20;
+  constexpr int kTrials = 3;
+  const std::vector<char> from(kBytes, 1);
+  std::vector<char> to(kBytes);
+  double best = 0;
+  for (int trial = 0; trial < kTrials; ++trial) {
+    const Stopwatch watch;
+    parallelFor(threads, [&](int64_t i) {
+      std::copy_n(&from[kBytes / threads * i], kBytes / threads, &to[kBytes / threads * i]);
+    });
+    best = std::max(best, billionsPerSecond(2 * kBytes, watch.milliseconds()));
+  }
+  return best;
+}
+
+// A generic kernel has little arithmetic, so one that matters should keep up with memory.
+bool isSlowGeneric(const ModuleInfo& info, const Measurements& measured, size_t kernel) {
+  const double ms = measured.kernelMs[kernel];
+  return info.kernels.at(kernel).impl.find(".generic.") != std::string::npos &&
+         ms > 0.05 * std::reduce(measured.kernelMs.begin(), measured.kernelMs.end()) &&
+         billionsPerSecond(info.kernels[kernel].bytes, ms) < measured.copyRate / 2;
+}
+
 void printJson(const ModuleInfo& info, const Measurements& measured) {
   Json report = {{"median_ms", median(measured.runMs)},
                  {"min_ms", std::ranges::min(measured.runMs)},
@@ -104,12 +131,14 @@ void printJson(const ModuleInfo& info, const Measurements& measured) {
                                  {"nodes", kernel.nodes},
                                  {"median_ms", ms},
                                  {"gflops", billionsPerSecond(kernel.flops, ms)},
-                                 {"gbytes_per_second", billionsPerSecond(kernel.bytes, ms)}});
+                                 {"gbytes_per_second", billionsPerSecond(kernel.bytes, ms)},
+                                 {"slow_generic", isSlowGeneric(info, measured, i)}});
   }
   fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
-void printProfile(const ModuleInfo& info, const std::vector<double>& kernelMs) {
+void printProfile(const ModuleInfo& info, const Measurements& measured) {
+  const std::vector<double>& kernelMs = measured.kernelMs;
   const double total = std::reduce(kernelMs.begin(), kernelMs.end());
   std::vector<Row> rows = {{"ms", "%", "GFLOP/s", "GB/s", "kernel", "impl", "config"}};
   for (size_t i = 0; i < kernelMs.size(); ++i) {
@@ -122,11 +151,18 @@ void printProfile(const ModuleInfo& info, const std::vector<double>& kernelMs) {
   }
   rows.push_back({fmt::format("{:.3f}", total), "", "", "", "total"});
   printTable(rows, "rrrrlll");
+  for (size_t i = 0; i < kernelMs.size(); ++i) {
+    if (!isSlowGeneric(info, measured, i)) continue;
+    fmt::print(
+        "slow: {} is generic, takes over 5% of the time, and moves less than half of the {:.1f} GB/s that a "
+        "copy does\n",
+        displayName(info.kernels[i].name), measured.copyRate);
+  }
   fmt::print("\n");
 }
 
 void printText(const ModuleInfo& info, const Measurements& measured) {
-  if (!measured.kernelMs.empty()) printProfile(info, measured.kernelMs);
+  if (!measured.kernelMs.empty()) printProfile(info, measured);
   fmt::print("median {:.3f} ms (min {:.3f}, max {:.3f}, {} runs)\n", median(measured.runMs),
              std::ranges::min(measured.runMs), std::ranges::max(measured.runMs), measured.runMs.size());
   fmt::print("load {:.3f} ms, first run {:.3f} ms, activations {}\n", measured.loadMs, measured.firstRunMs,
@@ -175,6 +211,9 @@ int bench(const BenchArguments& arguments) {
     repeatFor(arguments.seconds, [&] { measured.runMs.push_back(timeRun(inference)); });
     measured.activationBytes = module.activationBytes();
     if (arguments.profile) measured.kernelMs = timeKernels(inference, arguments.seconds);
+    if (arguments.profile && info.target.starts_with("cpu"))
+      measured.copyRate =
+          measureCopyRate(arguments.module.threads > 0 ? arguments.module.threads : availableCores());
     if (!arguments.trace.empty()) saveTrace(arguments.trace, info, inference.profile());
   };
   withContext(arguments.module.path, [&] { blamingGuesses(guessed, measure); });

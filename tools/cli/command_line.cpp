@@ -44,6 +44,14 @@ void declareCompileFlags(CLI::App& command, CompileFlags& flags) {
                   "Let Winograd make a layer's weights at most this many times as large")
       ->check(CLI::Range(1.0, 1e6));
   command
+      .add_option(
+          "--typical-threads", flags.typicalThreads,
+          "Choose CPU schedules for this many threads (default: this machine's cores, or 2 with --arch)")
+      ->check(CLI::Range(1, 4096));
+  command.add_flag(
+      "--plain-weights", flags.plainWeights,
+      "Keep the module as small as the model: Winograd's weights are transformed when it is loaded");
+  command
       .add_option("--dump-dir", flags.dumpDir,
                   "Write the graph after each pass, the plan, the generated code and report.html")
       ->type_name("DIR");

@@ -18,6 +18,8 @@ struct CompileFlags {
   int level = 3;
   double maxWeightGrowth = 0;
   std::string seedInput;
+  int typicalThreads = 0;
+  bool plainWeights = false;
   std::string dumpDir, cacheDir;
 };
 

@@ -111,7 +111,7 @@ class CompileCommand {
     std::error_code error;
     const auto bytes = static_cast<int64_t>(fs::file_size(output_, error));
     status_.print(fmt::format("wrote {} ({}{} kernels)", output_, error ? "" : displayBytes(bytes) + ", ",
-                              variants_.front().compilation.plan.operations.size()));
+                              variants_.front().compilation.plan.kernels.size()));
     if (const std::string script = shadowedScript(output_); !script.empty()) {
       status_.print(
           fmt::format("warning: Python will import {} in place of {}; give the module another name or folder",

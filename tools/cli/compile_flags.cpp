@@ -70,6 +70,9 @@ std::vector<std::pair<std::string, std::string>> recordOf(const CompileFlags& fl
   if (!flags.seedInput.empty()) record.emplace_back("--seed-input", flags.seedInput);
   if (flags.maxWeightGrowth > 0)
     record.emplace_back("--max-weight-growth", fmt::format("{}", flags.maxWeightGrowth));
+  if (flags.typicalThreads > 0)
+    record.emplace_back("--typical-threads", std::to_string(flags.typicalThreads));
+  if (flags.plainWeights) record.emplace_back("--plain-weights", "");
   return record;
 }
 
@@ -77,10 +80,12 @@ CompileOptions optionsFor(const CompileFlags& flags) {
   CompileOptions options{.target = flags.target,
                          .arch = flags.arch,
                          .precision = flags.precision,
+                         .typicalThreads = flags.typicalThreads,
                          .import = importOptions(flags),
                          .level = flags.level,
                          .disabledPasses = flags.disabledPasses,
                          .selection = {.forced = flags.forcedImpls, .keptInFp32 = flags.keptInFp32},
+                         .plainWeights = flags.plainWeights,
                          .module = {.buildOptions = recordOf(flags)},
                          .dumpDir = flags.dumpDir,
                          .cacheDir = flags.cacheDir};

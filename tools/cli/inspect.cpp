@@ -61,13 +61,28 @@ void printSummary(const ModuleInfo& info, Checked checked) {
   printTable(rows, "ll");
 }
 
+// For each launch, the share of the threads' time that equal tasks keep them busy.
+std::string balanceOf(const std::vector<int64_t>& tasks, int64_t threads) {
+  return join(tasks, " ", [&](int64_t count) {
+    return fmt::format("{}%", 100 * count / std::max(threads, (count + threads - 1) / threads * threads));
+  });
+}
+
 void printKernels(const ModuleInfo& info) {
   std::vector<Row> rows = {{"kernel", "impl", "MFLOP", "nodes"}};
+  const auto planned =
+      std::ranges::find_if(info.kernels, [](const KernelInfo& kernel) { return !kernel.tasks.empty(); });
+  const Row threadCounts = planned != info.kernels.end() ? Row{"16", "64"} : Row{};
+  for (const std::string& threads : threadCounts) rows[0].insert(rows[0].end() - 1, "busy on " + threads);
   for (const KernelInfo& kernel : info.kernels) {
-    rows.push_back({displayName(kernel.name), kernel.impl, fmt::format("{:.1f}", kernel.flops / 1e6),
-                    join(kernel.nodes, ", ", displayName)});
+    Row& row = rows.emplace_back(
+        Row{displayName(kernel.name), kernel.impl, fmt::format("{:.1f}", kernel.flops / 1e6)});
+    for (const std::string& threads : threadCounts)
+      row.push_back(kernel.tasks.contains(threads) ? balanceOf(kernel.tasks.at(threads), std::stoi(threads))
+                                                   : "");
+    row.push_back(join(kernel.nodes, ", ", displayName));
   }
-  printTable(rows, "llrl");
+  printTable(rows, "llrlll");
 }
 
 void printModel(const ModelFacts& facts) {

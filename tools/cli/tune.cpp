@@ -119,6 +119,7 @@ int tune(const TuneArguments& arguments) {
             progress.clear();
             std::fprintf(stderr, "warning: %s\n", message.c_str());
           }};
+  if (options.compile.typicalThreads == 0) options.compile.typicalThreads = arguments.threads;
   parseShard(arguments.shard, options);
   requireTuningRecords(arguments.records);
   claimTrialFolder(exchange);

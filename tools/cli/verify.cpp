@@ -20,7 +20,7 @@ namespace kiln::cli {
 namespace {
 
 using Json = nlohmann::ordered_json;
-using Operations = std::vector<Operation>;
+using Operations = std::vector<KernelSummary>;
 
 constexpr std::string_view kBlindSpot =
     "the reference shares Kiln's importer, so this cannot show a misread ONNX op; for that, verify a test "
@@ -46,7 +46,7 @@ void printOutputs(const std::string& title, const Verdict& verdict) {
 }
 
 void printFirstWrong(const KernelError& wrong, const Operations& operations, double allowed) {
-  const Operation& operation = operations[wrong.kernel];
+  const KernelSummary& operation = operations[wrong.kernel];
   std::vector<Row> rows = {{"  impl", operation.impl + " " + operation.config},
                            {"  ONNX nodes", join(operation.nodes, ", ", displayName)},
                            {"  result", fmt::format("{} {}[{}]", displayName(wrong.tensor),
@@ -63,7 +63,7 @@ void printFirstWrong(const KernelError& wrong, const Operations& operations, dou
 void printKernels(const std::vector<KernelError>& kernels, const Operations& operations) {
   std::vector<Row> rows = {{"own error", "kernel", "impl", "ONNX nodes"}};
   for (const KernelError& kernel : kernels) {
-    const Operation& operation = operations[kernel.kernel];
+    const KernelSummary& operation = operations[kernel.kernel];
     rows.push_back({fmt::format("{:.2g}", kernel.error), operation.name, operation.impl,
                     join(operation.nodes, ", ", displayName)});
   }
@@ -109,7 +109,7 @@ std::vector<KernelError> leastAccurate(std::vector<KernelError> kernels) {
 }
 
 void printDiagnosis(const Verdict& verdict, const Compilation& compiled, const VerifyArguments& arguments) {
-  const Operations& operations = compiled.plan.operations;
+  const Operations& operations = compiled.plan.kernels;
   const KernelError* wrong = verdict.firstWrong();
   const bool isLowered = precisionUsedBy(compiled.plan, compiled.variant().target) != Precision::Fp32;
   if (wrong != nullptr) {
@@ -142,7 +142,7 @@ Json toJson(const WrongElement& element) {
 }
 
 Json toJson(const KernelError& kernel, const Operations& operations) {
-  const Operation& operation = operations[kernel.kernel];
+  const KernelSummary& operation = operations[kernel.kernel];
   Json unseen = Json::array();
   for (const int other : kernel.unseen) unseen.push_back(operations[other].name);
   return {{"name", operation.name},
@@ -272,7 +272,7 @@ class VerifyCommand {
     const auto check = [&] { return verifier.check(data, arguments_.kernels); };
     const Verdict verdict = withContext(title, [&] { return blamingGuesses(guessed, check); });
     usedReference_ |= data.expected.empty();
-    const Operations& operations = verifier.compiled.plan.operations;
+    const Operations& operations = verifier.compiled.plan.kernels;
     results_.push_back({{"model", path},
                         {"target", target},
                         {"data", data.name},

@@ -158,7 +158,8 @@ KernelCache::Parts cacheKey(const llvm::Module& module, const CpuSpec& cpu) {
 DeviceCode compileKernels(const std::vector<Function>& kernels, const CpuSpec& cpu, const KernelCache& cache,
                           const DumpFile& dump) {
   const NativeMath native{.rounding = !cpu.isX86() || cpu.has("sse4.1"),
-                          .half = !cpu.isX86() || cpu.has("f16c")};
+                          .half = !cpu.isX86() || cpu.has("f16c"),
+                          .scalingLanes = cpu.vectorBytes == 64 ? 16 : 0};
   DeviceCode objects = groupIntoObjects(kernels);
   std::vector<Listing> listings(objects.size());
 
@@ -191,7 +192,7 @@ DeviceImage compileFirmware(const Plan& plan, const std::string& entry, const Cp
   context.setDiagnosticHandler(std::make_unique<FrameSizes>());
   llvm::Module module("kiln", context);
   machine.adopt(module, cpu);
-  std::vector<Function> kernels = plan.kernels;
+  std::vector<Function> kernels = plan.functions;
   for (Function& kernel : kernels) expandMath(kernel, {.rounding = false, .half = true});
   emitFirmware(module, plan, kernels, entry, cpu);
   for (llvm::Function& function : module) {

@@ -165,7 +165,7 @@ class EntryEmitter {
   }
 
   void emit(const step::Launch& s) {
-    const Function& kernel = kernels_[s.kernel];
+    const Function& kernel = kernels_[s.function];
     Substitution scalars;
     for (size_t i = 0; i < s.scalars.size(); ++i) scalars[kernel.scalars[i]] = s.scalars[i];
     const SharedMemory scratch = sharedMemoryOf(kernel);
@@ -177,7 +177,7 @@ class EntryEmitter {
                                              valueOf(substitute(scratch.offsets.at(buffer.get()), scalars))));
       for (const Expr scalar : s.scalars) arguments.push_back(valueOf(scalar));
       arguments.push_back(valueOf(block));
-      ir_.CreateCall(bodies_[s.kernel], arguments);
+      ir_.CreateCall(bodies_[s.function], arguments);
     });
   }
 

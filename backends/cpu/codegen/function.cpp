@@ -1,10 +1,14 @@
 #include "backends/cpu/codegen/function.h"
 
+#include <llvm/Analysis/VectorUtils.h>
+#include <llvm/IR/IntrinsicsX86.h>
+
 #include "backends/cpu/codegen/dots.h"
 #include "backends/cpu/codegen/memory.h"
 #include "backends/cpu/intrinsics.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
+#include "passes/loop/passes.h"
 
 namespace kiln::cpu {
 namespace {
@@ -111,12 +115,29 @@ class BodyEmitter {
     ir.SetInsertPoint(after);
   }
 
+  Value* scale(Value* x, Value* power, int lanes) {
+    constexpr int kLanes = 16, kCurrentRounding = 4;
+    llvm::SmallVector<Value*> registers;
+    for (int first = 0; first < lanes; first += kLanes) {
+      const auto part = [&](Value* vector) {
+        return ir.CreateShuffleVector(vector, llvm::createSequentialMask(first, kLanes, 0));
+      };
+      registers.push_back(ir.CreateIntrinsic(
+          llvm::Intrinsic::x86_avx512_mask_scalef_ps_512, {},
+          {part(x), part(power), part(x), ir.getInt16(UINT16_MAX), ir.getInt32(kCurrentRounding)}));
+    }
+    return registers.size() == 1 ? registers[0] : llvm::concatenateVectors(ir, registers);
+  }
+
   void emit(const stmt::Intrinsic& s) {
-    for (const DotProduct& dot : kDotProducts) {
+    for (const DotProduct& dot : dotProducts()) {
       if (!s.name.starts_with(kDotPrefix) || s.name.substr(kDotPrefix.size()) != dot.name) continue;
       const std::array args = {values.emit(s.args[0]), values.emit(s.args[1]), values.emit(s.args[2])};
       return values.bind(s.results[0], emitDotProduct(ir, dot, cpu_, args[0], args[1], args[2]));
     }
+    if (s.name == kScale)
+      return values.bind(s.results[0],
+                         scale(values.emit(s.args[0]), values.emit(s.args[1]), s.args[0]->lanes));
     if (s.name != kPrefetch) bug("the CPU backend has no intrinsic '{}'", s.name);
     if (cpu_.isBareMetal()) return;
     Value* address = memory.addressOf(s.reads[0].buffer, s.reads[0].offset);

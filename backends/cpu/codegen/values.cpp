@@ -75,6 +75,7 @@ Value* ValueEmitter::build(Expr e) {
       return ir_.CreateShuffleVector(emit(e->args[0]), sources);
     }
     case Op::Pack: {
+      if (Value* shuffled = buildShuffle(e)) return shuffled;
       Value* vector = llvm::PoisonValue::get(type);
       for (int lane = 0; lane < e->lanes; ++lane)
         vector = ir_.CreateInsertElement(vector, emit(e->args[lane]), lane);
@@ -93,6 +94,19 @@ Value* ValueEmitter::build(Expr e) {
   llvm::SmallVector<Value*> args;
   for (const Expr arg : e->args) args.push_back(emit(arg, e->lanes));
   return isFloat(dtype) ? buildFloatOp(e->op, args) : buildIntegerOp(e->op, dtype, args);
+}
+
+// Null unless each lane comes from one of two vectors of one length.
+Value* ValueEmitter::buildShuffle(Expr e) {
+  Exprs sources;
+  llvm::SmallVector<int> lanes;
+  for (const Expr lane : e->args) {
+    if (lane->op != Op::Extract) return nullptr;
+    if (std::ranges::count(sources, lane->args[0]) == 0) sources.push_back(lane->args[0]);
+    if (sources.size() > 2 || sources.back()->lanes != sources[0]->lanes) return nullptr;
+    lanes.push_back(static_cast<int>(lane->intValue) + (lane->args[0] == sources[0] ? 0 : sources[0]->lanes));
+  }
+  return ir_.CreateShuffleVector(emit(sources[0]), emit(sources.back()), lanes);
 }
 
 Value* ValueEmitter::buildCast(Expr e) {

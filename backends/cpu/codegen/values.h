@@ -28,6 +28,7 @@ class ValueEmitter {
  private:
   int indexBits() const;
   llvm::Value* build(Expr e);
+  llvm::Value* buildShuffle(Expr e);
   llvm::Value* buildCast(Expr e);
   llvm::Value* buildIndexDivision(Expr e);
   llvm::Value* buildLaneTest(Expr e);

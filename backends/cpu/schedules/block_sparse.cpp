@@ -52,14 +52,14 @@ class SparseSchedule {
   void multiply(LoopBuilder& code, int rows, Expr panel) {
     const Expr first = product_.firstBlock(code, panel);
     const Expr count = max(product_.firstBlock(code, panel + 1) - first, 0);
-    RegisterTile sums(code, {rows, tile_.vectors, tile_.lanes});
+    RegisterTile sums(code, tile_.withRows(rows));
     sums.accumulate(
         count,
         [&](int r, Expr k) {
           return code.load(left_, r * leftStride_ + product_.channelOf(code, first + k));
         },
         [&](int v, Expr k) { return product_.weightsOf(code, first + k, columnOf(v)); });
-    sums.spill(sums_, 0);
+    sums.spill(sums_, 0, tile_.columns());
   }
 
   void finishTile(LoopBuilder& code, Expr firstRow, Expr height, Expr panel) {
@@ -85,7 +85,7 @@ class SparseSchedule {
 
 class BlockSparse : public Implementation {
  public:
-  explicit BlockSparse(const std::string& op) : Implementation("cpu." + op + ".bsr", op) {}
+  explicit BlockSparse(OpName op) : Implementation("cpu." + std::string(op) + ".bsr", op) {}
 
   std::string refusal(const Node& node, const Target&) const override { return SparseWeight::refusal(node); }
 
@@ -98,7 +98,8 @@ class BlockSparse : public Implementation {
       const int64_t panelBytes =
           std::max<int64_t>(static_cast<int64_t>(weight.blockCount(tile.columns())) / panels, 1) *
           tile.columns() * sizeof(float);
-      const int64_t blockPanels = std::min(divideUp(target.cpu.l2Bytes / 2, panelBytes), divideUp(panels, 2));
+      const int64_t blockPanels =
+          std::min(divideUp(target.cpu.l2BytesPerThread() / 2, panelBytes), divideUp(panels, 2));
       configs.push_back(tile.withKnobs({{"block_panels", blockPanels}}));
     }
     return configs;
@@ -115,9 +116,10 @@ class BlockSparse : public Implementation {
     const double copying =
         rows * divideUp(panels, config.at("block_panels")) * 2 * weight.inputs / tile.lanes;
     const double finishing = rows * panels * (2.0 * tile.vectors + 8);
-    const double multiplying = kIndirection * blocks * tile.cyclesPerStep(static_cast<int64_t>(rows));
+    const double multiplying =
+        kIndirection * blocks * tile.cyclesPerStep(static_cast<int64_t>(rows), target.cpu);
     return overlapped(multiplying + copying + finishing,
-                      blocks * tile.columns() * sizeof(float) / kMemoryBytesPerCycle) /
+                      blocks * tile.columns() * sizeof(float) / memoryBytesPerCycle(target.cpu)) /
            kCyclesPerSecond;
   }
 

@@ -1,6 +1,8 @@
 #include "backends/cpu/schedules/contraction.h"
 
 #include "backends/cpu/intrinsics.h"
+#include "backends/cpu/schedules/moments.h"
+#include "backends/cpu/schedules/panel.h"
 #include "lib/graph/integer_ops.h"
 #include "lib/kernel/plan.h"
 
@@ -9,7 +11,11 @@ namespace {
 
 // Below this many multiplications a second thread costs more than it gives.
 constexpr int64_t kLeastWorkPerTask = 1 << 16;
+// Cores vary in speed, so each thread gets several tasks. With twice as many, the odd one out no longer
+// matters.
 constexpr int64_t kTasksPerThread = 8;
+// Cutting the columns makes each task copy its rows again, which costs about as much as reading four columns.
+constexpr int64_t kCopyInColumns = 4;
 
 // A sum of up to this many terms is emitted with no loop.
 constexpr int64_t kUnrolledDepth = 32;
@@ -29,7 +35,7 @@ class ContractionSchedule {
         ports_(kernel.ports),
         problem_(problem),
         tile_(TileShape::of(kernel.node.choice.config, kernel.target)),
-        dot_(tile_.dot()),
+        dot_(*tile_.dot),
         channels_(problem.steps(dot_)),
         rowTiles_(problem.rows, tile_.rows),
         panels_(ceilDiv(problem.columns, tile_.columns())),
@@ -41,22 +47,33 @@ class ContractionSchedule {
   }
 
   void emit() {
-    Shape tasks = problem_.batch;
-    tasks.insert(tasks.end(), {rowShares_.count, panelShares_.count});
+    // A task takes one block of rows, or several that make up a part of the moments.
+    const bool gathers = ports_.moments() != nullptr;
+    const Shares parts{
+        rowShares_.count,
+        gathers ? kernel_.parameter("parts", min(rowShares_.count, kMostMomentParts)) : rowShares_.count};
+    const auto moments = gathers ? std::make_unique<MomentGatherer>(kernel_, parts.count) : nullptr;
+    const Shape tasks = joined(problem_.batch, {parts.count, panelShares_.count});
     kernel_.stage("multiply", product(tasks), 1, [&](LoopBuilder& code, Expr block, Expr) {
       code_ = &code;
       const Exprs task = unflatten(block, tasks);
+      const Expr part = task.end()[-2];
       batch_.assign(task.begin(), task.end() - 2);
-      firstTile_ = code.let("first_tile", rowShares_.begin(task.end()[-2]));
-      tileCount_ = code.let("tiles", rowShares_.end(task.end()[-2]) - rowShares_.begin(task.end()[-2]));
       firstPanel_ = code.let("first_panel", panelShares_.begin(task.back()));
       panelCount_ = code.let("panels", panelShares_.end(task.back()) - panelShares_.begin(task.back()));
       allocateScratch();
-      code.loop("taps", tapChunks_.count(), [&](Expr taps) {
-        code.loop("channels", channelChunks_.count(),
-                  [&](Expr channels) { multiplyBlock({taps, channels}); });
+      code.loop("rows", parts.end(part) - parts.begin(part), [&](Expr local) {
+        multiplyRows(parts.begin(part) + local);
+        if (!gathers) return;
+        const auto indexAt = [&](const Exprs& at, Expr channel) {
+          return problem_.output(batch_, firstRow() + at[0], channel);
+        };
+        moments->add(code, batch_[0], part, eq(local, 0),
+                     {{rowTiles_.begin(firstTile_ + tileCount_) - firstRow()}, indexAt},
+                     firstPanel_ * tile_.columns(), (firstPanel_ + panelCount_) * tile_.columns());
       });
     });
+    if (gathers) moments->finish();
   }
 
  private:
@@ -95,20 +112,22 @@ class ContractionSchedule {
   void shareWork() {
     const Expr batches = product(problem_.batch);
     const Expr work = batches * problem_.rows * problem_.columns * channels_ * elementCount(problem_.taps);
-    const Expr threads = clamp(work / kLeastWorkPerTask, 1, threadCount());
+    // Moments must be cut alike however many threads run.
+    const Expr available = ports_.moments() != nullptr ? kernel_.target.cpu.threads : threadCount();
+    const Expr threads = clamp(work / kLeastWorkPerTask, 1, available);
     rowShares_ = {rowTiles_.count(), ceilDiv(rowTiles_.count(), kernel_.knob("block_tiles"))};
     panelShares_ = {panels_, ceilDiv(panels_, kernel_.knob("block_panels"))};
     const bool rowsLead =
-        typicalValue(problem_.rows) * (copiesLeft_ ? 4 : 1) >= typicalValue(problem_.columns);
+        typicalValue(problem_.rows) * (copiesLeft_ ? kCopyInColumns : 1) >= typicalValue(problem_.columns);
     Shares& lead = rowsLead ? rowShares_ : panelShares_;
     Shares& other = rowsLead ? panelShares_ : rowShares_;
-    // Cores vary in speed, so each thread gets several tasks where smaller ones repeat no work.
+    // Only where smaller tasks repeat no work.
     if (rowsLead ? rowsOuter() : !copiesLeft_) {
       const Expr wanted = select(threads > 1, min(kTasksPerThread * threads, work / kLeastWorkPerTask), 1);
       lead.count = min(lead.total, max(lead.count, wanted / max(batches * other.count, 1)));
     }
     const Expr tasks = batches * lead.count * other.count;
-    lead.count = select(eq(tasks % threads, 0) || tasks >= 16 * threads, lead.count,
+    lead.count = select(eq(tasks % threads, 0) || tasks >= 2 * kTasksPerThread * threads, lead.count,
                         min(lead.total, roundUp(lead.count, threads)));
     other.count = min(other.total, max(other.count, ceilDiv(threads, batches * lead.count)));
     rowShares_.count = kernel_.parameter("row_blocks", rowShares_.count);
@@ -120,8 +139,10 @@ class ContractionSchedule {
   bool finishesInRegisters() {
     if (cutsDepth() || (channels_ * elementCount(problem_.taps) <= kShallowDepth) != true) return false;
     LoopBuilder trial;
-    ports_.store(trial, problem_.output(batch_, 0, 0), makeVar("sum", dot_.sum));
-    int budget = 12;
+    ports_.store(trial,
+                 problem_.output(batch_, makeVar("row", DType::Index), makeVar("column", DType::Index)),
+                 makeVar("sum", dot_.sum));
+    int budget = 12;  // A bias, a residual and a clamp, or a requantization.
     return isPlainArithmetic(std::get<stmt::Store>(trial.finish().back()).value, budget);
   }
 
@@ -154,7 +175,8 @@ class ContractionSchedule {
       left_ =
           scratch("left", dot_.left, (rowsOuter() ? 1 : blockTiles_) * tile_.rows * leftStride_ * dot_.depth);
     if (!problem_.rightIsPacked)
-      right_ = scratch("right", dot_.right, tapChunks_.size * channelChunks_.size * tile_.columns());
+      right_ = scratch("right", dot_.right,
+                       panelDepth(tapChunks_.size * channelChunks_.size, tile_.lanes) * tile_.columns());
   }
 
   Expr firstStep(Depth depth) const {
@@ -164,6 +186,15 @@ class ContractionSchedule {
     return tapChunks_.length(depth.taps) * channelChunks_.length(depth.channels);
   }
   Expr firstRow() const { return rowTiles_.begin(firstTile_); }
+
+  void multiplyRows(Expr share) {
+    LoopBuilder& code = *code_;
+    firstTile_ = code.let("first_tile", rowShares_.begin(share));
+    tileCount_ = code.let("tiles", rowShares_.end(share) - rowShares_.begin(share));
+    code.loop("taps", tapChunks_.count(), [&](Expr taps) {
+      code.loop("channels", channelChunks_.count(), [&](Expr channels) { multiplyBlock({taps, channels}); });
+    });
+  }
 
   void multiplyBlock(Depth depth) {
     if (rowsOuter()) {
@@ -226,18 +257,12 @@ class ContractionSchedule {
   void copyRight(Depth depth, Expr panel) {
     LoopBuilder& code = *code_;
     code.comment("pack a panel of the right operand");
-    withStretch(code, panel, problem_.columns, tile_.vectors, tile_.lanes, [&](const Stretch& stretch) {
-      code.loop("k", steps(depth), [&](Expr k) {
-        for (int v = 0; v < tile_.vectors; ++v) {
-          Expr value = constant(DType::F32, 0);
-          if (v < std::ssize(stretch.indices)) {
-            value = ports_.load(code, 1, problem_.right(batch_, 0, firstStep(depth) + k, stretch.indices[v]),
-                                stretch.masks[v]);
-          }
-          code.store(right_, k * tile_.columns() + columnOf(v), value);
-        }
-      });
-    });
+    const Chunks panels{problem_.columns, tile_.columns()};
+    const auto source = [&](Expr k, Expr column) {
+      return problem_.right(batch_, 0, firstStep(depth) + k, panels.begin(panel) + column);
+    };
+    packPanel(code, ports_, {1, steps(depth), panels.length(panel), source}, right_, 0, tile_.columns(),
+              tile_.lanes);
   }
 
   Expr columnOf(int vector) const {
@@ -275,10 +300,10 @@ class ContractionSchedule {
 
     const Expr isLast =
         eq(depth.taps + 1, tapChunks_.count()) && eq(depth.channels + 1, channelChunks_.count());
-    if (!rowsOuter()) code.when(isLast, [&] { prefetchOutput(row, panel); });
+    code.when(isLast, [&] { prefetchOutput(row, panel); });
     const bool inRegisters = finishesInRegisters();
     rowTiles_.forHeight(code, tile, [&](int height) {
-      RegisterTile sums(code, {height, tile_.vectors, tile_.lanes, tile_.which});
+      RegisterTile sums(code, tile_.withRows(height));
       if (copiesLeft_) {
         const Expr local = code.let("local_row", rowsOuter() ? 0 : row - firstRow());
         sums.accumulate(
@@ -298,12 +323,12 @@ class ContractionSchedule {
         });
       }
       if (inRegisters) return finishInRegisters(sums, row, height, panel);
-      sums.spill(sums_, slot, firstStep(depth) > 0);
+      sums.spill(sums_, slot, tile_.columns(), firstStep(depth) > 0);
     });
     code.when(isLast && !inRegisters, [&] { finishTile(row, rowTiles_.height(tile), panel, slot); });
   }
 
-  // Going down a panel, the epilogue strides through memory in a way that the processor does not foresee.
+  // The lines then arrive during the multiplying, and the epilogue does not wait for them.
   void prefetchOutput(Expr firstRow, Expr panel) {
     code_->loop(
         "row", tile_.rows,
@@ -368,7 +393,7 @@ class ContractionSchedule {
 }  // namespace
 
 void ContractionImplementation::schedule(Kernel& kernel) const {
-  ContractionSchedule(kernel, *contractionOf(kernel.node)).emit();
+  ContractionSchedule(kernel, *contractionOf(kernel.node, kernel.ports.moments() != nullptr)).emit();
 }
 
 }  // namespace kiln::cpu

@@ -15,7 +15,7 @@
 //   block_panels     panels across it, at most
 //   depth            the length of a block of k, at most
 //   dot              for integers, the instruction: see dot_product.h
-//   rows_outer        1 keeps a tile's rows in cache while the panels pass; 0 keeps a panel
+//   rows_outer       1 keeps a tile's rows in cache while the panels pass; 0 keeps a panel
 #pragma once
 
 #include "backends/cpu/schedules/register_tile.h"
@@ -60,8 +60,9 @@ class ContractionImplementation : public Implementation {
   void schedule(Kernel& kernel) const override;
 
  protected:
-  /// Of the node before or after `alter`.
-  virtual std::unique_ptr<Contraction> contractionOf(const Node& node) const = 0;
+  /// Of the node before or after `alter`. With `bySample`, no row tile may span two samples of a conv's
+  /// batch, which is then the first axis of `batch`.
+  virtual std::unique_ptr<Contraction> contractionOf(const Node& node, bool bySample = false) const = 0;
 };
 
 }  // namespace kiln::cpu

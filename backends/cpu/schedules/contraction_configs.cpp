@@ -10,6 +10,14 @@ namespace {
 
 constexpr int64_t kFloat = sizeof(float);
 
+// Instructions counted in the generated code: for a row of sums that leaves the registers, besides a load and
+// a store for each vector; and to find where one tap of a row lies.
+constexpr double kRowCycles = 4, kTapCycles = 12;
+// A block of k is long enough that spilling its sums is a few percent of its work, and a panel of it, 32 KB
+// to 128 KB, leaves room in L2. A block for all rows may be shorter, down to where tuning found the spills to
+// tell.
+constexpr int64_t kUsualDepth = 512, kShortestDepth = 320;
+
 struct Sizes {
   int64_t batch, rows, columns, depth;
 
@@ -30,23 +38,24 @@ Config frugalConfig(TileShape tile, int64_t panels, int64_t depth) {
 }
 
 Config defaultConfig(const Contraction& problem, TileShape tile, const CpuSpec& cpu) {
-  const Sizes sizes(problem, tile.dot());
+  const Sizes sizes(problem, *tile.dot);
   const int64_t panels = divideUp(sizes.columns, tile.columns());
   if (cpu.isBareMetal()) return frugalConfig(tile, panels, sizes.depth);
   // Weights that fit in L2 stay there, and rows stream past in the order in which they lie in memory.
   const bool rowsOuter = problem.rightIsPacked &&
-                         sizes.depth * sizes.columns * tile.dot().rightBytes() <= cpu.l2Bytes / 2 &&
+                         sizes.depth * sizes.columns * tile.dot->rightBytes() <= cpu.l2BytesPerThread() / 2 &&
                          sizes.rows > sizes.columns;
   // Otherwise a block of the left operand stays in L2, beside the sums if k is cut, and the panels stream
   // past. A block that holds all the rows is worth a shorter k: one thread then reads each weight, once.
-  const int64_t leftFloats = cpu.l2Bytes * 3 / 8 / kFloat;
+  const int64_t leftFloats = cpu.l2BytesPerThread() * 3 / 8 / kFloat;
   const int64_t depthForAllRows = leftFloats / sizes.rows / kFloatsPerLine * kFloatsPerLine;
-  const int64_t depth = sizes.rows <= tile.rows                ? 4096
-                        : !rowsOuter && depthForAllRows >= 320 ? std::min<int64_t>(depthForAllRows, 512)
-                                                               : 512;
+  const int64_t depth = sizes.rows <= tile.rows ? 4096
+                        : !rowsOuter && depthForAllRows >= kShortestDepth
+                            ? std::min(depthForAllRows, kUsualDepth)
+                            : kUsualDepth;
   const int64_t blockRows =
       std::min(leftFloats / std::min(depth, sizes.depth), rowsOuter ? int64_t{96} : int64_t{256});
-  const int64_t sumColumns = cpu.l2Bytes * 3 / 8 / (std::min(blockRows, sizes.rows) * kFloat);
+  const int64_t sumColumns = cpu.l2BytesPerThread() * 3 / 8 / (std::min(blockRows, sizes.rows) * kFloat);
   const int64_t blockPanels =
       sizes.depth > depth || !problem.channels.isConst() ? divideUp(sumColumns, tile.columns()) : panels;
   return tile.withKnobs({{"block_tiles", divideUp(blockRows, tile.rows)},
@@ -62,7 +71,8 @@ std::vector<Config> ContractionImplementation::configs(const Node& node, const T
   // A symbolic number of rows is planned for as many, since one module also serves larger inputs.
   const int64_t rows = problem->rows->range.max;
   std::vector<Config> configs;
-  const Dot dot = isIntegerProduct(node) ? byteDot(target.cpu, typicalValue(problem->rows)) : Dot::Fma;
+  const DotProduct& dot =
+      isIntegerProduct(node) ? byteDot(target.cpu, typicalValue(problem->rows)) : floatDot();
   for (const TileShape tile : TileShape::candidates(target, rows, dot)) {
     if (problem->rows.isConst() || tile.rows >= std::min<int64_t>(rows, 4))
       configs.push_back(defaultConfig(*problem, tile, target.cpu));
@@ -74,19 +84,20 @@ double ContractionImplementation::seconds(const Node& node, const Config& config
                                           const Target& target) const {
   const TileShape tile = TileShape::of(config, target);
   const auto problem = contractionOf(node);
-  const Sizes sizes(*problem, tile.dot());
+  const Sizes sizes(*problem, *tile.dot);
   const auto panels = static_cast<double>(divideUp(sizes.columns, tile.columns()));
   const auto depth = static_cast<double>(sizes.depth);
   const auto rows = static_cast<double>(sizes.rows);
 
-  const double multiplying = panels * depth * tile.cyclesPerStep(sizes.rows);
+  const double multiplying = panels * depth * tile.cyclesPerStep(sizes.rows, target.cpu);
   const double spilling =
-      panels * rows * (2.0 * tile.vectors + 4) * divideUp(sizes.depth, config.at("depth"));
+      panels * rows * (2.0 * tile.vectors + kRowCycles) * divideUp(sizes.depth, config.at("depth"));
   const double copies =
       problem->leftIsPadded || problem->leftIsBytes ? std::ceil(panels / config.at("block_panels")) : 0;
-  const double copying = copies * rows * (2 * depth / tile.lanes + 12.0 * elementCount(problem->taps));
-  const double weightBytes = panels * tile.columns() * depth * tile.dot().rightBytes();
-  return sizes.batch * overlapped(multiplying + spilling + copying, weightBytes / kMemoryBytesPerCycle) /
+  const double copying = copies * rows * (2 * depth / tile.lanes + kTapCycles * elementCount(problem->taps));
+  const double weightBytes = panels * tile.columns() * depth * tile.dot->rightBytes();
+  return sizes.batch *
+         overlapped(multiplying + spilling + copying, weightBytes / memoryBytesPerCycle(target.cpu)) /
          kCyclesPerSecond;
 }
 
@@ -96,12 +107,13 @@ std::vector<Config> ContractionImplementation::neighbors(const Node&, const Conf
                                        {"block_panels", {1, 2, 4, 8, 16, 32, 64, 256}},
                                        {"depth", {16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096}},
                                        {"rows_outer", {0, 1}}};
-  if (config.contains("dot")) knobs["dot"] = {1, 2, 3, 4, 5};
+  for (int dot = 1; dot < std::ssize(dotProducts()) && config.contains("dot"); ++dot)
+    knobs["dot"].push_back(dot);
   return variedWithinRegisters(config, knobs, target);
 }
 
 std::string ContractionImplementation::variant(const Config& config) const {
-  return config.contains("dot") ? "." + std::string(kDotProducts.at(config.at("dot")).name) : "";
+  return config.contains("dot") ? "." + std::string(dotProducts()[config.at("dot")].name) : "";
 }
 
 }  // namespace kiln::cpu

@@ -1,24 +1,34 @@
-// The machine model behind the CPU's cost estimates. Only the ratios between estimates matter.
+// The machine model behind the CPU's cost estimates. An estimate is the time that all threads spend, waiting
+// included. Only the ratios between estimates matter.
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <string>
 
 #include "lib/graph/integer_ops.h"
+#include "lib/target/target.h"
 
 namespace kiln::cpu {
 
 constexpr double kCyclesPerSecond = 3e9;
-/// For each core, with the others as busy.
-constexpr double kMemoryBytesPerCycle = 4;
-constexpr double kL3BytesPerCycle = 14;
 
-/// The cycles of arithmetic and of memory traffic that prefetching mostly hides behind each other.
+/// For each thread, with the others as busy.
+inline double memoryBytesPerCycle(const CpuSpec& cpu) {
+  constexpr double kOneCore = 4;  // What its outstanding misses allow: 9 GB/s, measured on Skylake.
+  return std::min(kOneCore, cpu.memoryBytesPerCycle / cpu.threads);
+}
+
+/// The cycles of arithmetic and of memory traffic, of which prefetching hides about three quarters of the
+/// lesser.
 inline double overlapped(double arithmetic, double traffic) {
   return std::max(arithmetic, traffic) + 0.25 * std::min(arithmetic, traffic);
 }
 
-inline double typical(Expr e) { return static_cast<double>(std::max<int64_t>(typicalValue(e), 1)); }
+/// By how much equal tasks take longer than their work, when the last of them leave threads idle.
+inline double imbalance(double tasks, const CpuSpec& cpu) {
+  return std::ceil(tasks / cpu.threads) * cpu.threads / tasks;
+}
 
 /// The schedules compute in F32, which serves the narrower floats too, or on bytes.
 inline std::string refuseUnlessSingle(const Node& node) {

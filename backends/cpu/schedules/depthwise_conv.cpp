@@ -13,15 +13,18 @@
 #include "backends/cpu/schedules/tiling.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
+#include "lib/kernel/plan.h"
 
 namespace kiln::cpu {
 namespace {
 
+// So that the last task leaves a thread idle for at most a quarter of the time.
+constexpr int64_t kTasksPerThread = 3;
 // A line of taps is unrolled.
-constexpr int64_t kLongestKernel = 64;
+constexpr int64_t kLongestFilter = 64;
 
 const DotProduct& dotOf(const Node& node, const CpuSpec& cpu) {
-  return dotProduct(isIntegerProduct(node) ? halfwordDot(cpu) : Dot::Fma);
+  return isIntegerProduct(node) ? halfwordDot(cpu) : floatDot();
 }
 
 class StencilSchedule {
@@ -42,9 +45,18 @@ class StencilSchedule {
     Shape lines = window_.size;
     lines.pop_back();
     lines.insert(lines.begin(), input_[0]);
-    kernel_.stage("stencil", product(lines), 1, [&](LoopBuilder& code, Expr block, Expr) {
+    // A small image has too few lines for many threads, which then share out the channels too.
+    const Expr vectors = ceilDiv(input_[1], lanes_);
+    channels_ = {vectors,
+                 kernel_.parameter(
+                     "channel_groups",
+                     clamp(ceilDiv(kTasksPerThread * threadCount(), max(product(lines), 1)), 1, vectors))};
+    if (kernel_.target.cpu.isBareMetal()) channels_.count = 1;
+    kernel_.stage("stencil", product(lines) * channels_.count, 1, [&](LoopBuilder& code, Expr task, Expr) {
       code_ = &code;
-      line_ = unflatten(block, lines);
+      line_ = unflatten(task / channels_.count, lines);
+      firstVector_ = code.let("first_vector", channels_.begin(task % channels_.count));
+      endVector_ = code.let("end_vector", channels_.end(task % channels_.count));
       sums_ = code.allocate("sums", dot_.sum, Scope::Private, runs_.size * lanes_);
       emitRuns();
     });
@@ -54,7 +66,7 @@ class StencilSchedule {
   Expr isInterior(Expr run) const {
     const Expr end = runs_.begin(run + 1);
     return window_.source(last_, runs_.begin(run), 0) >= 0 && end <= runs_.total &&
-           window_.source(last_, end - 1, window_.kernel[last_] - 1) < input_.back();
+           window_.source(last_, end - 1, window_.filter[last_] - 1) < input_.back();
   }
 
   // Where sizes are known, each run at an edge gets code of its own, without the taps in the padding.
@@ -78,14 +90,21 @@ class StencilSchedule {
     });
   }
 
+  void forEachVector(const VectorBody& body) {
+    code_->loop("vector", firstVector_, endVector_, [&](Expr vector) {
+      withStretch(*code_, vector, input_[1], 1, lanes_,
+                  [&](const Stretch& stretch) { body(stretch.indices[0], stretch.masks[0]); });
+    });
+  }
+
   void emitRun(Expr run, bool interior) {
     LoopBuilder& code = *code_;
     const Expr length = interior ? runs_.size : runs_.length(run);
-    vectorLoop(code, "channel", input_[1], lanes_, [&](Expr channel, Expr mask) {
+    forEachVector([&](Expr channel, Expr mask) {
       std::vector<Register> sums;
       for (int64_t i = 0; i < length.asInt().value_or(runs_.size.value()); ++i)
         sums.push_back(code.declare("sum", constant(dot_.sum, 0), lanes_));
-      const Shape outerTaps = toShape({window_.kernel.begin(), window_.kernel.end() - 1});
+      const Shape outerTaps = toShape({window_.filter.begin(), window_.filter.end() - 1});
       code.loops("tap", outerTaps, [&](const Exprs& tap) {
         Exprs source = {line_[0], channel};
         Expr inside = true;
@@ -138,7 +157,7 @@ class StencilSchedule {
   void addLineOfTaps(const std::vector<Register>& sums, Exprs source, Expr line, Expr member, Expr first,
                      Expr mask, bool interior) {
     LoopBuilder& code = *code_;
-    const int64_t taps = window_.kernel[last_];
+    const int64_t taps = window_.filter[last_];
     const int64_t steps = divideUp(taps, dot_.depth);
     const int64_t dilation = window_.dilations[last_];
     const Expr panel = source[1] / lanes_;
@@ -182,10 +201,12 @@ class StencilSchedule {
   const int last_, lanes_;
   const int64_t groupSize_;
   Chunks runs_;
+  Shares channels_;  ///< Counted in vectors.
 
   // The task being emitted.
   LoopBuilder* code_ = nullptr;
   Exprs line_;
+  Expr firstVector_, endVector_;
   Buffer sums_;
 };
 
@@ -203,7 +224,7 @@ class DepthwiseConv : public Implementation {
       return "a group has more or fewer outputs than inputs";
     if (groupSize % floatLanes(target) != 0 && floatLanes(target) % groupSize != 0)
       return "groups do not line up with vectors";
-    if (Window::of(node).kernel.back() > kLongestKernel) return "the kernel is too long to unroll";
+    if (Window::of(node).filter.back() > kLongestFilter) return "the filter is too long to unroll";
     return refuseUnlessSingle(node);
   }
 
@@ -212,15 +233,18 @@ class DepthwiseConv : public Implementation {
     const Window window = Window::of(node);
     const int64_t longest = window.strides.back() > 1 ? 4 : 8;
     return {{{"width",
-              std::clamp<int64_t>(dotOf(node, target.cpu).registersOn(target.cpu) - 2 - window.kernel.back(),
+              std::clamp<int64_t>(dotOf(node, target.cpu).registersOn(target.cpu) - 2 - window.filter.back(),
                                   4, longest)}}};
   }
 
   double seconds(const Node& node, const Config&, const Target& target) const override {
+    // A multiplication with its share of the loads, and a store: measured on Zen 3.
+    constexpr double kTapCycles = 0.7, kOutputCycles = 2;
     const TensorType& output = node.output()->type;
     const double vectors =
         typical(output.size() / output.shape[1] * ceilDiv(output.shape[1], floatLanes(target)));
-    return vectors * (0.7 * Window::of(node).taps() * typical(node.inputs[1]->shape()[1]) + 2) /
+    return vectors *
+           (kTapCycles * Window::of(node).taps() * typical(node.inputs[1]->shape()[1]) + kOutputCycles) /
            kCyclesPerSecond;
   }
 
@@ -233,7 +257,7 @@ class DepthwiseConv : public Implementation {
     const DotProduct& dot = dotOf(node, target.cpu);
     if (isIntegerProduct(node)) {
       // The taps of a line stand in for the channels, which are what packing puts side by side.
-      const int64_t line = Window::of(node).kernel.back();
+      const int64_t line = Window::of(node).filter.back();
       weight =
           ops::reshape(ops::cast(weight, dot.right), {weight.dim(0), Window::of(node).taps() / line, line});
       weight = ops::transpose(weight, {0, 2, 1});

@@ -1,10 +1,10 @@
-// A convolution of any rank, stride, dilation and grouping as a contraction: a row is an output position of
-// the whole batch, and a group is a product of its own.
+// A convolution of any rank, stride, dilation and grouping as a contraction: see conv_shape.h.
 #include "backends/cpu/schedules/contraction.h"
 #include "backends/cpu/schedules/costs.h"
 #include "backends/cpu/schedules/schedules.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
+#include "lib/kernel/conv_shape.h"
 
 namespace kiln::cpu {
 namespace {
@@ -24,7 +24,7 @@ std::pair<Exprs, Exprs> overhangOf(const Node& node) {
   Exprs before(2, 0);
   Exprs after(2, 0);
   for (int axis = 0; axis < window.rank(); ++axis) {
-    const Expr last = window.source(axis, window.size[axis] - 1, window.kernel[axis] - 1);
+    const Expr last = window.source(axis, window.size[axis] - 1, window.filter[axis] - 1);
     before.push_back(max(window.pads[axis], 0));
     after.push_back(max(last + 1 - node.inputs[0]->shape()[axis + 2], 0));
   }
@@ -46,44 +46,38 @@ Val withPaddedInput(GraphBuilder& g, const Node& node, Val weight, const DotProd
 
 class ConvContraction : public Contraction {
  public:
-  explicit ConvContraction(const Node& node)
-      : window_(Window::of(node)), input_(node.inputs[0]->shape()), positions_(node.output()->shape()) {
-    const int64_t groups = node.integer("groups");
-    batch = {groups};
-    columns = positions_[1] / groups;
-    positions_.erase(positions_.begin() + 1);
-    rows = product(positions_);
-    channels = input_[1] / groups;
-    taps = window_.kernel;
+  ConvContraction(const Node& node, bool bySample) : conv_(node), bySample_(bySample) {
+    batch = bySample ? Shape{conv_.positions[0], conv_.groups} : Shape{conv_.groups};
+    rows = product(bySample ? conv_.window.size : conv_.positions);
+    columns = conv_.outPerGroup;
+    channels = conv_.inPerGroup;
+    taps = conv_.window.filter;
     const auto [before, after] = overhangOf(node);
     leftIsBytes = isByte(node.inputs[0]->dtype());
     leftIsPadded = !hasFewChannels(node) && (before != after || before != Exprs(before.size(), 0));
   }
 
-  Element left(const Exprs& group, Expr row, const Exprs& tap, Expr channel) const override {
-    Element element{output(group, row, 0)};
-    element.index[1] = group[0] * channels + channel;
-    for (int axis = 0; axis < window_.rank(); ++axis) {
-      const Expr position = element.index[axis + 2] =
-          window_.source(axis, element.index[axis + 2], tap[axis]);
-      if (leftIsPadded) element.inside = element.inside && position >= 0 && position < input_[axis + 2];
-    }
-    return element;
+  Element left(const Exprs& batch, Expr row, const Exprs& tap, Expr channel) const override {
+    const Exprs index = conv_.inputAt(batch.back(), positionOf(batch, row), tap, channel);
+    return {index, !leftIsPadded || conv_.isInside(index)};
   }
 
-  Exprs right(const Exprs& group, Expr panel, Expr k, Expr column) const override {
-    return {group[0], panel, k, column};
+  Exprs right(const Exprs& batch, Expr panel, Expr k, Expr column) const override {
+    return {batch.back(), panel, k, column};
   }
 
-  Exprs output(const Exprs& group, Expr row, Expr column) const override {
-    Exprs index = unflatten(row, positions_);
-    index.insert(index.begin() + 1, group[0] * columns + column);
-    return index;
+  Exprs output(const Exprs& batch, Expr row, Expr column) const override {
+    return conv_.outputAt(batch.back(), positionOf(batch, row), column);
   }
 
  private:
-  Window window_;
-  Shape input_, positions_;
+  Exprs positionOf(const Exprs& batch, Expr row) const {
+    return bySample_ ? joined({batch[0]}, unflatten(row, conv_.window.size))
+                     : unflatten(row, conv_.positions);
+  }
+
+  const ConvShape conv_;
+  const bool bySample_;
 };
 
 class DirectConv : public ContractionImplementation {
@@ -91,12 +85,12 @@ class DirectConv : public ContractionImplementation {
   using ContractionImplementation::ContractionImplementation;
 
   std::string refusal(const Node& node, const Target&) const override {
-    return isStatic(node.inputs[1]->shape()) ? refuseUnlessSingle(node) : "the weight's shape is symbolic";
+    return ConvShape::isKnown(node) ? refuseUnlessSingle(node) : "the weight's shape is symbolic";
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     const TileShape tile = TileShape::of(node.choice.config, target);
-    const DotProduct& dot = tile.dot();
+    const DotProduct& dot = *tile.dot;
     Val weight =
         ops::packConvWeight(g.wrap(node.inputs[1]), node.integer("groups"), tile.columns(), dot.depth);
     if (isIntegerProduct(node)) weight = ops::cast(weight, dot.right);
@@ -117,9 +111,15 @@ class DirectConv : public ContractionImplementation {
                                                                                : Prologue::Views;
   }
 
+  // A small output is still in cache afterwards, and its tasks should follow the thread count.
+  bool gathersMoments(const Node& node) const override {
+    constexpr int64_t kFewPositions = 4096;
+    return node.integer("groups") == 1 && typicalValue(product(Window::of(node).size)) > kFewPositions;
+  }
+
  private:
-  std::unique_ptr<Contraction> contractionOf(const Node& node) const override {
-    return std::make_unique<ConvContraction>(node);
+  std::unique_ptr<Contraction> contractionOf(const Node& node, bool bySample) const override {
+    return std::make_unique<ConvContraction>(node, bySample);
   }
 };
 

@@ -32,8 +32,9 @@ bool dividesLanes(Expr e) {
   return e->op == Op::Div || e->op == Op::Mod || std::ranges::any_of(e->args, dividesLanes);
 }
 
-// How badly the body vectorises over this walk's run, found by emitting it once.
-int awkwardness(const Walk& walk, int lanes, const Backend::MapBody& body) {
+// The gathers, scatters and divisions in each lane that the body has over this walk's run, found by emitting
+// it.
+int countLanewiseSteps(const Walk& walk, int lanes, const Backend::MapBody& body) {
   LoopBuilder trial;
   const Expr vector = makeCounter("vector", ceilDiv(product(walk.inner), lanes));
   body(trial, walk.indexAt(makeCounter("row", product(walk.outer)), vector * lanes + laneIndex(lanes)), true);
@@ -50,9 +51,9 @@ Walk chooseWalk(const TensorType& domain, int lanes, const Backend::MapBody& bod
   size_t merged = 0;
   while (merged < domain.shape.size() && product(Walk(domain, merged).inner) == 1) ++merged;
   if (lanes == 1) return {domain, domain.shape.size()};
-  const int least = awkwardness({domain, merged}, lanes, body);
+  const int least = countLanewiseSteps({domain, merged}, lanes, body);
   while (merged < domain.shape.size() &&
-         awkwardness({domain, merged + 1}, lanes, body) <= (least > 0 ? least - 1 : 0))
+         countLanewiseSteps({domain, merged + 1}, lanes, body) <= (least > 0 ? least - 1 : 0))
     ++merged;
   return {domain, merged};
 }

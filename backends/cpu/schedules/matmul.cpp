@@ -66,10 +66,10 @@ class PackedMatmul : public ContractionImplementation {
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     if (!isPacked(node)) return {};
     const TileShape tile = TileShape::of(node.choice.config, target);
-    Val weight = ops::packMatrix(g.wrap(node.inputs[1]), tile.columns(), tile.dot().depth);
-    if (isIntegerProduct(node)) weight = ops::cast(weight, tile.dot().right);
+    Val weight = ops::packMatrix(g.wrap(node.inputs[1]), tile.columns(), tile.dot->depth);
+    if (isIntegerProduct(node)) weight = ops::cast(weight, tile.dot->right);
     return ops::withoutZeroPoint(ops::withPreparedWeight("packed_matmul", node, weight), node,
-                                 tile.dot().left);
+                                 tile.dot->left);
   }
 
   Prologue prologue(const Node& node, int input) const override {
@@ -77,7 +77,7 @@ class PackedMatmul : public ContractionImplementation {
   }
 
  private:
-  std::unique_ptr<Contraction> contractionOf(const Node& node) const override {
+  std::unique_ptr<Contraction> contractionOf(const Node& node, bool) const override {
     return std::make_unique<MatmulContraction>(node);
   }
 };

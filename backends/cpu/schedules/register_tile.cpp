@@ -5,64 +5,76 @@
 
 #include "backends/cpu/intrinsics.h"
 #include "backends/cpu/schedules/costs.h"
+#include "lib/support/error.h"
 
 namespace kiln::cpu {
 namespace {
 
 constexpr int kUnroll = 4;
-// Each row needs a general register for its address.
-constexpr int kMostRows = 8;
 
-// What the cores that matter have in common.
-constexpr double kFmasPerCycle = 2;
+// What Skylake, Zen and Neoverse cores have in common.
 constexpr double kLoadsPerCycle = 2;
 constexpr double kFmaLatency = 4;
+// For each vector of the right operand, which streams from a slower cache than the left. Measured on Zen 3.
+constexpr double kStreamingCycles = 0.15;
 constexpr double kWideningCycles = 0.25;
+
+// Lanes `begin` up to `end` of a vector.
+Exprs lanesOf(Expr vector, int begin, int end) {
+  Exprs lanes;
+  for (int lane = begin; lane < end; ++lane) lanes.push_back(extract(vector, lane));
+  return lanes;
+}
+
+int wholeInstructions(int rows, const DotProduct& dot) {
+  return static_cast<int>(divideUp(rows, dot.rows)) * dot.rows;
+}
 
 }  // namespace
 
 TileShape TileShape::of(const Config& config, const Target& target) {
+  const size_t dot = config.contains("dot") ? config.at("dot") : 0;
+  KILN_CHECK(dot < dotProducts().size());
   return {static_cast<int>(config.at("rows")), static_cast<int>(config.at("vectors")), floatLanes(target),
-          config.contains("dot") ? static_cast<Dot>(config.at("dot")) : Dot::Fma};
+          &dotProducts()[dot]};
 }
 
 Config TileShape::withKnobs(Config config) const {
   config.insert({{"rows", rows}, {"vectors", vectors}});
-  if (which != Dot::Fma) config["dot"] = static_cast<int64_t>(which);
+  if (dot != &floatDot()) config["dot"] = dot - dotProducts().data();
   return config;
 }
 
 bool TileShape::fits(const Target& target) const {
-  const int operands = (rows == 1 ? 2 : vectors + 1) + dot().temporaries;
-  return rows >= 1 && rows <= kMostRows && vectors >= 1 && vectors <= 8 &&
-         rows * vectors + operands <= dot().registersOn(target.cpu);
+  const int operands = (rows == 1 ? 2 : vectors * dot->rows + 1) + dot->temporaries;
+  return rows >= 1 && vectors >= 1 && lanes % dot->rows == 0 &&
+         wholeInstructions(rows, *dot) * vectors + operands <= dot->registersOn(target.cpu);
 }
 
-std::vector<TileShape> TileShape::candidates(const Target& target, int64_t rows, Dot which) {
+std::vector<TileShape> TileShape::candidates(const Target& target, int64_t rows, const DotProduct& dot,
+                                             int mostRows) {
   std::vector<TileShape> shapes;
   for (const int vectors : {2, 4, 3, 1, 8}) {
-    TileShape shape{static_cast<int>(std::clamp<int64_t>(rows, 1, kMostRows)), vectors, floatLanes(target),
-                    which};
+    TileShape shape{static_cast<int>(std::clamp<int64_t>(rows, 1, mostRows)), vectors, floatLanes(target),
+                    &dot};
     while (shape.rows > 0 && !shape.fits(target)) --shape.rows;
     if (shape.rows > 0) shapes.push_back(shape);
   }
   return shapes;
 }
 
-double TileShape::cyclesPerStep(int64_t total) const {
+double TileShape::cyclesPerStep(int64_t total, const CpuSpec& cpu) const {
   const auto tiles = static_cast<double>(divideUp(total, rows));
   const double height = static_cast<double>(total) / std::max(tiles, 1.0);
   if (lanes == 1) return tiles * (height * vectors + height + vectors);  // One instruction at a time.
-  // The right operand streams from a slower cache than the left, so a short, wide tile pays a little more.
-  const double widening = which == Dot::NarrowPairs ? kWideningCycles : 0;
-  return tiles *
-         (std::max({height * vectors / kFmasPerCycle, (height + vectors) / kLoadsPerCycle, kFmaLatency}) +
-          (0.15 + widening) * vectors);
+  return tiles * (std::max({height * vectors / dot->perCycle(cpu), (height + vectors) / kLoadsPerCycle,
+                            kFmaLatency}) +
+                  (kStreamingCycles + (dot->widens() ? kWideningCycles : 0)) * vectors);
 }
 
 std::vector<Config> variedWithinRegisters(const Config& config, std::map<std::string, Ints> knobs,
-                                          const Target& target) {
-  knobs["rows"] = {1, 2, 3, 4, 5, 6, 7, 8};
+                                          const Target& target, int mostRows) {
+  for (int rows = 1; rows <= mostRows; ++rows) knobs["rows"].push_back(rows);
   knobs["vectors"] = {1, 2, 3, 4, 6, 8};
   std::vector<Config> configs = varied(config, knobs);
   std::erase_if(configs, [&](const Config& each) { return !TileShape::of(each, target).fits(target); });
@@ -94,22 +106,52 @@ void RowTiles::forHeight(LoopBuilder& code, Expr tile, const std::function<void(
   tryFrom(tallest_);
 }
 
+void RowTiles::forPaddedHeight(LoopBuilder& code, Expr tile, const std::function<void(int)>& body) const {
+  if (total_.isConst()) return forHeight(code, tile, body);
+  const int third = static_cast<int>(divideUp(tallest_, 3));
+  const std::function<void(int)> tryFrom = [&](int rows) {
+    code.when(
+        rows <= third || height(tile) > rows - third, [&] { body(rows); }, [&] { tryFrom(rows - third); });
+  };
+  tryFrom(tallest_);
+}
+
 RegisterTile::RegisterTile(LoopBuilder& code, TileShape shape) : code_(code), shape_(shape) {
-  for (int i = 0; i < shape.rows * shape.vectors; ++i)
-    sums_.push_back(code.declare("sum", constant(shape.dot().sum, 0), shape.lanes));
+  for (int i = 0; i < wholeInstructions(shape.rows, *shape.dot) * shape.vectors; ++i)
+    sums_.push_back(code.declare("sum", constant(shape.dot->sum, 0), shape.lanes));
 }
 
 void RegisterTile::step(Expr k, const Operand& left, const Operand& right) {
+  const DotProduct& dot = *shape_.dot;
   Exprs columns;
   for (int v = 0; v < shape_.vectors; ++v) columns.push_back(right(v, k));
   auto sum = sums_.begin();
-  for (int row = 0; row < shape_.rows; ++row) {
-    const Expr factor = left(row, k);
-    for (const Expr column : columns) {
-      code_.assign(*sum, shape_.dot().multiplyAdd(code_, code_.read(*sum), factor, column));
-      ++sum;
+  for (int row = 0; row < shape_.rows; row += dot.rows) {
+    Expr factor = left(row, k);
+    for (int next = row + 1; next < row + dot.rows; ++next) {
+      const Expr below = left(std::min(next, shape_.rows - 1), k);
+      factor = pack(joined(lanesOf(factor, 0, factor->lanes), lanesOf(below, 0, below->lanes)));
+    }
+    for (int part = 0; part < dot.rows; ++part) {
+      for (const Expr column : columns) {
+        const int length = column->lanes / dot.rows;
+        const Expr own = dot.rows == 1 ? column : pack(lanesOf(column, part * length, (part + 1) * length));
+        code_.assign(*sum, dot.multiplyAdd(code_, code_.read(*sum), factor, own));
+        ++sum;
+      }
     }
   }
+}
+
+Expr RegisterTile::sum(int row, int vector) {
+  const int rows = shape_.dot->rows, columns = shape_.lanes / rows;
+  if (rows == 1) return code_.read(sums_[row * shape_.vectors + vector]);
+  Exprs lanes;
+  for (int part = 0; part < rows; ++part) {
+    const Expr sums = code_.read(sums_[(row / rows * rows + part) * shape_.vectors + vector]);
+    lanes = joined(lanes, lanesOf(sums, row % rows * columns, (row % rows + 1) * columns));
+  }
+  return pack(lanes);
 }
 
 void RegisterTile::accumulate(Expr depth, const Operand& left, const Operand& right,
@@ -118,7 +160,7 @@ void RegisterTile::accumulate(Expr depth, const Operand& left, const Operand& ri
     for (const Lookahead& ahead : lookaheads) {
       const auto stride = static_cast<int64_t>(std::ceil(ahead.perStep * kUnroll));
       for (int64_t at = 0; at < stride; at += kLineBytes / bytesOf(ahead.buffer->dtype))
-        prefetch(code_, ahead.buffer, ahead.start + group * stride + at, Cache::L2);
+        prefetch(code_, ahead.buffer, ahead.start + group * stride + at, ahead.into);
     }
     for (int i = 0; i < kUnroll; ++i) step(group * kUnroll + i, left, right);
   });
@@ -127,12 +169,13 @@ void RegisterTile::accumulate(Expr depth, const Operand& left, const Operand& ri
   for (int64_t k = done.value(); k < depth.value(); ++k) step(k, left, right);
 }
 
-void RegisterTile::spill(const Buffer& buffer, Expr offset, Expr add) {
+void RegisterTile::spill(const Buffer& buffer, Expr offset, Expr stride, Expr add) {
   const auto emit = [&](bool adding) {
-    for (int i = 0; i < std::ssize(sums_); ++i) {
-      const Expr at = offset + i * shape_.lanes + laneIndex(shape_.lanes);
-      const Expr sum = code_.read(sums_[i]);
-      code_.store(buffer, at, adding ? sum + code_.load(buffer, at) : sum);
+    for (int row = 0; row < shape_.rows; ++row) {
+      for (int v = 0; v < shape_.vectors; ++v) {
+        const Expr at = offset + row * stride + v * shape_.lanes + laneIndex(shape_.lanes);
+        code_.store(buffer, at, adding ? sum(row, v) + code_.load(buffer, at) : sum(row, v));
+      }
     }
   };
   code_.when(add, [&] { emit(true); }, [&] { emit(false); });

@@ -5,32 +5,38 @@
 #include <optional>
 
 #include "backends/cpu/dot_product.h"
+#include "backends/cpu/intrinsics.h"
 #include "backends/cpu/schedules/tiling.h"
 #include "lib/graph/graph.h"
 
 namespace kiln::cpu {
 
+/// Unless rows lie a fixed distance apart, each needs a general register for its address.
+constexpr int kMostAddressedRows = 8;
+
 struct TileShape {
   int rows, vectors, lanes;
-  Dot which = Dot::Fma;
+  const DotProduct* dot = &floatDot();
 
   /// From the knobs "rows", "vectors" and, for integers, "dot".
   static TileShape of(const Config& config, const Target& target);
-  /// The tallest tile of each width that fits the registers and `rows`.
-  static std::vector<TileShape> candidates(const Target& target, int64_t rows, Dot which = Dot::Fma);
+  /// The tallest tile of each width that fits the registers, `rows` and `mostRows`.
+  static std::vector<TileShape> candidates(const Target& target, int64_t rows,
+                                           const DotProduct& dot = floatDot(),
+                                           int mostRows = kMostAddressedRows);
   /// `config` with the knobs that `of` reads.
   Config withKnobs(Config config) const;
+  TileShape withRows(int height) const { return {height, vectors, lanes, dot}; }
   bool fits(const Target& target) const;
 
-  const DotProduct& dot() const { return dotProduct(which); }
   int columns() const { return vectors * lanes; }
   /// The cycles that one step of the sum takes over `total` rows and one panel.
-  double cyclesPerStep(int64_t total) const;
+  double cyclesPerStep(int64_t total, const CpuSpec& cpu) const;
 };
 
 /// `config` with one of `knobs`, or one side of its register tile, changed.
 std::vector<Config> variedWithinRegisters(const Config& config, std::map<std::string, Ints> knobs,
-                                          const Target& target);
+                                          const Target& target, int mostRows = kMostAddressedRows);
 
 /// Cuts rows into register tiles. A known number is cut evenly, 49 as 4 x 6 + 5 x 5, since a tile of one or
 /// two rows would wait on the latency of its few sums.
@@ -43,6 +49,8 @@ class RowTiles {
   Expr height(Expr tile) const;
   /// Emits `body` for each height that the tile can have, and branches to the right one.
   void forHeight(LoopBuilder& code, Expr tile, const std::function<void(int)>& body) const;
+  /// The same with less code, where there is room to compute a few rows too many.
+  void forPaddedHeight(LoopBuilder& code, Expr tile, const std::function<void(int)>& body) const;
 
  private:
   Expr total_, count_;
@@ -54,6 +62,7 @@ struct Lookahead {
   Buffer buffer;
   Expr start;
   double perStep = 0;
+  Cache into = Cache::L2;
 };
 
 class RegisterTile {
@@ -66,15 +75,17 @@ class RegisterTile {
   /// Adds left(row, k) * right(vector, k) for each k below `depth`.
   void accumulate(Expr depth, const Operand& left, const Operand& right,
                   const std::vector<Lookahead>& lookaheads = {});
-  Expr sum(int row, int vector) { return code_.read(sums_[row * shape_.vectors + vector]); }
-  /// Writes the rows, each `columns` after the last, from `offset` on; with `add`, adds to what is there.
-  void spill(const Buffer& buffer, Expr offset, Expr add = false);
+  Expr sum(int row, int vector);
+  /// Writes the rows, `stride` apart, from `offset` on; with `add`, adds to what is there.
+  void spill(const Buffer& buffer, Expr offset, Expr stride, Expr add = false);
 
  private:
   void step(Expr k, const Operand& left, const Operand& right);
 
   LoopBuilder& code_;
   TileShape shape_;
+  /// By row and vector. The rows of one matrix instruction share their registers, each of which has some
+  /// columns.
   std::vector<Register> sums_;
 };
 

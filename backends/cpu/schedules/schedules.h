@@ -7,10 +7,13 @@ namespace kiln::cpu {
 
 const Implementation* directConv();
 const Implementation* winogradConv();
+const Implementation* planarConv();
 const Implementation* depthwiseConv();
 const Implementation* packedMatmul();
 const Implementation* sparseConv();
 const Implementation* sparseMatmul();
+const Implementation* fusedAttention();
+const Implementation* channelMoments();
 const Implementation* integerDirectConv();
 const Implementation* integerDepthwiseConv();
 const Implementation* integerWinogradConv();

@@ -12,6 +12,11 @@ Chunks Chunks::evenly(Expr total, int64_t most, int64_t unit) {
   return {total, roundUp(ceilDiv(total, ceilDiv(total, most)), unit)};
 }
 
+Expr acrossLanes(Expr vector, const std::function<Expr(Expr, Expr)>& combine) {
+  for (int half = vector->lanes / 2; half > 0; half /= 2) vector = combine(vector, rotate(vector, half));
+  return extract(vector, 0);
+}
+
 void vectorLoop(LoopBuilder& code, std::string name, Expr extent, int lanes, const VectorBody& body,
                 int unroll) {
   const Expr lane = laneIndex(lanes);

@@ -42,6 +42,9 @@ struct Shares {
   Expr end(Expr share) const { return begin(share + 1); }
 };
 
+/// The lanes of `vector`, whose number is a power of two, combined into one value.
+Expr acrossLanes(Expr vector, const std::function<Expr(Expr, Expr)>& combine);
+
 using VectorBody = std::function<void(Expr index, Expr mask)>;
 
 /// Runs `body` over 0 to `extent` with `lanes` at a time. Only the last, partial vector is masked.

@@ -2,10 +2,9 @@
 
 #include <bit>
 
-#include "backends/cpu/intrinsics.h"
-#include "backends/cpu/schedules/register_tile.h"
+#include "backends/cpu/schedules/moments.h"
+#include "backends/cpu/schedules/winograd_slab.h"
 #include "lib/graph/integer_ops.h"
-#include "lib/graph/packed_ops.h"
 #include "lib/kernel/plan.h"
 #include "lib/kernel/winograd_transform.h"
 
@@ -21,326 +20,256 @@ Expr divideExactly(Expr multiple, uint32_t divisor) {
   return (multiple * inverse) >> twos;
 }
 
+// A row of a slab runs along the last axis.
+Shape rowsOf(const Shape& extents) { return {extents.begin(), extents.end() - 1}; }
+
 class WinogradSchedule {
  public:
   explicit WinogradSchedule(Kernel& kernel)
       : kernel_(kernel),
         ports_(kernel.ports),
-        window_(Window::of(kernel.node)),
-        tiling_(kernel.node.get<Ints>("tile"), window_.kernel),
-        input_(kernel.node.inputs[0]->shape()),
-        output_(kernel.node.output()->shape()),
-        points_(toShape(tiling_.points())),
-        grid_(gridOfTiles()),
+        conv_(kernel.node, kernel.node.choice.config),
         tile_(TileShape::of(kernel.node.choice.config, kernel.target)),
-        dot_(tile_.dot()),
-        inputLanes_(kernel.target.cpu.vectorBytes / bytesOf(dot_.left)),
-        inputsPerLine_(kLineBytes / bytesOf(dot_.left)),
-        rowTiles_(product(grid_), tile_.rows),
-        panels_(ceilDiv(output_[1], tile_.columns())),
-        depth_(input_[1] * elementCount(tiling_.taps())),
-        blockRows_(min(product(grid_), kernel.knob("block_tiles") * tile_.rows)),
-        tileStride_(depth_ % 256 == 0 ? depth_ + inputsPerLine_ : roundUp(depth_, inputLanes_)),
-        pointStride_(oddLines(blockRows_ * tileStride_, inputsPerLine_)),
-        sumStride_(oddLines(blockRows_ * tile_.columns())) {
-    for (int axis = 0; axis < window_.rank(); ++axis) {
-      if (tiling_.axes[axis].isTransformed()) transformed_.push_back(axis);
-    }
+        dot_(*tile_.dot),
+        box_(conv_, kernel.knob("block_tiles") * tile_.rows),
+        outer_(box_.along(box_.outer)),
+        slabConv_(kernel, box_, tile_),
+        last_(conv_.window.rank()),
+        panels_(divideUp(conv_.outPerGroup, tile_.columns())),
+        boxRoom_(box_.slabs() * slabConv_.slabStride()) {
+    for (int axis = 0; axis <= last_; ++axis)
+      boxes_.push_back(kernel.parameter("boxes", ceilDiv(conv_.grid[axis], box_.size[axis])));
   }
 
-  void emit() {
-    const Expr blocks = ceilDiv(rowTiles_.count(), kernel_.knob("block_tiles"));
-    if (kernel_.knob("staged") != 0) return emitStaged({rowTiles_.count(), blocks});
-    const Expr evenBlocks = min(rowTiles_.count(), roundUp(blocks, threadCount()));
-    emitFused({rowTiles_.count(), kernel_.parameter("blocks", evenBlocks)});
+  void emitFused() {
+    const Shares panels = panelShares(product(boxes_), false);
+    if (ports_.moments() != nullptr) moments_.emplace(kernel_, product({boxes_.begin() + 1, boxes_.end()}));
+    kernel_.stage("winograd", product(boxes_) * panels.count, 1, [&](LoopBuilder& code, Expr task, Expr) {
+      beginTask(code, task / panels.count, panels, task % panels.count);
+      const Buffer inputs = code.allocate("slabs", dot_.left, Scope::Shared, boxRoom_);
+      slabConv_.placeSlabs(task_, inputs,
+                           slabConv_.mayOverwriteInput()
+                               ? inputs
+                               : code.allocate("output_slabs", dot_.sum, Scope::Shared, boxRoom_),
+                           0);
+      code.loops("row", rowsOf(box_.inputExtents(task_.tiles)),
+                 [&](const Exprs& row) { transformInputRow(row); });
+      code.loop("slab", box_.slabs(), [&](Expr slab) { slabConv_.emit(code, task_, slab); });
+      code.loops("row", rowsOf(storedExtents()), [&](const Exprs& row) { transformOutputRow(row); });
+    });
+    if (moments_) moments_->finish();
+  }
+
+  void emitStaged() {
+    const Expr boxes = product(boxes_);
+    const Buffer inputs = kernel_.workspace("input_slabs", dot_.left, boxes * boxRoom_);
+    const Buffer outputs = kernel_.workspace("output_slabs", dot_.sum, boxes * boxRoom_);
+    const auto begin = [&](LoopBuilder& code, Expr box, const Shares& panels, Expr share) {
+      beginTask(code, box, panels, share);
+      slabConv_.placeSlabs(task_, inputs, outputs, box * boxRoom_);
+    };
+    const auto stageOfRows = [&](const char* name, bool isInput) {
+      const Shape rows =
+          rowsOf(isInput ? box_.inputExtents(toShape(box_.size)) : box_.outputExtents(toShape(box_.size)));
+      kernel_.stage(name, boxes * product(rows), 1, [&](LoopBuilder& code, Expr task, Expr) {
+        begin(code, task / product(rows), {panels_, 1}, 0);
+        const Shape extents = isInput ? box_.inputExtents(task_.tiles) : storedExtents();
+        Exprs row = unflatten(task % product(rows), rows);
+        Expr exists = true;
+        for (int axis = 0; axis < last_; ++axis) {
+          row[axis] = code.let("row", row[axis]);
+          exists = exists && row[axis] < extents[axis];
+        }
+        code.when(exists, [&] { isInput ? transformInputRow(row) : transformOutputRow(row); });
+      });
+    };
+    stageOfRows("transform_input", true);
+    const Shares panels = panelShares(boxes * box_.slabs(), true);
+    kernel_.stage("multiply", box_.slabs() * panels.count * boxes, 1,
+                  [&](LoopBuilder& code, Expr task, Expr) {
+                    const Exprs at = unflatten(task, {box_.slabs(), panels.count, boxes});
+                    begin(code, at[2], panels, at[1]);
+                    slabConv_.emit(code, task_, code.let("slab", at[0]));
+                  });
+    stageOfRows("transform_output", false);
   }
 
  private:
-  /// Some register tiles' worth of Winograd tiles, and where their transformed input is.
-  struct TileBlock {
-    Expr firstRowTile, rowTiles, firstTile, tiles;
-    Buffer inputs;
-    Expr offset;
-  };
-  using Read = std::function<Exprs(const Exprs& line, int axis, int vector)>;
-  using Write = std::function<void(const Exprs& point, int vector, Expr value)>;
-  using Fetch = std::function<void(const Exprs& line, int axis)>;
-
-  Shape gridOfTiles() const {
-    Shape grid = {output_[0]};
-    for (int axis = 0; axis < window_.rank(); ++axis)
-      grid.push_back(ceilDiv(window_.size[axis], tiling_.axes[axis].tile));
-    return grid;
+  Shares panelShares(Expr tasks, bool staged) {
+    return {panels_, kernel_.parameter("panel_groups", panelGroups(panels_, tasks, threadCount(), staged))};
   }
 
-  Expr blockSize() const { return product(points_) * pointStride_; }
-  static Expr laneOf(int vector, int lanes) { return vector * lanes + laneIndex(lanes); }
-
-  TileBlock beginBlock(LoopBuilder& code, const Shares& blocks, Expr number, Buffer inputs, Expr offset) {
+  void beginTask(LoopBuilder& code, Expr box, const Shares& panels, Expr share) {
     code_ = &code;
-    sumLines_ = code.allocate("lines", dot_.sum, Scope::Shared,
-                              product(points_) * std::max(tile_.columns(), kFloatsPerLine));
-    inputLines_ = isFloat(dot_.sum) ? sumLines_
-                                    : code.allocate("input_lines", dot_.left, Scope::Shared,
-                                                    product(points_) * inputsPerLine_);
-    const Expr first = code.let("first_row_tile", blocks.begin(number));
-    const Expr end = code.let("end_row_tile", blocks.end(number));
-    return {first,
-            end - first,
-            code.let("first_tile", rowTiles_.begin(first)),
-            code.let("tiles", rowTiles_.begin(end) - rowTiles_.begin(first)),
-            std::move(inputs),
-            offset};
-  }
-
-  void emitFused(const Shares& blocks) {
-    kernel_.stage("winograd", blocks.count, 1, [&](LoopBuilder& code, Expr number, Expr) {
-      const TileBlock block =
-          beginBlock(code, blocks, number, code.allocate("inputs", dot_.left, Scope::Shared, blockSize()), 0);
-      code.loop("tile", block.tiles, [&](Expr tile) { transformInput(block, tile); });
-      const Buffer sums = allocateSums();
-      code.loop("panel", panels_, [&](Expr panel) { computePanel(block, sums, panel); });
-    });
-  }
-
-  void emitStaged(const Shares& blocks) {
-    const Buffer inputs = kernel_.workspace("inputs", dot_.left, blocks.count * blockSize());
-    kernel_.stage("transform_input", blocks.count * blockRows_, 1, [&](LoopBuilder& code, Expr task, Expr) {
-      const Expr number = task / blockRows_;
-      const TileBlock block = beginBlock(code, blocks, number, inputs, number * blockSize());
-      code.when(task % blockRows_ < block.tiles, [&] { transformInput(block, task % blockRows_); });
-    });
-    kernel_.stage("multiply", blocks.count * panels_, 1, [&](LoopBuilder& code, Expr task, Expr) {
-      const Expr number = task % blocks.count;
-      const TileBlock block = beginBlock(code, blocks, number, inputs, number * blockSize());
-      computePanel(block, allocateSums(), task / blocks.count);
-    });
-  }
-
-  Buffer allocateSums() {
-    return code_->allocate("sums", dot_.sum, Scope::Shared, product(points_) * sumStride_);
-  }
-
-  void computePanel(const TileBlock& block, const Buffer& sums, Expr panel) {
-    multiply(block, sums, panel);
-    code_->comment("transform the output");
-    withStretch(*code_, panel, output_[1], tile_.vectors, tile_.lanes, [&](const Stretch& channels) {
-      code_->loop("tile", block.tiles, [&](Expr tile) { transformOutput(block, sums, tile, channels); });
-    });
-  }
-
-  // Applies a matrix along each transformed axis in turn, in the order given. The first pass reads with
-  // `read` and the last writes with `write`; between them the lines wait in `scratch`. Each line first calls
-  // `fetch`, so that prefetches are spread thinly among the arithmetic.
-  void transform(const std::vector<int>& axes, Matrix WinogradMatrices::* which, const Buffer& scratch,
-                 int vectors, const Read& read, const Write& write, const Fetch& fetch) {
-    LoopBuilder& code = *code_;
-    const int lanes = kernel_.target.cpu.vectorBytes / bytesOf(scratch->dtype);
-    const auto inScratch = [&](const Exprs& point, int v) {
-      return flatten(point, points_) * vectors * lanes + laneOf(v, lanes);
-    };
-    Shape extents = points_;
-    for (const int axis : axes) {
-      const Matrix& matrix = tiling_.axes[axis].matrices(dot_.sum).*which;
-      code.loops("line", withDim(extents, axis, 1), [&](const Exprs& line) {
-        fetch(line, axis);
-        for (int v = 0; v < vectors; ++v) {
-          Exprs values = axis == axes.front() ? read(line, axis, v) : Exprs{};
-          while (values.size() < matrix[0].size())
-            values.push_back(code.load(scratch, inScratch(withDim(line, axis, values.size()), v)));
-          const Exprs results = applyMatrix(matrix, values);
-          for (size_t i = 0; i < results.size(); ++i) {
-            const Exprs point = withDim(line, axis, i);
-            axis == axes.back() ? write(point, v, results[i])
-                                : code.store(scratch, inScratch(point, v), results[i]);
-          }
-        }
-      });
-      extents[axis] = matrix.size();
+    task_ = {.firstPanel = code.let("first_panel", panels.begin(share)),
+             .endPanel = code.let("end_panel", panels.end(share))};
+    place_ = firstTile_ = unflatten(box, boxes_);
+    for (int axis = 0; axis <= last_; ++axis) {
+      const Shares shares{conv_.grid[axis], boxes_[axis]};
+      const int64_t most = box_.size[axis];
+      place_[axis] = code.let("box", place_[axis]);
+      firstTile_[axis] = code.let("first_tile", shares.begin(place_[axis]));
+      task_.tiles.push_back(
+          shares.total % most == 0
+              ? most
+              : code.let("tiles", clamp(shares.end(place_[axis]) - firstTile_[axis], 1, most)));
     }
   }
 
-  // The batch index of a tile, and the position of its first output.
-  Exprs cornerOf(Expr tile) {
-    Exprs corner = unflatten(tile, grid_);
-    for (int axis = 0; axis < window_.rank(); ++axis)
-      corner[axis + 1] = code_->let("corner", corner[axis + 1]) * tiling_.axes[axis].tile;
-    return corner;
-  }
+  /// The box's first output along an axis.
+  Expr cornerOf(int axis) const { return firstTile_[axis] * (axis == 0 ? 1 : box_.along(axis).tile); }
 
-  void transformInput(const TileBlock& block, Expr tile) {
-    LoopBuilder& code = *code_;
-    code.comment("transform the input");
-    const Exprs corner = cornerOf(block.firstTile + tile);
-    const Shape taps = toShape(tiling_.taps());
-    const int vectors = inputsPerLine_ / inputLanes_;
-    code.loops("tap", taps, [&](const Exprs& tap) {
-      code.loop("channels", ceilDiv(input_[1], inputsPerLine_), [&](Expr number) {
-        withStretch(code, number, input_[1], vectors, inputLanes_, [&](const Stretch& channels) {
-          const Expr row = block.offset + tile * tileStride_ + flatten(tap, taps) * input_[1];
-          const auto read = [&](const Exprs& line, int axis, int v) {
-            return readLine(corner, tap, line, axis, channels.indices[v], channels.masks[v]);
-          };
-          const auto write = [&](const Exprs& point, int v, Expr value) {
-            code.store(block.inputs, row + flatten(point, points_) * pointStride_ + channels.indices[v],
-                       value, channels.masks[v]);
-          };
-          const auto fetch = [&](const Exprs& line, int axis) {
-            for (int64_t i = 0; i < points_[axis].value(); ++i) {
-              const Exprs point = withDim(line, axis, i);
-              const Expr channel = number * inputsPerLine_;
-              if (axis == transformed_.back() && transformed_.size() > 1)
-                prefetch(code, block.inputs, row + flatten(point, points_) * pointStride_ + channel,
-                         Cache::L2);
-              if (axis != transformed_[transformed_.size() / 3]) continue;
-              const Exprs next =
-                  sampleAt(withDim(corner, window_.rank(), corner.back() + tiling_.axes.back().tile), tap,
-                           point, channel)
-                      .first;
-              prefetchMoving(code, ports_.loadsBehind(0, next), corner.back(), Cache::L2);
-            }
-          };
-          transform({transformed_.rbegin(), transformed_.rend()}, &WinogradMatrices::input, inputLines_,
-                    std::ssize(channels.indices), read, write, fetch);
-        });
-      });
-    });
+  /// The index of the input or output that is `step` along the outer axis from a place in a slab.
+  Exprs inputAt(const Exprs& place, Expr step, Expr channel) const {
+    Exprs index = {cornerOf(0) + place[0], channel};
+    for (int axis = 1; axis <= last_; ++axis)
+      index.push_back(conv_.window.source(axis - 1, cornerOf(axis), 0) +
+                      (axis == box_.outer ? place[axis] * box_.step(axis) + step : place[axis]));
+    return index;
   }
+  Exprs outputAt(const Exprs& place, Expr step, Expr channel) const {
+    Exprs position;
+    for (int axis = 0; axis <= last_; ++axis)
+      position.push_back(cornerOf(axis) +
+                         (axis == box_.outer ? place[axis] * outer_.tile + step : place[axis]));
+    return conv_.outputAt(0, position, channel);
+  }
+  Exprs rowBelow(const Exprs& place) const { return withDim(place, last_ - 1, place[last_ - 1] + 1); }
 
-  // The index of a point of a tile in the input, and whether it lies inside.
-  std::pair<Exprs, Expr> sampleAt(const Exprs& corner, const Exprs& tap, const Exprs& point,
-                                  Expr channel) const {
-    Exprs index = {corner[0], channel};
+  /// Unlike the conv's windows, a tile at the far edge may reach past any padding.
+  Expr isInside(const Exprs& index) const {
     Expr inside = true;
-    for (int axis = 0; axis < window_.rank(); ++axis) {
-      index.push_back(window_.source(axis, corner[axis + 1], tap[axis] + point[axis]));
-      inside = inside && index.back() >= 0 && index.back() < input_[axis + 2];
-    }
-    return {index, inside};
+    for (int axis = 2; axis < last_ + 2; ++axis)
+      inside = inside && index[axis] >= 0 && index[axis] < conv_.input[axis];
+    return inside;
   }
 
-  Expr loadSample(const Exprs& index, Expr mask) {
-    const Expr x = ports_.load(*code_, 0, index, mask);
-    return isFloat(dot_.sum) ? x : asOperand(x, ports_.load(*code_, 2, {}), dot_.left);
+  Expr loadSample(const Exprs& index, Expr inside, Expr mask) {
+    const Expr x = ports_.load(*code_, 0, index, inside && mask);
+    return isFloat(dot_.sum) ? x : select(inside, asOperand(x, ports_.load(*code_, 2, {}), dot_.left), 0);
   }
 
-  // Most lines lie wholly inside the input, and are read with no tests.
-  Exprs readLine(const Exprs& corner, const Exprs& tap, const Exprs& line, int along, Expr channel,
-                 Expr mask) {
+  void transformInputRow(const Exprs& row) {
+    code_->comment("transform the input along the outer axis");
+    code_->loop("column", box_.inputExtents(task_.tiles).back(), [&](Expr column) {
+      const Exprs place = joined(row, {column});
+      code_->when(
+          isInside(inputAt(place, 0, 0)) && isInside(inputAt(place, box_.slabs() - 1, 0)),
+          [&] { transformInputPlace(place, false); }, [&] { transformInputPlace(place, true); });
+    });
+  }
+
+  void transformInputPlace(const Exprs& place, bool nearEdge) {
     LoopBuilder& code = *code_;
-    const auto sample = [&](int64_t i) { return sampleAt(corner, tap, withDim(line, along, i), channel); };
-    std::vector<Register> samples;
-    for (int64_t i = 0; i < points_[along].value(); ++i)
-      samples.push_back(code.declare("sample", constant(dot_.left, 0), inputLanes_));
-    const auto readAll = [&](bool tested) {
-      for (int64_t i = 0; i < std::ssize(samples); ++i) {
-        const auto [index, inside] = sample(i);
-        code.when(inside || !tested, [&] { code.assign(samples[i], loadSample(index, mask)); });
-      }
-    };
-    code.when(
-        sample(0).second && sample(std::ssize(samples) - 1).second, [&] { readAll(false); },
-        [&] { readAll(true); });
-    Exprs values;
-    for (const Register reg : samples) values.push_back(code.read(reg));
-    return values;
-  }
-
-  void multiply(const TileBlock& block, const Buffer& sums, Expr panel) {
-    LoopBuilder& code = *code_;
-    code.comment("multiply at each point");
-    const int64_t sharers =
-        typicalValue(ceilDiv(rowTiles_.count(), ceilDiv(rowTiles_.count(), kernel_.knob("block_tiles"))));
-    code.loop("point", product(points_), [&](Expr point) {
-      code.loop("row_tile", block.rowTiles, [&](Expr local) {
-        const Expr rowTile = block.firstRowTile + local;
-        const Expr row = code.let("row", rowTiles_.begin(rowTile) - block.firstTile);
-        const Expr inputs = block.offset + point * pointStride_ + row * tileStride_;
-        // The tiles at one point share the work of fetching the next point's weights.
-        std::vector<Lookahead> lookaheads = {
-            {block.inputs, inputs + pointStride_, static_cast<double>(tile_.rows * dot_.depth)}};
-        if (const auto next = ports_.locate(1, {panel, point, 0, 0})) {
-          const Expr size = depth_ * tile_.columns();
-          lookaheads.push_back(
-              {next->buffer, next->offset + max(size, 8192 / bytesOf(dot_.right)) + local * (size / sharers),
-               tile_.columns() * dot_.depth / static_cast<double>(sharers)});
+    const int lanes = kernel_.target.cpu.vectorBytes / bytesOf(dot_.left),
+              perLine = kLineBytes / bytesOf(dot_.left);
+    code.loop("line", divideUp(conv_.inPerGroup, perLine), [&](Expr line) {
+      for (int64_t step = 0; step < box_.slabs() && last_ > 1; ++step)
+        prefetchMoving(code, ports_.loadsBehind(0, inputAt(rowBelow(place), step, line * perLine)),
+                       place.back(), Cache::L2);
+      withStretch(code, line, conv_.inPerGroup, perLine / lanes, lanes, [&](const Stretch& channels) {
+        for (size_t v = 0; v < channels.indices.size(); ++v) {
+          Exprs samples;
+          for (int64_t step = 0; step < box_.slabs(); ++step) {
+            const Exprs index = inputAt(place, step, channels.indices[v]);
+            samples.push_back(
+                code.let("sample", loadSample(index, !nearEdge || isInside(index), channels.masks[v])));
+          }
+          const Exprs points = applyMatrix(outer_.matrices(dot_.sum).input, samples);
+          for (int64_t slab = 0; slab < box_.slabs(); ++slab)
+            code.store(task_.inputs.buffer, task_.inputs.offsetOf(slab, place, channels.indices[v]),
+                       points[slab]);
         }
-        rowTiles_.forHeight(code, rowTile, [&](int height) {
-          RegisterTile tile(code, {height, tile_.vectors, tile_.lanes, tile_.which});
-          tile.accumulate(
-              depth_ / dot_.depth,
-              [&](int r, Expr k) {
-                return code.load(block.inputs,
-                                 inputs + r * tileStride_ + k * dot_.depth + laneIndex(dot_.depth));
-              },
-              [&](int v, Expr k) {
-                return ports_.load(code, 1, {panel, point, k, laneOf(v, tile_.lanes * dot_.depth)});
-              },
-              lookaheads);
-          tile.spill(sums, point * sumStride_ + row * tile_.columns());
-        });
       });
     });
   }
 
-  void transformOutput(const TileBlock& block, const Buffer& sums, Expr tile, const Stretch& channels) {
+  /// The part of the output slabs that lies within the output.
+  Shape storedExtents() const {
+    Shape extents = box_.outputExtents(task_.tiles);
+    for (const int64_t axis : box_.inner) {
+      if (conv_.positions[axis] % box_.along(axis).tile != 0)
+        extents[axis] = min(extents[axis], conv_.positions[axis] - cornerOf(axis));
+    }
+    return extents;
+  }
+
+  void transformOutputRow(const Exprs& row) {
     LoopBuilder& code = *code_;
-    const Exprs corner = cornerOf(block.firstTile + tile);
-    const auto read = [&](const Exprs& line, int axis, int v) {
-      Exprs values;
-      for (int64_t i = 0; i < points_[axis].value(); ++i) {
-        values.push_back(code.load(sums, flatten(withDim(line, axis, i), points_) * sumStride_ +
-                                             tile * tile_.columns() + laneOf(v, tile_.lanes)));
-      }
-      return values;
+    code.comment("transform the output along the outer axis");
+    const Expr begin = task_.firstPanel * tile_.columns(),
+               end = min(task_.endPanel * tile_.columns(), conv_.outPerGroup);
+    code.loop("column", storedExtents().back(), [&](Expr column) {
+      const Exprs place = joined(row, {column});
+      code.loop("vector", begin / tile_.lanes, ceilDiv(end, tile_.lanes), [&](Expr vector) {
+        for (int64_t step = 0; step < outer_.tile && last_ > 1; ++step)
+          prefetchMoving(code, ports_.accessesAfter(outputAt(rowBelow(place), step, vector * tile_.lanes)),
+                         column, Cache::L2);
+        withStretch(code, vector, conv_.outPerGroup, 1, tile_.lanes, [&](const Stretch& channels) {
+          transformOutputPlace(place, channels.indices[0], channels.masks[0]);
+        });
+      });
+    });
+    if (moments_) gatherMoments(row, begin, end);
+  }
+
+  void transformOutputPlace(const Exprs& place, Expr channel, Expr mask) {
+    LoopBuilder& code = *code_;
+    Exprs points;
+    for (int64_t slab = 0; slab < box_.slabs(); ++slab)
+      points.push_back(code.load(task_.outputs.buffer, task_.outputs.offsetOf(slab, place, channel)));
+    const Exprs values = applyMatrix(outer_.matrices(dot_.sum).output, points);
+    const Expr size = conv_.positions[box_.outer];
+    for (int64_t step = 0; step < outer_.tile; ++step) {
+      const Exprs index = outputAt(place, step, channel);
+      const Expr value =
+          isFloat(dot_.sum) ? values[step] : divideExactly(values[step], conv_.tiling.integerDivisor());
+      code.when(step == 0 || size % outer_.tile == 0 ? Expr(true) : index[box_.outer + 1] < size,
+                [&] { ports_.store(code, index, value, mask); });
+    }
+  }
+
+  // The box's share of one sample is a part, and what a row has just stored is a piece of it.
+  void gatherMoments(const Exprs& row, Expr firstChannel, Expr endChannel) {
+    const int outer = box_.outer;
+    const Expr left = conv_.positions[outer] - outputAt(joined(row, {0}), 0, 0)[outer + 1];
+    const Expr steps = outer_.tile * (outer == last_ ? task_.tiles[outer] : 1);
+    const Expr columns = outer == last_ ? 1 : storedExtents().back();
+    Expr isFirst = true;
+    for (int axis = 1; axis < last_; ++axis) isFirst = isFirst && eq(row[axis], 0);
+    const auto indexAt = [&](const Exprs& at, Expr channel) {
+      return outputAt(joined(row, {at[1]}), at[0], channel);
     };
-    const auto write = [&](const Exprs& within, int v, Expr value) {
-      Exprs index = {corner[0], channels.indices[v]};
-      Expr inside = true;
-      for (int axis = 0; axis < window_.rank(); ++axis) {
-        index.push_back(corner[axis + 1] + within[axis]);
-        if (window_.size[axis] % tiling_.axes[axis].tile != 0)
-          inside = inside && index.back() < window_.size[axis];
-      }
-      if (!isFloat(dot_.sum)) value = divideExactly(value, tiling_.integerDivisor());
-      code.when(inside, [&] { ports_.store(code, index, value, channels.masks[v]); });
-    };
-    const auto fetch = [&](const Exprs& line, int axis) {
-      if (axis != transformed_.front()) return;
-      for (int64_t i = 0; i < points_[axis].value(); ++i) {
-        for (int column = 0; column < tile_.columns(); column += kFloatsPerLine) {
-          prefetch(
-              code, sums,
-              flatten(withDim(line, axis, i), points_) * sumStride_ + (tile + 1) * tile_.columns() + column,
-              Cache::L2);
-        }
-      }
-    };
-    transform(transformed_, &WinogradMatrices::output, sumLines_, std::ssize(channels.indices), read, write,
-              fetch);
+    moments_->add(*code_, cornerOf(0) + row[0],
+                  flatten({place_.begin() + 1, place_.end()}, {boxes_.begin() + 1, boxes_.end()}), isFirst,
+                  {{min(steps, left), columns}, indexAt}, firstChannel, endChannel);
   }
 
   Kernel& kernel_;
   Ports& ports_;
-  const Window window_;
-  const WinogradTiling tiling_;
-  const Shape input_, output_, points_, grid_;
+  const WinogradShape conv_;
   const TileShape tile_;
   const DotProduct& dot_;
-  const int inputLanes_, inputsPerLine_;
-  const RowTiles rowTiles_;
-  const Expr panels_, depth_, blockRows_;
-  // The transformed input is [point][tile][tap, channel], and a panel's sums are [point][tile][column].
-  const Expr tileStride_, pointStride_, sumStride_;
-  std::vector<int> transformed_;
+  const WinogradBox box_;
+  const WinogradAxis& outer_;
+  SlabConv slabConv_;
+  const int last_;  ///< The last axis, numbered as the box's are.
+  const int64_t panels_;
+  const Expr boxRoom_;  ///< For the slabs of one kind.
+  Shape boxes_;         ///< Along each axis.
+  std::optional<MomentGatherer> moments_;
 
-  // The stage being emitted.
+  // The task being emitted.
   LoopBuilder* code_ = nullptr;
-  Buffer inputLines_, sumLines_;
+  Exprs place_, firstTile_;
+  SlabTask task_;
 };
 
 }  // namespace
 
-void scheduleWinograd(Kernel& kernel) { WinogradSchedule(kernel).emit(); }
+void scheduleWinograd(Kernel& kernel) {
+  WinogradSchedule schedule(kernel);
+  kernel.knob("staged") != 0 ? schedule.emitStaged() : schedule.emitFused();
+}
 
 }  // namespace kiln::cpu

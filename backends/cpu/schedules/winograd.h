@@ -1,8 +1,16 @@
-// Winograd convolution of any rank, with its three steps blocked in cache.
+// Winograd convolution of any rank, nested so that little of it is in flight at once.
 //
-// The output is cut into tiles. A task takes a block of them and transforms their input, one axis at a time
-// with channels in the lanes. Then, for each panel of output channels, it runs one small product at every
-// Winograd point, and at once transforms the sums back and hands them to the epilogue.
+// The output is cut into tiles, and a task takes a box of them. It transforms the box's input along the outer
+// axis alone, which gives one slab for each Winograd point of that axis. Each slab is then a conv of its own
+// over the inner axes: tiles are transformed in registers, multiplied at each point, and transformed back
+// into the slab. Last, the slabs are combined along the outer axis.
+//
+//   input ─outer─▶ slabs ─inner─▶ operands ─× weights─▶ sums ─inner─▶ slabs ─outer─▶ output
+//                         └──────────── for one slab at a time ────────────┘
+//
+// So only the first and the last step touch the tensors, row by row, and only they know of padding, the
+// prologue and the epilogue. Neighbouring tiles share that work, and a 3-D tile's operands take a sixth of
+// the room.
 //
 // On bytes it is exact. The matrices hold whole numbers, transformed operands have 16 bits, and the sums wrap
 // modulo 2^32, which does no harm to a result that is known to fit.
@@ -10,10 +18,11 @@
 // Knobs:
 //   tile0, tile1...  the outputs in a tile along each spatial axis; 1 leaves the axis untransformed
 //   rows, vectors    the register tile, whose rows are Winograd tiles
-//   block_tiles      register tiles in a block, at most
+//   block_tiles      register tiles in a box, at most
 //   dot              for integers, the instruction: see dot_product.h
-//   staged           1 transforms all the input first, and then shares the panels among threads, so that each
-//                    reads only its part of the weights: for layers with few tiles and many channels
+//   staged           1 makes each slab a task, so that a thread reads only its part of the weights: for
+//   layers
+//                    with few tiles and many channels
 #pragma once
 
 #include "lib/kernel/kernel.h"

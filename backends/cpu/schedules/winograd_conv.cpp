@@ -1,79 +1,22 @@
-// When Winograd is legal on a CPU, and which tile and blocking it should use.
+// Which box and register tile a Winograd conv should use on a CPU, and what it then costs.
 #include <cmath>
 
 #include "backends/cpu/schedules/costs.h"
-#include "backends/cpu/schedules/register_tile.h"
 #include "backends/cpu/schedules/schedules.h"
 #include "backends/cpu/schedules/winograd.h"
-#include "lib/graph/ops.h"
+#include "backends/cpu/schedules/winograd_box.h"
 #include "lib/graph/packed_ops.h"
-#include "lib/support/text.h"
 
 namespace kiln::cpu {
 namespace {
 
-// Half of what one layer is allowed, since the estimate is of a typical input.
-constexpr double kMostError = 5e-6;
-constexpr double kFloatRoundoff = 0x1p-24;
-constexpr double kFloat = sizeof(float);
+// Operands lie a fixed distance apart, so only the vector registers limit a tile's rows.
+constexpr int kMostRows = 16;
+
 // The unrolled transforms are long, and start cold. This keeps a tiny conv, which has nothing to gain, exact.
 constexpr double kStartingCycles = 3000;
-// A second launch, and the wait between the two.
-constexpr double kStagingCycles = 40000;
-
-constexpr TileKnobs kTile{"tile"};
-
-// No input can take a sum of the constant I8 weight further from zero than this.
-int64_t largestSum(const Tensor& weight) {
-  const int64_t length = weight.size() / weight.shape()[0];
-  int64_t largest = 0;
-  for (int64_t filter = 0; filter < weight.shape()[0]; ++filter) {
-    std::array<int64_t, 2> bySign{};
-    for (const int8_t w : weight.as<int8_t>().subspan(filter * length, length)) {
-      bySign[0] += std::max<int>(w, 0);
-      bySign[1] -= std::min<int>(w, 0);
-    }
-    largest = std::max({largest, bySign[0], bySign[1]});
-  }
-  return largest * 255;
-}
-
-std::vector<Ints> accurateTiles(const Node& node) {
-  const Window window = Window::of(node);
-  const int64_t largest = isIntegerProduct(node) ? largestSum(*node.inputs[1]->constant()) : 0;
-  std::vector<Ints> tiles = winogradTiles(window);
-  std::erase_if(tiles, [&](const Ints& tile) {
-    const WinogradTiling tiling(tile, window.kernel);
-    if (isIntegerProduct(node)) return !tiling.isExactOnBytes(largest);
-    return tiling.error(node.inputs[1]->shape()[1].value() * elementCount(tiling.taps()), kFloatRoundoff) >
-           kMostError;
-  });
-  return tiles;
-}
-
-/// A layer under one tiling, at typical sizes.
-struct Layer {
-  double tiles, points, depth, outputChannels;
-  /// Vectors that the passes over one tile read and write.
-  double inputMoves = 0, outputMoves = 0;
-
-  Layer(const Node& node, const Ints& tile)
-      : tiles(typical(node.output()->shape()[0])), outputChannels(typical(node.output()->shape()[1])) {
-    const Window window = Window::of(node);
-    const WinogradTiling tiling(tile, window.kernel);
-    points = static_cast<double>(elementCount(tiling.points()));
-    depth = typical(node.inputs[0]->shape()[1] * elementCount(tiling.taps()));
-    double remaining = points;
-    for (int axis = 0; axis < window.rank(); ++axis) {
-      const WinogradAxis& along = tiling.axes[axis];
-      tiles *= typical(ceilDiv(window.size[axis], along.tile));
-      if (!along.isTransformed()) continue;
-      inputMoves += points;
-      outputMoves += remaining;
-      remaining *= static_cast<double>(along.tile) / static_cast<double>(along.points());
-    }
-  }
-};
+// Two more launches, and the waits between them.
+constexpr double kStagingCycles = 20000;
 
 struct Blocking {
   TileShape tile;
@@ -81,132 +24,157 @@ struct Blocking {
   bool staged;
 };
 
-double secondsOf(const Layer& layer, const Blocking& blocking, const CpuSpec& cpu) {
-  const auto [tile, blockTiles, staged] = blocking;
-  const double steps = layer.depth / tile.dot().depth;
-  const double operandBytes = bytesOf(tile.dot().left);
-  const double panels = std::ceil(layer.outputChannels / tile.columns());
-  const double rowTiles = std::ceil(layer.tiles / tile.rows);
-  // Planned for a few threads, each of which needs a block of its own unless the panels are shared out.
-  const double threads = staged ? 1 : 2;
-  const double blocks = std::ceil(rowTiles / blockTiles / threads) * threads;
-  const double idle = blocks > rowTiles ? 2 : 1;
+/// One box of average size. Amounts are in vectors.
+struct BoxWork {
+  double boxes = 1, tiles = 1, slabs, panels;
+  double inputSlabs, outputSlabs, operands, sums, weights;
 
+  BoxWork(const WinogradBox& box, TileShape tile, const CpuSpec& cpu)
+      : slabs(box.slabs()), panels(divideUp(box.conv.outPerGroup, tile.columns())) {
+    const WinogradShape& conv = box.conv;
+    const double inputVectors = divideUp(conv.inPerGroup * bytesOf(tile.dot->left), cpu.vectorBytes);
+    inputSlabs = slabs * inputVectors;
+    outputSlabs = slabs * panels * tile.vectors;
+    for (int axis = 0; axis < std::ssize(box.grid); ++axis) {
+      const double count = divideUp(box.grid[axis], box.size[axis]), along = box.grid[axis] / count;
+      boxes *= count;
+      tiles *= along;
+      inputSlabs *= box.inputExtent(axis, along);
+      outputSlabs *= box.outputExtent(axis, along);
+    }
+    operands = tiles * conv.points * inputVectors * elementCount(conv.tiling.taps());
+    sums = tiles * conv.points * panels * tile.vectors;
+    weights = panels * tile.vectors * conv.points * divideUp(conv.depth, tile.dot->depth);
+  }
+};
+
+// Cycles for each vector that a transform makes or takes. Its arithmetic is counted from the generated code,
+// and L2's share follows from rates measured on Skylake: 2.5 cycles to read a line and 4.5 to write one, of
+// which about half hides behind the arithmetic.
+struct StepCycles {
+  double arithmetic, perInnerAxis, perLine;
+
+  double of(const WinogradBox& box, const CpuSpec& cpu) const {
+    return arithmetic + perInnerAxis * box.inner.size() + perLine * cpu.vectorBytes / kLineBytes;
+  }
+};
+constexpr StepCycles kOuterInput{2.5, 0, 3}, kInnerInput{0.5, 1, 3}, kInnerOutput{0.5, 0.7, 2},
+    kOuterOutput{2, 0, 2};
+// Each panel reads the operands again.
+constexpr StepCycles kRereading{0, 0, 2.5};
+// To clear a register tile, and to enter and leave its loop.
+constexpr double kRegisterTileCycles = 12;
+// Of the time that the transforms' data takes to come from beyond L2, prefetching leaves this much. From
+// sweeps over the box's size on Skylake.
+constexpr double kUnhiddenShare = 0.4;
+
+// What is lost from a cache goes from nothing when it is half full to all when it is full.
+double spilled(double bytes, double room) { return std::clamp(bytes / room * 2 - 1, 0.0, 1.0); }
+
+double secondsOf(const WinogradShape& conv, const Blocking& blocking, const CpuSpec& cpu) {
+  const auto& [tile, blockTiles, staged] = blocking;
+  const WinogradBox box(conv, blockTiles * tile.rows);
+  const BoxWork work(box, tile, cpu);
+  const auto tasks = static_cast<int64_t>(staged ? work.boxes * work.slabs : work.boxes);
+  const double groups = panelGroups(static_cast<int64_t>(work.panels), tasks, cpu.threads, staged).value();
+
+  const double inner = box.isFlat() ? 0
+                                    : work.operands * groups * kInnerInput.of(box, cpu) +
+                                          work.sums * kInnerOutput.of(box, cpu);
+  const double transforming = work.inputSlabs * (staged ? 1 : groups) * kOuterInput.of(box, cpu) + inner +
+                              work.outputSlabs * kOuterOutput.of(box, cpu);
   const double multiplying =
-      layer.points * panels * (steps * tile.cyclesPerStep(layer.tiles) + rowTiles * 25);
-  const double transforming = layer.tiles * 2 *
-                              (layer.inputMoves * std::ceil(layer.depth * operandBytes / cpu.vectorBytes) +
-                               layer.outputMoves * panels * tile.vectors);
+      work.weights / tile.vectors * tile.cyclesPerStep(std::lround(work.tiles), cpu) +
+      conv.points * work.panels * std::ceil(work.tiles / tile.rows) * kRegisterTileCycles +
+      work.operands * work.panels * kRereading.of(box, cpu);
 
-  const double weightBytes = layer.points * layer.depth * panels * tile.columns() * operandBytes;
-  const double inputBytes = layer.points * layer.tiles * layer.depth * operandBytes;
-  const double sumBytes = layer.points * layer.tiles * tile.columns() * kFloat;
-  const auto spilled = [&](double bytes) {
-    return std::clamp(bytes / blocks / cpu.l2Bytes * 2 - 1, 0.0, 1.0);
-  };
-  // Each thread's first block waits for all the weights to come from memory.
+  // Caches are counted in vectors too.
+  const double l2 = static_cast<double>(cpu.l2BytesPerThread()) / cpu.vectorBytes,
+               l3 = static_cast<double>(cpu.l3Bytes) / cpu.threads / cpu.vectorBytes;
+  const double perSlab =
+      (work.panels == 1 ? std::max(work.operands, work.sums) : work.operands + work.sums / work.panels) /
+      work.slabs;
+  const double held = std::max(work.inputSlabs, work.outputSlabs) + perSlab;
+  const double fromMemory = cpu.vectorBytes / memoryBytesPerCycle(cpu);
+  const double fromL3 =
+      cpu.vectorBytes / cpu.l3BytesPerCycle + spilled(held + work.weights / 2, l3) * fromMemory;
+  const double innerMiss = spilled(perSlab + work.weights / work.slabs / work.panels / 2, l2) * fromL3;
+  // A staged slab passes from core to core, which is as slow as going out and coming back.
+  const double slabMiss = (staged ? 2 : spilled(held + work.weights / 2, l2)) * fromL3;
+  const double stalling = kUnhiddenShare * (innerMiss * (work.operands + work.sums) +
+                                            slabMiss * (1.5 * work.inputSlabs + work.outputSlabs));
+  // Each thread's first box waits for its weights to come from memory.
+  const double coldBoxes = staged ? 1 : std::min<double>(work.boxes, cpu.threads);
   const double streaming =
-      weightBytes * threads / kMemoryBytesPerCycle +
-      (weightBytes * (blocks - threads) + inputBytes * panels * spilled(inputBytes)) / kL3BytesPerCycle;
-  // A staged input passes from core to core, which is as slow as going to memory and back.
-  const double handing = staged ? kStagingCycles + 2 * inputBytes / kMemoryBytesPerCycle
-                                : inputBytes * spilled(inputBytes) / kL3BytesPerCycle;
-  const double stalling = handing + sumBytes * panels * spilled(2 * sumBytes) / kL3BytesPerCycle;
-  return (kStartingCycles + idle * (overlapped(multiplying, streaming) + transforming + stalling)) /
+      work.weights *
+          (coldBoxes * fromMemory + (work.boxes - coldBoxes) * spilled(held + work.weights, l2) * fromL3) +
+      work.boxes * innerMiss * work.operands * work.panels;
+
+  const double working =
+      overlapped(work.boxes * multiplying, streaming) + work.boxes * (transforming + stalling);
+  return (kStartingCycles + (staged ? kStagingCycles : 0) + imbalance(tasks * groups, cpu) * working) /
          kCyclesPerSecond;
 }
 
-Blocking bestBlocking(const Layer& layer, const std::vector<TileShape>& shapes, bool staged,
-                      const CpuSpec& cpu) {
-  std::vector<Blocking> all;
-  for (const TileShape shape : shapes) {
-    if (shape.rows < 4) continue;
-    for (const int64_t blockTiles : {2, 3, 4, 6, 9, 16}) all.push_back({shape, blockTiles, staged});
-  }
-  return std::ranges::min(all, {}, [&](const Blocking& each) { return secondsOf(layer, each, cpu); });
-}
-
-class WinogradConv : public Implementation {
+class WinogradConv : public WinogradImplementation {
  public:
-  using Implementation::Implementation;
+  using WinogradImplementation::WinogradImplementation;
 
-  std::string refusal(const Node& node, const Target&) const override {
-    const Window window = Window::of(node);
-    if (isIntegerProduct(node)) {
-      if (node.inputs[1]->constant() == nullptr) return "only a constant weight bounds the sums";
-      if (node.inputs[1]->shape()[1] % 2 != 0) return "the input channels do not pair up";
-    } else if (node.output()->dtype() != DType::F32) {
+  std::string refusal(const Node& node, const Target& target) const override {
+    if (isIntegerProduct(node) && node.inputs[1]->shape()[1] % 2 != 0)
+      return "the input channels do not pair up";
+    if (!isIntegerProduct(node) && node.output()->dtype() != DType::F32)
       return "transformed weights need the precision of f32";
-    }
-    if (node.integer("groups") != 1) return "the conv is grouped";
-    if (!isStatic(node.inputs[1]->shape())) return "the weight's shape is symbolic";
-    if (window.rank() > 4) return "the conv has more than four spatial axes";
-    if (winogradTiles(window).empty())
-      return "no axis has stride 1, dilation 1 and a kernel size from 2 to 7";
-    return accurateTiles(node).empty() ? "no tile is accurate enough" : "";
-  }
-
-  std::vector<Config> configs(const Node& node, const Target& target) const override {
-    const Dot dot = isIntegerProduct(node) ? halfwordDot(target.cpu) : Dot::Fma;
-    std::vector<Config> configs;
-    const std::vector<TileShape> shapes = TileShape::candidates(target, INT32_MAX, dot);
-    // A 3-D conv has some two hundred tiles, so each offers only its best blocking, staged and not.
-    for (const Ints& tile : accurateTiles(node)) {
-      const Layer layer(node, tile);
-      for (const bool staged : {false, true}) {
-        const Blocking best = bestBlocking(layer, shapes, staged, target.cpu);
-        configs.push_back(kTile.with(
-            best.tile.withKnobs({{"block_tiles", best.blockTiles}, {"staged", staged ? 1 : 0}}), tile));
-      }
-    }
-    return configs;
+    return WinogradImplementation::refusal(node, target);
   }
 
   double seconds(const Node& node, const Config& config, const Target& target) const override {
-    const Layer layer(node, kTile.of(config));
-    const TileShape tile = TileShape::of(config, target);
-    return secondsOf(layer, {tile, config.at("block_tiles"), config.at("staged") != 0}, target.cpu);
+    return secondsOf({node, config},
+                     {TileShape::of(config, target), config.at("block_tiles"), config.at("staged") != 0},
+                     target.cpu);
   }
 
-  std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override {
-    std::vector<Config> configs = variedWithinRegisters(
-        config, {{"block_tiles", {1, 2, 3, 4, 5, 6, 9, 12, 16, 32}}, {"staged", {0, 1}}}, target);
-    const Ints current = kTile.of(config);
-    for (const Ints& tile : accurateTiles(node)) {
-      int changes = 0;
-      for (size_t axis = 0; axis < tile.size(); ++axis) changes += tile[axis] != current[axis] ? 1 : 0;
-      if (changes == 1) configs.push_back(kTile.with(config, tile));
+  Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
+    const TileShape shape = TileShape::of(node.choice.config, target);
+    const Val weight = transformedWeight(g, node, shape.dot->right, shape.columns());
+    return withTransformedWeight(
+        node, shape.dot->depth > 1 ? ops::interleaveRows(weight, shape.dot->depth) : weight);
+  }
+
+  Prologue prologue(const Node&, int input) const override {
+    return input == 0 ? Prologue::Movement : Prologue::Views;
+  }
+  bool gathersMoments(const Node& node) const override { return node.choice.config.at("staged") == 0; }
+  void schedule(Kernel& kernel) const override { scheduleWinograd(kernel); }
+
+ private:
+  bool knobsSuitAnyTile() const override { return true; }
+
+  // A 3-D conv has some two hundred tiles, so each offers only its best blocking, staged and not.
+  std::vector<Config> configsFor(const Node& node, const WinogradShape& conv,
+                                 const Target& target) const override {
+    const DotProduct& dot = isIntegerProduct(node) ? halfwordDot(target.cpu) : floatDot();
+    std::vector<Config> configs;
+    for (const bool staged : {false, true}) {
+      std::vector<std::pair<double, Blocking>> all;
+      for (const TileShape shape : TileShape::candidates(target, INT32_MAX, dot, kMostRows)) {
+        if (shape.rows < 4) continue;
+        for (const int64_t blockTiles : {1, 2, 3, 4, 6, 9, 16}) {
+          const Blocking blocking{shape, blockTiles, staged};
+          all.emplace_back(secondsOf(conv, blocking, target.cpu), blocking);
+        }
+      }
+      const Blocking best = std::ranges::min(all, {}, &std::pair<double, Blocking>::first).second;
+      configs.push_back(best.tile.withKnobs({{"block_tiles", best.blockTiles}, {"staged", staged ? 1 : 0}}));
     }
     return configs;
   }
 
-  std::string variant(const Config& config) const override { return ".f" + join(kTile.of(config), "x"); }
-
-  double weightGrowth(const Node& node, const Config& config) const override {
-    const Layer layer(node, kTile.of(config));
-    const double widening = isIntegerProduct(node) ? 2 : 1;
-    return widening * layer.points * layer.depth * layer.outputChannels /
-           typical(node.inputs[1]->type.size());
+  std::vector<Config> neighborsFor(const WinogradShape&, const Config& config,
+                                   const Target& target) const override {
+    return variedWithinRegisters(
+        config, {{"block_tiles", {1, 2, 3, 4, 5, 6, 9, 12, 16, 32}}, {"staged", {0, 1}}}, target, kMostRows);
   }
-
-  Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
-    const Ints tile = kTile.of(node.choice.config);
-    const TileShape shape = TileShape::of(node.choice.config, target);
-    const DotProduct& dot = shape.dot();
-    Val weight =
-        ops::winogradWeightTransform(ops::cast(g.wrap(node.inputs[1]), dot.right), tile, shape.columns());
-    if (dot.depth > 1) weight = ops::interleaveRows(weight, dot.depth);
-    return ops::withPreparedWeight("winograd_conv", node, weight, {{"tile", tile}});
-  }
-
-  std::optional<Ints> inputOrder(const Node& node, int input) const override {
-    return input == 0 ? outputLayout(node).order : Ints{};
-  }
-  Layout outputLayout(const Node& node) const override { return Layout::channelsLast(node.output()->rank()); }
-  Prologue prologue(const Node&, int input) const override {
-    return input == 0 ? Prologue::Elementwise : Prologue::Views;
-  }
-  void schedule(Kernel& kernel) const override { scheduleWinograd(kernel); }
 };
 
 }  // namespace

@@ -2,10 +2,10 @@
 // for a few rows. Where that leaves too few threads, as at batch 1, a team takes the blocks in turn instead.
 //
 // Knobs: block (its width); rows (of a thread); team (the threads that share a sum).
-#include "backends/gpu/schedules/conv_shape.h"
 #include "backends/gpu/schedules/costs.h"
 #include "backends/gpu/schedules/schedules.h"
 #include "backends/gpu/schedules/team.h"
+#include "lib/kernel/conv_shape.h"
 #include "lib/kernel/sparse.h"
 
 namespace kiln::gpu {
@@ -91,8 +91,8 @@ class SparseSchedule {
 
 class BlockSparse : public Implementation {
  public:
-  BlockSparse(std::string name, std::string op, bool splits)
-      : Implementation(std::move(name), std::move(op)), splits_(splits) {}
+  BlockSparse(std::string name, OpName op, bool splits)
+      : Implementation(std::move(name), op), splits_(splits) {}
 
   std::string refusal(const Node& node, const Target&) const override { return SparseWeight::refusal(node); }
 
@@ -132,11 +132,11 @@ class BlockSparse : public Implementation {
 
 }  // namespace
 
-std::unique_ptr<Implementation> sparseByThreads(std::string name, std::string op) {
-  return std::make_unique<BlockSparse>(std::move(name), std::move(op), false);
+std::unique_ptr<Implementation> sparseByThreads(std::string name, OpName op) {
+  return std::make_unique<BlockSparse>(std::move(name), op, false);
 }
-std::unique_ptr<Implementation> sparseByTeams(std::string name, std::string op) {
-  return std::make_unique<BlockSparse>(std::move(name), std::move(op), true);
+std::unique_ptr<Implementation> sparseByTeams(std::string name, OpName op) {
+  return std::make_unique<BlockSparse>(std::move(name), op, true);
 }
 
 }  // namespace kiln::gpu

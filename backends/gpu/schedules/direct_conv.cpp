@@ -2,9 +2,9 @@
 //
 // A row is one output position on the fused axis N·D·H·W, so batch 1 still fills the GPU. A column is an
 // output channel. Along k come the taps, and within a tap the input channels, which are contiguous.
-#include "backends/gpu/schedules/conv_shape.h"
 #include "backends/gpu/schedules/gemm_implementation.h"
 #include "backends/gpu/schedules/schedules.h"
+#include "lib/kernel/conv_shape.h"
 #include "lib/kernel/knobs.h"
 
 namespace kiln::gpu {
@@ -24,12 +24,9 @@ Expr withPadding(Kernel& kernel, LoopBuilder& code, Expr loaded, Expr isInside) 
 GemmOperand unfoldedInput(Kernel& kernel, const ConvShape& conv, Arithmetic arithmetic) {
   const int64_t perTap = divideUp(conv.inPerGroup, arithmetic.depth());
   const auto load = [=, &kernel](LoopBuilder& code, Expr group, Expr row, Expr k, Expr lane, Expr mask) {
-    const Exprs output = unflatten(row, conv.positions),
-                tap = unflatten(k / perTap, toShape(conv.window.kernel));
+    const Exprs tap = unflatten(k / perTap, toShape(conv.window.filter));
     const Expr channel = k % perTap * arithmetic.depth() + arithmetic.elementLanes(lane);
-    Exprs index = {output[0], group * conv.inPerGroup + channel};
-    for (int axis = 0; axis < conv.window.rank(); ++axis)
-      index.push_back(conv.window.source(axis, output[axis + 1], tap[axis]));
+    const Exprs index = conv.inputAt(group, unflatten(row, conv.positions), tap, channel);
     if (conv.inPerGroup % arithmetic.depth() != 0) mask = mask && channel < conv.inPerGroup;
     const Expr elements = kernel.ports.load(code, 0, index, mask && conv.isInside(index));
     return withPadding(kernel, code, arithmetic.joined(elements, lane), conv.isInside(index));
@@ -64,15 +61,13 @@ class ImplicitGemmConv : public GemmImplementation {
     const ConvShape conv(kernel.node);
     const Arithmetic arithmetic = arithmeticOf(kernel.node, kernel.target);
     const auto store = [&](LoopBuilder& code, Expr group, Expr row, Expr channel, Expr value, Expr mask) {
-      Exprs index = unflatten(row, conv.positions);
-      index.insert(index.begin() + 1, group * conv.outPerGroup + channel);
-      kernel.ports.store(code, index, value, mask);
+      kernel.ports.store(code, conv.outputAt(group, unflatten(row, conv.positions), channel), value, mask);
     };
     const GemmOperand weights = panelsOfWeights(
         kernel, arithmetic,
         [](Expr group, Expr panel, Expr k, Expr column) { return Exprs{group, panel, k, column}; });
     scheduleGemm(kernel,
-                 {conv.groups, product(conv.positions), conv.outPerGroup, depthOf(conv, arithmetic),
+                 {conv.groups, conv.rows(), conv.outPerGroup, depthOf(conv, arithmetic),
                   unfoldedInput(kernel, conv, arithmetic), weights, store},
                  arithmetic);
   }
@@ -82,7 +77,7 @@ class ImplicitGemmConv : public GemmImplementation {
     const ConvShape conv(node);
     const Arithmetic arithmetic = arithmeticOf(node, target);
     return {conv.groups,
-            typicalValue(product(conv.positions)),
+            typicalValue(conv.rows()),
             conv.outPerGroup,
             depthOf(conv, arithmetic),
             arithmetic,
@@ -94,8 +89,8 @@ class ImplicitGemmConv : public GemmImplementation {
 
 }  // namespace
 
-std::unique_ptr<Implementation> implicitGemmConv(std::string name, std::string op, Engine engine) {
-  return std::make_unique<ImplicitGemmConv>(std::move(name), std::move(op), engine);
+std::unique_ptr<Implementation> implicitGemmConv(std::string name, OpName op, Engine engine) {
+  return std::make_unique<ImplicitGemmConv>(std::move(name), op, engine);
 }
 
 }  // namespace kiln::gpu

@@ -10,8 +10,8 @@ namespace kiln::gpu {
 
 class GemmImplementation : public Implementation {
  public:
-  GemmImplementation(std::string name, std::string op, Engine engine)
-      : Implementation(std::move(name), std::move(op)), engine_(engine) {}
+  GemmImplementation(std::string name, OpName op, Engine engine)
+      : Implementation(std::move(name), op), engine_(engine) {}
 
   std::vector<Config> configs(const Node& node, const Target& target) const override {
     return gemmConfigs(problemOf(node, target), target);
@@ -31,8 +31,7 @@ class GemmImplementation : public Implementation {
 
   /// `node` as `op` on a prepared weight. Where precision is lowered, the input is converted beforehand if
   /// its producer can do that or if the GEMM reads it several times; it then goes by `cp.async`.
-  Val withWeight(std::string_view op, const Node& node, Val weight, int64_t readsPerPanel,
-                 const Target& target) const {
+  Val withWeight(OpName op, const Node& node, Val weight, int64_t readsPerPanel, const Target& target) const {
     constexpr int64_t kReadsThatRepayAKernel = 4;
     const GemmProblem problem = problemOf(node, target);
     const Val x = weight.builder().wrap(node.inputs[0]);

@@ -114,8 +114,8 @@ class TiledMatmul : public GemmImplementation {
 
 }  // namespace
 
-std::unique_ptr<Implementation> tiledMatmul(std::string name, std::string op, Engine engine) {
-  return std::make_unique<TiledMatmul>(std::move(name), std::move(op), engine);
+std::unique_ptr<Implementation> tiledMatmul(std::string name, OpName op, Engine engine) {
+  return std::make_unique<TiledMatmul>(std::move(name), op, engine);
 }
 
 }  // namespace kiln::gpu

@@ -11,14 +11,14 @@ namespace kiln::gpu {
 /// A mobile GPU allows a kernel that needs many registers no larger a group.
 constexpr int kTextureThreads = 64;
 
-std::unique_ptr<Implementation> implicitGemmConv(std::string name, std::string op, Engine engine);
+std::unique_ptr<Implementation> implicitGemmConv(std::string name, OpName op, Engine engine);
 std::unique_ptr<Implementation> winogradConv(std::string name, Engine engine);
-std::unique_ptr<Implementation> depthwiseConv(std::string name, std::string op);
-std::unique_ptr<Implementation> stripConv(std::string name, std::string op);
+std::unique_ptr<Implementation> depthwiseConv(std::string name, OpName op);
+std::unique_ptr<Implementation> stripConv(std::string name, OpName op);
 std::unique_ptr<Implementation> fusedAttention(std::string name);
-std::unique_ptr<Implementation> tiledMatmul(std::string name, std::string op, Engine engine);
-std::unique_ptr<Implementation> sparseByThreads(std::string name, std::string op);
-std::unique_ptr<Implementation> sparseByTeams(std::string name, std::string op);
+std::unique_ptr<Implementation> tiledMatmul(std::string name, OpName op, Engine engine);
+std::unique_ptr<Implementation> sparseByThreads(std::string name, OpName op);
+std::unique_ptr<Implementation> sparseByTeams(std::string name, OpName op);
 
 /// A stage with a thread for each index of `domain`, or with `vectorize`, for each few along its innermost
 /// axis. On a target with textures, channels go by whole texels, and `body` gets a mask for the last.

@@ -6,11 +6,11 @@
 #include <map>
 #include <numeric>
 
-#include "backends/gpu/schedules/conv_shape.h"
 #include "backends/gpu/schedules/costs.h"
 #include "backends/gpu/schedules/matrix_operand.h"
 #include "lib/graph/integer_ops.h"
 #include "lib/graph/packed_ops.h"
+#include "lib/kernel/conv_shape.h"
 
 namespace kiln::gpu {
 namespace {
@@ -57,7 +57,7 @@ class Strips {
 
   void accumulate() {
     const int64_t rest = conv_.inPerGroup % inputsAtOnce();
-    code_.loops("tap", leadingDims(toShape(conv_.window.kernel), 1), [&](const Exprs& tap) {
+    code_.loops("tap", leadingDims(toShape(conv_.window.filter), 1), [&](const Exprs& tap) {
       code_.loop("k", conv_.inPerGroup / inputsAtOnce(),
                  [&](Expr k) { addRowOfTaps(tap, k * inputsAtOnce(), inputsAtOnce()); });
       addRowOfTaps(tap, conv_.inPerGroup - rest, rest);
@@ -93,9 +93,9 @@ class Strips {
   /// Adds the terms of `count` channels, from `channel` within the group.
   void addRowOfTaps(const Exprs& outerTap, Expr channel, int64_t count) {
     std::map<std::pair<int64_t, int64_t>, Expr> inputs;  // By strip, and by distance from its first.
-    for (int64_t tap = 0; tap < conv_.window.kernel[last_]; ++tap) {
+    for (int64_t tap = 0; tap < conv_.window.filter[last_]; ++tap) {
       const Expr k =
-          flatten(joined(outerTap, {tap}), toShape(conv_.window.kernel)) * conv_.inPerGroup + channel;
+          flatten(joined(outerTap, {tap}), toShape(conv_.window.filter)) * conv_.inPerGroup + channel;
       for (int j = 0; j < count; ++j) {
         const Expr weight = cast(sumType(), kernel_.ports.load(code_, 1, {0, 0, k + j, first_[1]}));
         for (int64_t i = 0; i < std::ssize(sums_); ++i) {
@@ -139,8 +139,8 @@ class Strips {
 
 class StripConv : public Implementation {
  public:
-  StripConv(std::string name, std::string op, bool isDepthwise)
-      : Implementation(std::move(name), std::move(op)), isDepthwise_(isDepthwise) {}
+  StripConv(std::string name, OpName op, bool isDepthwise)
+      : Implementation(std::move(name), op), isDepthwise_(isDepthwise) {}
 
   std::string refusal(const Node& node, const Target& target) const override {
     constexpr int64_t kWidestKernel = 32;
@@ -166,10 +166,10 @@ class StripConv : public Implementation {
     const ConvShape conv(node);
     const Patch patch(config);
     const auto outputs = static_cast<double>(patch.rows * patch.columns),
-               width = static_cast<double>(conv.window.kernel.back());
+               width = static_cast<double>(conv.window.filter.back());
     const double elements =
         outputs * static_cast<double>(typicalValue(product(patch.countIn(node.output()->shape()))));
-    const int64_t reach = conv.window.kernel.back() + (patch.columns - 1) * conv.window.strides.back();
+    const int64_t reach = conv.window.filter.back() + (patch.columns - 1) * conv.window.strides.back();
     const double loadsPerTap = (width + static_cast<double>(patch.rows * reach)) / (outputs * width);
     const double cached = elements * static_cast<double>(conv.window.taps() * conv.inPerGroup) * loadsPerTap *
                           sizeof(float) / kCacheSpeedup;
@@ -213,11 +213,11 @@ class StripConv : public Implementation {
 
 }  // namespace
 
-std::unique_ptr<Implementation> depthwiseConv(std::string name, std::string op) {
-  return std::make_unique<StripConv>(std::move(name), std::move(op), true);
+std::unique_ptr<Implementation> depthwiseConv(std::string name, OpName op) {
+  return std::make_unique<StripConv>(std::move(name), op, true);
 }
-std::unique_ptr<Implementation> stripConv(std::string name, std::string op) {
-  return std::make_unique<StripConv>(std::move(name), std::move(op), false);
+std::unique_ptr<Implementation> stripConv(std::string name, OpName op) {
+  return std::make_unique<StripConv>(std::move(name), op, false);
 }
 
 }  // namespace kiln::gpu

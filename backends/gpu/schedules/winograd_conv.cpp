@@ -7,38 +7,17 @@
 #include <algorithm>
 #include <bit>
 
-#include "backends/gpu/schedules/conv_shape.h"
 #include "backends/gpu/schedules/costs.h"
 #include "backends/gpu/schedules/schedules.h"
 #include "backends/gpu/schedules/tile_transform.h"
-#include "lib/graph/packed_ops.h"
 #include "lib/ir/conversion.h"
-#include "lib/kernel/knobs.h"
-#include "lib/support/text.h"
+#include "lib/kernel/winograd_policy.h"
 
 namespace kiln::gpu {
 namespace {
 
 constexpr int64_t kLeastChunk = 16;
 constexpr int64_t kMostScratchBytes = 256 << 20;
-constexpr TileKnobs kTile{"winograd"};
-
-struct WinogradShape : ConvShape {
-  WinogradTiling tiling;
-  Shape grid;  ///< Tiles along the batch and each spatial axis.
-  int64_t points, depth;
-
-  WinogradShape(const Node& node, const Ints& tile)
-      : ConvShape(node),
-        tiling(tile, window.kernel),
-        grid(positions),
-        points(elementCount(tiling.points())),
-        depth(elementCount(tiling.taps()) * inPerGroup) {
-    for (size_t axis = 0; axis < tile.size(); ++axis) grid[axis + 1] = ceilDiv(grid[axis + 1], tile[axis]);
-  }
-
-  Expr tiles() const { return product(grid); }
-};
 
 /// A fixed number of tiles is shared out evenly, so that the last chunk is not nearly empty.
 Expr chunkSize(Expr tiles, int64_t most) {
@@ -50,7 +29,7 @@ class WinogradStages {
   WinogradStages(Kernel& kernel, Arithmetic arithmetic)
       : kernel_(kernel),
         arithmetic_(arithmetic),
-        conv_(kernel.node, kTile.of(kernel.node.choice.config)),
+        conv_(kernel.node, kernel.node.choice.config),
         tiles_(chunkSize(conv_.tiles(), kernel.knob("chunk"))),
         firstTile_(kernel.repeat(ceilDiv(conv_.tiles(), kernel.knob("chunk"))) * tiles_),
         transformed_(kernel.workspace("transformed", arithmetic.staged, conv_.points * tiles_ * conv_.depth)),
@@ -124,7 +103,7 @@ class WinogradStages {
   std::vector<Matrix> matrices(Matrix WinogradMatrices::* which) const {
     std::vector<Matrix> all;
     for (const WinogradAxis& axis : conv_.tiling.axes) {
-      all.push_back(axis.isTransformed() ? winogradMatrices(axis.tile, axis.kernel).*which : Matrix{{1}});
+      all.push_back(axis.isTransformed() ? axis.matrices(DType::F32).*which : Matrix{{1}});
     }
     return all;
   }
@@ -136,31 +115,19 @@ class WinogradStages {
   Buffer transformed_, products_;
 };
 
-class WinogradConv : public Implementation {
+class WinogradConv : public WinogradImplementation {
  public:
-  WinogradConv(std::string name, Engine engine) : Implementation(std::move(name), "conv"), engine_(engine) {}
+  WinogradConv(std::string name, Engine engine)
+      : WinogradImplementation(std::move(name), "conv"), engine_(engine) {}
 
   std::string refusal(const Node& node, const Target& target) const override {
     if (node.output()->dtype() != DType::F32) return "it takes only f32";
-    if (node.integer("groups") != 1) return "it takes no groups";
-    if (!ConvShape::isKnown(node)) return "the number of channels is not fixed";
     if (std::string reason = Arithmetic::refusal(engine_, node, target); !reason.empty()) return reason;
-    return legalTiles(node, target).empty()
-               ? "no axis has a small kernel with stride and dilation 1, or no tile is accurate enough"
-               : "";
-  }
-
-  std::vector<Config> configs(const Node& node, const Target& target) const override {
-    std::vector<Config> all;
-    for (const Ints& tile : legalTiles(node, target)) {
-      all.push_back(kTile.with(gemmConfigs(problemOf({node, tile}, target), target).front(), tile));
-      all.back()["chunk"] = usualChunk({node, tile});
-    }
-    return all;
+    return WinogradImplementation::refusal(node, target);
   }
 
   double seconds(const Node& node, const Config& config, const Target& target) const override {
-    const WinogradShape conv(node, kTile.of(config));
+    const WinogradShape conv(node, config);
     const auto bytesOfTensor = [](const Value* tensor) {
       return static_cast<double>(typicalValue(tensor->type.byteSize()));
     };
@@ -169,35 +136,9 @@ class WinogradConv : public Implementation {
            streamSeconds(productBytes(conv) + bytesOfTensor(node.output()), target);
   }
 
-  std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override {
-    std::vector<Config> all = gemmNeighbors(problemOf({node, kTile.of(config)}, target), config, target);
-    for (int64_t chunk = kLeastChunk; chunk <= usualChunk({node, kTile.of(config)}); chunk *= 2) {
-      if (chunk != config.at("chunk")) all.emplace_back(config)["chunk"] = chunk;
-    }
-    return all;
-  }
-  std::string variant(const Config& config) const override { return ".f" + join(kTile.of(config), "x"); }
-
-  double weightGrowth(const Node& node, const Config& config) const override {
-    const WinogradShape conv(node, kTile.of(config));
-    return static_cast<double>(conv.points * conv.depth) /
-           static_cast<double>(conv.window.taps() * conv.inPerGroup);
-  }
-
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
-    const Config& config = node.choice.config;
-    const Val weight =
-        ops::winogradWeightTransform(g.wrap(node.inputs[1]), kTile.of(config), config.at("tile_n"));
-    return ops::withPreparedWeight("winograd_conv", node, arithmeticOf(target).narrow(weight),
-                                   {{"tile", kTile.of(config)}});
-  }
-
-  std::optional<Ints> inputOrder(const Node& node, int input) const override {
-    return input == 0 ? std::optional(channelsLast(node).order) : std::nullopt;
-  }
-  Layout outputLayout(const Node& node) const override { return channelsLast(node); }
-  Prologue prologue(const Node&, int input) const override {
-    return input == 0 ? Prologue::Elementwise : Prologue::Views;
+    const Val weight = transformedWeight(g, node, DType::F32, node.choice.config.at("tile_n"));
+    return withTransformedWeight(node, arithmeticOf(target).narrow(weight));
   }
 
   void schedule(Kernel& kernel) const override {
@@ -216,22 +157,29 @@ class WinogradConv : public Implementation {
     return std::max(static_cast<int64_t>(std::bit_floor(tiles)), kLeastChunk);
   }
 
-  bool isAccurate(const WinogradShape& conv, const Target& target) const {
-    constexpr double kMostFp32Error = 5e-6, kMostRoundoffs = 10;
-    if (engine_ == Engine::Fma)
-      return conv.tiling.error(conv.depth, arithmeticOf(target).unitRoundoff()) <= kMostFp32Error;
-    // Sums are F32, so only the rounding of the operands counts, and that does not grow with the depth.
-    return conv.tiling.error(0, 1) <= kMostRoundoffs;
+  bool roundsOperands() const override { return engine_ != Engine::Fma; }
+
+  bool suits(const WinogradShape& conv, const Target& target) const override {
+    return std::ranges::none_of(conv.tile, [](int64_t size) { return size > 1 && size % 2 == 1; }) &&
+           std::ranges::all_of(conv.tiling.points(),
+                               [](int64_t points) { return points <= kMostWinogradPoints + 1; }) &&
+           canTransformTiles(conv.tiling.points(), target.gpu);
   }
 
-  std::vector<Ints> legalTiles(const Node& node, const Target& target) const {
-    std::vector<Ints> tiles = winogradTiles(Window::of(node));
-    std::erase_if(tiles, [&](const Ints& tile) {
-      if (std::ranges::any_of(tile, [](int64_t size) { return size > 1 && size % 2 == 1; })) return true;
-      const WinogradShape conv(node, tile);
-      return !canTransformTiles(conv.tiling.points(), target.gpu) || !isAccurate(conv, target);
-    });
-    return tiles;
+  std::vector<Config> configsFor(const Node&, const WinogradShape& conv,
+                                 const Target& target) const override {
+    Config config = gemmConfigs(problemOf(conv, target), target).front();
+    config["chunk"] = usualChunk(conv);
+    return {config};
+  }
+
+  std::vector<Config> neighborsFor(const WinogradShape& conv, const Config& config,
+                                   const Target& target) const override {
+    std::vector<Config> all = gemmNeighbors(problemOf(conv, target), config, target);
+    for (int64_t chunk = kLeastChunk; chunk <= usualChunk(conv); chunk *= 2) {
+      if (chunk != config.at("chunk")) all.emplace_back(config)["chunk"] = chunk;
+    }
+    return all;
   }
 
   double transformedBytes(const WinogradShape& conv, const Target& target) const {

@@ -48,9 +48,23 @@ Expr attentionElement(const Node& node, Operands& in, const Exprs& index) {
   });
 }
 
+double attentionFlops(const Node& node) {
+  const Shape& output = node.output()->shape();
+  const Expr scores = product({output.begin(), output.end() - 1}) * node.inputs[1]->shape().back();
+  return 2 * typical(scores) * typical(node.inputs[0]->shape().back() + output.back());
+}
+
 }  // namespace
 
-OpDefs attentionOps() { return {{"attention", Pattern::Anchor, inferAttention, attentionElement}}; }
+OpDefs attentionOps() {
+  return {{.name = "attention",
+           .pattern = Pattern::Anchor,
+           .operands = {3, 4},
+           .infer = inferAttention,
+           .element = attentionElement,
+           .rules = [](const Node& node) { checkFactors(node, 3); },
+           .flops = attentionFlops}};
+}
 
 Val ops::attention(Val query, Val keys, Val values, double scale, Val bias) {
   Vals inputs = {query, keys, values};

@@ -1,4 +1,6 @@
 // Convolutions, pools and matrix products. Their definitions here are the fallback where no schedule applies.
+#include <algorithm>
+
 #include "lib/graph/integer_ops.h"
 #include "lib/graph/ops/families.h"
 
@@ -10,7 +12,7 @@ Window Window::of(const Node& node) {
 }
 
 Attrs Window::toAttrs() const {
-  return {{"kernel", kernel}, {"strides", strides}, {"dilations", dilations}, {"pads", pads}, {"size", size}};
+  return {{"kernel", filter}, {"strides", strides}, {"dilations", dilations}, {"pads", pads}, {"size", size}};
 }
 
 namespace {
@@ -47,7 +49,7 @@ Expr convElement(const Node& node, Operands& in, const Exprs& index) {
   const Expr outPerGroup = node.output()->shape()[1] / node.integer("groups");
   const Expr group = node.integer("groups") == 1 ? 0 : index[1] / outPerGroup;
   return accumulate(
-      node, in, index, Reducer::Sum, joined({inPerGroup}, toShape(window.kernel)), [&](const Exprs& k) {
+      node, in, index, Reducer::Sum, joined({inPerGroup}, toShape(window.filter)), [&](const Exprs& k) {
         Exprs source = {index[0], group * inPerGroup + k[0]};
         Exprs tap = transposed ? Exprs{source[1], index[1] - group * outPerGroup} : Exprs{index[1], k[0]};
         Expr inside = true;
@@ -71,14 +73,14 @@ Types inferPool(const Node& node) { return {{node.inputs[0]->dtype(), node.get<E
 
 Expr poolElement(const Node& node, Operands& in, const Exprs& index) {
   const Window window = Window::of(node);
-  return accumulate(node, in, index, reducerOf(node), toShape(window.kernel), [&](const Exprs& tap) {
+  return accumulate(node, in, index, reducerOf(node), toShape(window.filter), [&](const Exprs& tap) {
     Exprs source;
     Expr inside = true;
     for (int axis = 0; axis < window.rank(); ++axis) {
       const Expr extent = node.inputs[0]->shape()[axis];
       source.push_back(window.source(axis, index[axis], tap[axis]));
       const bool staysInside =
-          (window.source(axis, window.size[axis] - 1, window.kernel[axis] - 1) < extent) == true;
+          (window.source(axis, window.size[axis] - 1, window.filter[axis] - 1) < extent) == true;
       inside =
           inside && (window.pads[axis] <= 0 || source[axis] >= 0) && (staysInside || source[axis] < extent);
     }
@@ -109,10 +111,10 @@ Expr matmulElement(const Node& node, Operands& in, const Exprs& index) {
 
 void checkWindow(GraphBuilder& g, const Window& window, int rank) {
   const auto hasRank = [&](const auto& list) { return std::ssize(list) == rank; };
-  KILN_CHECK(hasRank(window.kernel) && hasRank(window.strides) && hasRank(window.dilations) &&
+  KILN_CHECK(hasRank(window.filter) && hasRank(window.strides) && hasRank(window.dilations) &&
              hasRank(window.pads) && hasRank(window.size));
   for (int axis = 0; axis < rank; ++axis) {
-    if (window.kernel[axis] < 1 || window.strides[axis] < 1 || window.dilations[axis] < 1) {
+    if (window.filter[axis] < 1 || window.strides[axis] < 1 || window.dilations[axis] < 1) {
       fail("kernel sizes, strides and dilations must be positive");
     }
     g.require(window.size[axis] >= 0, "the input is smaller than the window, which leaves size {}",
@@ -120,7 +122,7 @@ void checkWindow(GraphBuilder& g, const Window& window, int rank) {
   }
 }
 
-Val addConv(std::string_view op, Val x, Val weight, const Window& window, int64_t groups) {
+Val addConv(OpName op, Val x, Val weight, const Window& window, int64_t groups) {
   GraphBuilder& g = x.builder();
   requireSameDType({x, weight});
   if (x.rank() < 3 || x.rank() != weight.rank()) {
@@ -138,26 +140,99 @@ Val addConv(std::string_view op, Val x, Val weight, const Window& window, int64_
   g.require(eq(weight.dim(0) % groups, 0), "{} channels do not split into {} groups",
             {weight.dim(0), groups});
   for (int axis = 0; axis < window.rank(); ++axis) {
-    g.require(eq(weight.dim(axis + 2), window.kernel[axis]), "the kernel size is {}, but the weight's is {}",
-              {window.kernel[axis], weight.dim(axis + 2)});
+    g.require(eq(weight.dim(axis + 2), window.filter[axis]), "the kernel size is {}, but the weight's is {}",
+              {window.filter[axis], weight.dim(axis + 2)});
   }
   Attrs attrs = window.toAttrs();
   attrs["groups"] = groups;
   return g.add(op, {ops::sliceAxis(x, 1, 0, expected), weight}, std::move(attrs));
 }
 
+void checkWindowOver(const Node& node, int64_t axes) {
+  for (const char* name : {"kernel", "strides", "dilations"}) {
+    const bool positive = std::ranges::all_of(node.get<Ints>(name), [](int64_t each) { return each >= 1; });
+    requireOf(node, lengthOf<Ints>(node, name) == axes && positive,
+              fmt::format("positive {} for each axis of its window", name));
+  }
+  requireOf(node, lengthOf<Exprs>(node, "pads") == axes && lengthOf<Exprs>(node, "size") == axes,
+            "pads and a size for each axis of its window");
+}
+
+void checkConv(const Node& node) {
+  checkConvWindow(node);
+  requireOf(node, node.inputs[1]->rank() == node.inputs[0]->rank(), "a weight of its input's rank");
+}
+
+double transposedConvFlops(const Node& node) {
+  return 2 * typical(node.inputs[0]->type.size()) * typical(node.inputs[1]->shape()[1]) *
+         Window::of(node).taps();
+}
+
+OpDef convOp(OpName name, int operands, double (*flops)(const Node&)) {
+  return {.name = name,
+          .pattern = Pattern::Anchor,
+          .operands = operands,
+          .infer = inferConv,
+          .element = convElement,
+          .rules = checkConv,
+          .flops = flops,
+          .weight = 1};
+}
+
+OpDef matmulOp(OpName name, int operands) {
+  return {.name = name,
+          .pattern = Pattern::Anchor,
+          .operands = operands,
+          .infer = inferMatmul,
+          .element = matmulElement,
+          .rules = [](const Node& node) { checkFactors(node, 2); },
+          .flops = matmulFlops,
+          .weight = 1};
+}
+
 }  // namespace
 
 DType sumTypeOf(const Node& node) { return isIntegerProduct(node) ? DType::I32 : node.inputs[0]->dtype(); }
 
+void checkConvWindow(const Node& node) {
+  checkWindowOver(node, node.inputs[0]->rank() - 2);
+  requireOf(node, node.integer("groups") >= 1, "a positive number of groups");
+}
+
+void checkFactors(const Node& node, int factors) {
+  for (int i = 0; i < factors; ++i) {
+    requireOf(node, node.inputs[i]->rank() == std::max(node.inputs[0]->rank(), 2),
+              "operands of one rank, of at least 2");
+  }
+}
+
+double convFlops(const Node& node) {
+  // Where bytes come packed into words, the input no longer shows how many channels there are.
+  const Expr channels =
+      node.attrs.contains("channels") ? node.integer("channels") : node.inputs[0]->shape()[1];
+  return 2 * typical(node.output()->type.size()) * typical(channels / node.integer("groups")) *
+         Window::of(node).taps();
+}
+
+double matmulFlops(const Node& node) {
+  return 2 * typical(node.output()->type.size()) * typical(node.inputs[0]->shape().back());
+}
+
 OpDefs contractionOps() {
   return {
-      {"conv", Pattern::Anchor, inferConv, convElement},
-      {"conv_transpose", Pattern::Anchor, inferConv, convElement},
-      {"integer_conv", Pattern::Anchor, inferConv, convElement},
-      {"integer_matmul", Pattern::Anchor, inferMatmul, matmulElement},
-      {"pool", Pattern::Anchor, inferPool, poolElement},
-      {"matmul", Pattern::Anchor, inferMatmul, matmulElement},
+      convOp("conv", 2, convFlops),
+      convOp("conv_transpose", 2, transposedConvFlops),
+      convOp("integer_conv", 3, convFlops),
+      matmulOp("matmul", 2),
+      matmulOp("integer_matmul", 3),
+      {.name = "pool",
+       .pattern = Pattern::Anchor,
+       .operands = 1,
+       .infer = inferPool,
+       .element = poolElement,
+       .rules = [](const Node& node) { checkWindowOver(node, node.inputs[0]->rank()); },
+       .flops =
+           [](const Node& node) { return typical(node.output()->type.size()) * Window::of(node).taps(); }},
   };
 }
 

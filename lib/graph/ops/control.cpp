@@ -53,13 +53,71 @@ Vals outputsOf(GraphBuilder& g, const Node& node) {
   return outputs;
 }
 
+// The first `own` operands are the node's, and the rest are each region's parameters.
+void checkRegions(const Node& node, size_t own) {
+  for (const Graph& region : node.regions) {
+    requireOf(node, own + region.params.size() == node.inputs.size(),
+              "an operand for each parameter of a region");
+    requireOf(node, region.results.size() == node.regions[0].results.size(),
+              "regions with equally many results");
+  }
+}
+
+void checkShapes(const Node& node, int64_t stacked) {
+  int64_t dims = stacked;
+  for (const Value* result : node.regions[0].results) dims += result->rank();
+  requireOf(node, lengthOf<Exprs>(node, "shapes") == dims, "a size for each axis of each result");
+}
+
+void checkIf(const Node& node) {
+  checkRegions(node, 1);
+  checkShapes(node, 0);
+}
+
+void checkLoop(const Node& node) {
+  checkRegions(node, 0);
+  const int64_t carried = node.integer("carried"), results = std::ssize(node.regions[0].results);
+  requireOf(node, carried >= 0 && carried <= std::min(results, std::ssize(node.inputs)),
+            "a result for each carried value");
+  checkShapes(node, results - carried);
+}
+
+void checkFused(const Node& node) {
+  checkRegions(node, 0);
+  requireOf(node, !node.regions[0].nodes.empty() && !node.regions[0].results.empty(), "a node and a result");
+}
+
+double fusedFlops(const Node& node) {
+  double total = 0;
+  for (const auto& member : node.regions[0].nodes) total += flopsOf(*member);
+  return total;
+}
+
 }  // namespace
 
 OpDefs controlOps() {
   return {
-      {"guard", Pattern::Effect, inferNothing}, {"read_dim", Pattern::Effect, inferNothing},
-      {"if", Pattern::Control, inferControl},   {"loop", Pattern::Control, inferControl},
-      {"fused", Pattern::Fused, inferFused},
+      {.name = "guard", .pattern = Pattern::Effect, .operands = 0, .infer = inferNothing},
+      {.name = "read_dim", .pattern = Pattern::Effect, .operands = 1, .infer = inferNothing},
+      {.name = "if",
+       .pattern = Pattern::Control,
+       .operands = Arity::atLeast(1),
+       .infer = inferControl,
+       .rules = checkIf,
+       .regions = 2},
+      {.name = "loop",
+       .pattern = Pattern::Control,
+       .operands = Arity::atLeast(0),
+       .infer = inferControl,
+       .rules = checkLoop,
+       .regions = 1},
+      {.name = "fused",
+       .pattern = Pattern::Fused,
+       .operands = Arity::atLeast(0),
+       .infer = inferFused,
+       .rules = checkFused,
+       .flops = fusedFlops,
+       .regions = 1},
   };
 }
 

@@ -11,6 +11,13 @@ constexpr Op kOps[] = {Op::Add, Op::Sub, Op::Mul,    Op::Div,  Op::Mod,   Op::Mi
                        Op::Shl, Op::Shr, Op::Select, Op::Sqrt, Op::Floor, Op::Ceil, Op::Round, Op::Exp,
                        Op::Log, Op::Sin, Op::Cos,    Op::Atan, Op::Tanh,  Op::Erf,  Op::Pow};
 
+OpName opNameOf(Op op) { return OpName::find(nameOf(op)).value(); }
+
+int operandsOf(Op op) {
+  if (op == Op::Select) return 3;
+  return op == Op::Neg || op == Op::Abs || op == Op::Not || (op >= Op::Sqrt && op != Op::Pow) ? 1 : 2;
+}
+
 bool accepts(Op op, DType dtype) {
   if (op == Op::Select || op == Op::Eq) return true;
   if (op >= Op::Sqrt) return isFloat(dtype);
@@ -49,8 +56,9 @@ Expr compute(Op op, const Exprs& x) {
 
 OpDef define(Op op) {
   return {
-      .name = nameOf(op),
+      .name = opNameOf(op),
       .pattern = Pattern::Elementwise,
+      .operands = operandsOf(op),
       .infer = [op](const Node& node) -> Types {
         const bool compares = op == Op::Eq || op == Op::Lt || op == Op::Le;
         return {{compares ? DType::Bool : node.inputs.back()->dtype(), commonShape(node)}};
@@ -131,9 +139,22 @@ Vals broadcastTogether(Vals operands) {
 
 OpDefs elementwiseOps() {
   OpDefs defs = {
-      {"cast", Pattern::Elementwise, inferConverted, castElement},
-      {"bitcast", Pattern::Elementwise, inferConverted, bitcastElement},
-      {"copy", Pattern::Elementwise, inferLikeInput, copyElement},
+      {.name = "cast",
+       .pattern = Pattern::Elementwise,
+       .operands = 1,
+       .infer = inferConverted,
+       .element = castElement},
+      {.name = "bitcast",
+       .pattern = Pattern::Elementwise,
+       .operands = 1,
+       .infer = inferConverted,
+       .element = bitcastElement},
+      {.name = "copy",
+       .pattern = Pattern::Elementwise,
+       .operands = 1,
+       .infer = inferLikeInput,
+       .element = copyElement,
+       .flops = [](const Node&) { return 0.0; }},
   };
   std::ranges::transform(kOps, std::back_inserter(defs), define);
   return defs;
@@ -166,7 +187,7 @@ Val elementwise(Op op, Vals operands) {
   requireSameDType({operands.begin() + (selects ? 1 : 0), operands.end()});
   if (!accepts(op, operands.back().dtype()))
     fail("{} is not defined on {}", nameOf(op), nameOf(operands.back().dtype()));
-  return operands[0].builder().add(nameOf(op), broadcastTogether(operands));
+  return operands[0].builder().add(opNameOf(op), broadcastTogether(operands));
 }
 
 Val binary(Op op, Operand a, Operand b) {

@@ -27,6 +27,24 @@ inline Types inferFromShapeAttr(const Node& node) {
 /// The type rule of an op whose output is like input 0.
 inline Types inferLikeInput(const Node& node) { return {{node.inputs[0]->dtype(), node.inputs[0]->shape()}}; }
 
+/// For an op's `rules`: throws unless `holds`, saying that the op needs `what`.
+void requireOf(const Node& node, bool holds, std::string_view what);
+template <typename List>
+int64_t lengthOf(const Node& node, std::string_view attribute) {
+  return std::ssize(node.get<List>(attribute));
+}
+/// The rules of an op with an "axis" attribute.
+void checkAxis(const Node& node);
+/// Those of a conv, before or after its weight is prepared.
+void checkConvWindow(const Node& node);
+/// Those of a product of its first `factors` operands.
+void checkFactors(const Node& node, int factors);
+
+double convFlops(const Node& node);
+double matmulFlops(const Node& node);
+/// The `fold` of "winograd_weight_transform". It works in F64.
+Tensor transformWinogradWeight(const Node& node, const std::vector<Tensor>& inputs);
+
 /// The dtype of a conv or a matmul of any kind.
 DType sumTypeOf(const Node& node);
 /// The shape of an elementwise node's output.

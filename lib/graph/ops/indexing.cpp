@@ -83,15 +83,34 @@ Vals checkedOperands(Vals operands, const Vals& indices, const Ints& from, const
   return operands;
 }
 
+// `walked` is the rank of the output or of the updates.
+void checkIndices(const Node& node, int64_t firstIndex, int64_t walked) {
+  const Ints& from = node.get<Ints>("from");
+  const auto isSource = [&](int64_t axis) { return axis >= ops::kIndexed && axis < walked; };
+  requireOf(node, std::ssize(from) == node.inputs[0]->rank() && std::ranges::all_of(from, isSource),
+            "a source for each axis of its data");
+  requireOf(node, std::ranges::count(from, ops::kIndexed) == std::ssize(node.inputs) - firstIndex,
+            "an index tensor for each indexed axis");
+  for (size_t i = firstIndex; i < node.inputs.size(); ++i)
+    requireOf(node, node.inputs[i]->rank() <= walked, "indices that broadcast");
+}
+
 }  // namespace
 
 OpDefs indexingOps() {
   return {
-      {"gather", Pattern::Movement, inferFromShapeAttr, gatherElement},
+      {.name = "gather",
+       .pattern = Pattern::Movement,
+       .operands = Arity::atLeast(1),
+       .infer = inferFromShapeAttr,
+       .element = gatherElement,
+       .rules = [](const Node& node) { checkIndices(node, 1, lengthOf<Exprs>(node, "shape")); }},
       {.name = "scatter",
        .pattern = Pattern::Procedure,
+       .operands = Arity::atLeast(2),
        .infer = inferLikeInput,
-       .procedure = scatterProcedure},
+       .procedure = scatterProcedure,
+       .rules = [](const Node& node) { checkIndices(node, 2, node.inputs[1]->rank()); }},
   };
 }
 

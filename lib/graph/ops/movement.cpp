@@ -55,6 +55,17 @@ Expr broadcastElement(const Node& node, Operands& in, const Exprs& index) {
   return in.load(0, source);
 }
 
+Types inferRepeat(const Node& node) {
+  Shape shape = node.inputs[0]->shape();
+  std::ranges::transform(shape, node.get<Ints>("factors"), shape.begin(), std::multiplies());
+  return {{node.inputs[0]->dtype(), shape}};
+}
+
+Expr repeatElement(const Node& node, Operands& in, Exprs index) {
+  std::ranges::transform(index, node.get<Ints>("factors"), index.begin(), std::divides());
+  return in.load(0, index);
+}
+
 Expr padElement(const Node& node, Operands& in, const Exprs& index) {
   Exprs source;
   Expr inside = true;
@@ -91,19 +102,102 @@ Expr concatElement(const Node& node, Operands& in, const Exprs& index) {
   return value;
 }
 
+void checkDims(const Node& node) {
+  requireOf(node, product(node.get<Exprs>("shape")) == lengthOf<Exprs>(node, "values"),
+            "a value for each element");
+}
+
+constexpr std::string_view kEachAxis = "an entry for each axis of its input";
+
+void checkTranspose(const Node& node) {
+  requireOf(node, std::ranges::is_permutation(node.get<Ints>("perm"), firstAxes(node.inputs[0]->rank())),
+            kEachAxis);
+}
+
+void checkBroadcast(const Node& node) {
+  requireOf(node, lengthOf<Exprs>(node, "shape") >= node.inputs[0]->rank(), kEachAxis);
+}
+
+void checkRepeat(const Node& node) {
+  const Ints& factors = node.get<Ints>("factors");
+  requireOf(node,
+            std::ssize(factors) == node.inputs[0]->rank() &&
+                std::ranges::all_of(factors, [](int64_t factor) { return factor >= 1; }),
+            "a positive factor for each axis of its input");
+}
+
+// The rules of an op whose `attributes` each list a size for each axis.
+auto listsEachAxis(std::vector<const char*> attributes) {
+  return [attributes](const Node& node) {
+    for (const char* name : attributes)
+      requireOf(node, lengthOf<Exprs>(node, name) == node.inputs[0]->rank(), kEachAxis);
+  };
+}
+
+void checkConcat(const Node& node) {
+  checkAxis(node);
+  for (const Value* part : node.inputs)
+    requireOf(node, part->rank() == node.inputs[0]->rank(), "parts of one rank");
+}
+
 }  // namespace
 
 OpDefs movementOps() {
   return {
-      {"constant", Pattern::Constant, inferConstant},
-      {"dims", Pattern::View, inferSizes, dimsElement},
-      {"iota", Pattern::View, inferSizes, iotaElement},
-      {"reshape", Pattern::View, inferFromShapeAttr, reshapeElement},
-      {"transpose", Pattern::View, inferTranspose, transposeElement},
-      {"slice", Pattern::View, inferFromShapeAttr, sliceElement},
-      {"broadcast", Pattern::View, inferFromShapeAttr, broadcastElement},
-      {"pad", Pattern::Movement, inferFromShapeAttr, padElement},
-      {"concat", Pattern::Movement, inferConcat, concatElement},
+      {.name = "constant", .pattern = Pattern::Constant, .operands = 0, .infer = inferConstant},
+      {.name = "dims",
+       .pattern = Pattern::View,
+       .operands = 0,
+       .infer = inferSizes,
+       .element = dimsElement,
+       .rules = checkDims},
+      {.name = "iota",
+       .pattern = Pattern::View,
+       .operands = 0,
+       .infer = inferSizes,
+       .element = iotaElement,
+       .rules = checkAxis},
+      {.name = "reshape",
+       .pattern = Pattern::View,
+       .operands = 1,
+       .infer = inferFromShapeAttr,
+       .element = reshapeElement},
+      {.name = "transpose",
+       .pattern = Pattern::View,
+       .operands = 1,
+       .infer = inferTranspose,
+       .element = transposeElement,
+       .rules = checkTranspose},
+      {.name = "slice",
+       .pattern = Pattern::View,
+       .operands = 1,
+       .infer = inferFromShapeAttr,
+       .element = sliceElement,
+       .rules = listsEachAxis({"shape", "starts", "steps"})},
+      {.name = "broadcast",
+       .pattern = Pattern::View,
+       .operands = 1,
+       .infer = inferFromShapeAttr,
+       .element = broadcastElement,
+       .rules = checkBroadcast},
+      {.name = "repeat",
+       .pattern = Pattern::View,
+       .operands = 1,
+       .infer = inferRepeat,
+       .element = repeatElement,
+       .rules = checkRepeat},
+      {.name = "pad",
+       .pattern = Pattern::Movement,
+       .operands = 2,
+       .infer = inferFromShapeAttr,
+       .element = padElement,
+       .rules = listsEachAxis({"shape", "before"})},
+      {.name = "concat",
+       .pattern = Pattern::Movement,
+       .operands = Arity::atLeast(1),
+       .infer = inferConcat,
+       .element = concatElement,
+       .rules = checkConcat},
   };
 }
 
@@ -146,6 +240,15 @@ Val broadcast(Val x, Shape shape) {
     ++full;
   }
   return x.builder().add("broadcast", {x}, {{"shape", std::move(shape)}});
+}
+
+Val repeat(Val x, Ints factors) {
+  if (elementCount(factors) == 1) return x;
+  if (const Node* inner = x->producedBy("repeat")) {
+    std::ranges::transform(factors, inner->get<Ints>("factors"), factors.begin(), std::multiplies());
+    x = x.builder().wrap(inner->inputs[0]);
+  }
+  return x.builder().add("repeat", {x}, {{"factors", std::move(factors)}});
 }
 
 Val pad(Val x, Val fill, Exprs before, const Exprs& after) {

@@ -1,94 +1,24 @@
-#include <algorithm>
-#include <cmath>
-
+// Contractions whose weights come prepared, and the preparing.
 #include "lib/graph/integer_ops.h"
 #include "lib/graph/ops/families.h"
 #include "lib/graph/packed_ops.h"
 
 namespace kiln {
-
-WinogradTiling::WinogradTiling(const Ints& tile, const Ints& kernel) {
-  for (size_t axis = 0; axis < tile.size(); ++axis) axes.push_back({tile[axis], kernel[axis]});
-}
-
-Ints WinogradTiling::points() const {
-  Ints points;
-  for (const WinogradAxis& axis : axes) points.push_back(axis.points());
-  return points;
-}
-
-Ints WinogradTiling::taps() const {
-  Ints taps;
-  for (const WinogradAxis& axis : axes) taps.push_back(axis.taps());
-  return taps;
-}
-
-double WinogradTiling::error(int64_t depth, double unitRoundoff) const {
-  // A running sum of n random terms gathers about 0.3 * sqrt(n) roundings; the transforms add a few more.
-  double error = unitRoundoff * 0.3 * std::sqrt(static_cast<double>(depth) + 24);
-  for (const WinogradAxis& axis : axes) {
-    if (axis.isTransformed()) error *= winogradErrorGrowth(axis.tile, axis.kernel);
-  }
-  return error;
-}
-
-int64_t WinogradTiling::integerDivisor() const {
-  int64_t divisor = 1;
-  for (const WinogradAxis& axis : axes)
-    divisor *= axis.isTransformed() ? axis.matrices(DType::I32).divisor : 1;
-  return divisor;
-}
-
-bool WinogradTiling::isExactOnBytes(int64_t largestSum) const {
-  const auto gain = [](const Matrix& matrix) {
-    double most = 0;
-    for (const auto& row : matrix) {
-      double total = 0;
-      for (const double entry : row) total += std::fabs(entry);
-      most = std::max(most, total);
-    }
-    return most;
-  };
-  double input = 255;
-  double weight = 128;
-  for (const WinogradAxis& axis : axes) {
-    if (!axis.isTransformed()) continue;
-    if (axis.points() > kMostIntegerPoints) return false;
-    input *= gain(axis.matrices(DType::I32).input);
-    weight *= gain(axis.matrices(DType::I32).weight);
-  }
-  // The divisor's odd part has an inverse modulo 2^32. Each factor of two costs a bit.
-  const int64_t twos = integerDivisor() & -integerDivisor();
-  return std::max(input, weight) <= INT16_MAX && largestSum * twos <= INT32_MAX;
-}
-
-std::vector<Ints> winogradTiles(const Window& window) {
-  std::vector<Ints> tiles = {{}};
-  for (int axis = 0; axis < window.rank(); ++axis) {
-    const bool qualifies =
-        window.kernel[axis] > 1 && window.strides[axis] == 1 && window.dilations[axis] == 1;
-    const int64_t largest =
-        qualifies ? std::max<int64_t>(1, kMostWinogradPoints + 1 - window.kernel[axis]) : 1;
-    std::vector<Ints> longer;
-    for (const Ints& tile : tiles) {
-      for (int64_t size = 1; size <= largest; ++size) longer.emplace_back(tile).push_back(size);
-    }
-    tiles = longer;
-  }
-  tiles.erase(tiles.begin());
-  return tiles;
-}
-
 namespace {
 
-WinogradTiling tilingOfTransform(const Node& node) {
-  const Shape& weight = node.inputs[0]->shape();
-  return {node.get<Ints>("tile"), toInts({weight.begin() + 2, weight.end()})};
+void checkWeightTransform(const Node& node) {
+  const int64_t axes = node.inputs[0]->rank() - 2;
+  requireOf(node,
+            isStatic(node.inputs[0]->shape()) && node.integer("panel") >= 1 &&
+                lengthOf<Ints>(node, "tile") == axes && lengthOf<Ints>(node, "strides") == axes,
+            "a fixed weight, a panel, and a tile and a stride for each spatial axis");
+  for (const WinogradAxis& axis : WinogradTiling::ofWeightTransform(node).axes)
+    requireOf(node, axis.filter >= 1 && axis.exists(), "a tile that Winograd has");
 }
 
 Types inferWeightTransform(const Node& node) {
   const Shape& weight = node.inputs[0]->shape();
-  const WinogradTiling tiling = tilingOfTransform(node);
+  const WinogradTiling tiling = WinogradTiling::ofWeightTransform(node);
   const int64_t panel = node.integer("panel");
   return {{node.inputs[0]->dtype(),
            {ceilDiv(weight[0], panel), elementCount(tiling.points()), weight[1] * elementCount(tiling.taps()),
@@ -99,7 +29,7 @@ Expr weightCoefficient(const WinogradAxis& axis, Expr point, Expr tap, DType dty
   const Matrix& matrix = axis.matrices(dtype).weight;
   Expr coefficient = constant(dtype, 0);
   for (int64_t p = 0; p < axis.points(); ++p) {
-    for (int64_t t = 0; t < axis.kernel; ++t) {
+    for (int64_t t = 0; t < axis.filter; ++t) {
       coefficient = select(eq(point, p) && eq(tap, t), constant(dtype, matrix[p][t]), coefficient);
     }
   }
@@ -109,13 +39,13 @@ Expr weightCoefficient(const WinogradAxis& axis, Expr point, Expr tap, DType dty
 // Runs only for a weight that is an input; constant folding has a fast routine of its own.
 Expr weightTransformElement(const Node& node, Operands& in, const Exprs& index) {
   const Shape& weight = node.inputs[0]->shape();
-  const WinogradTiling tiling = tilingOfTransform(node);
+  const WinogradTiling tiling = WinogradTiling::ofWeightTransform(node);
   const DType dtype = computeType(node.output()->dtype());
   const Exprs point = unflatten(index[1], toShape(tiling.points()));
   const Exprs ownTap = unflatten(index[2] / weight[1], toShape(tiling.taps()));
   const Expr channel = index[0] * node.integer("panel") + index[3];
   Shape summed;
-  for (const WinogradAxis& axis : tiling.axes) summed.emplace_back(axis.kernel / axis.taps());
+  for (const WinogradAxis& axis : tiling.axes) summed.emplace_back(axis.filter / axis.taps());
 
   const Register total = in.code.declare("total", constant(dtype, 0), lanesOf(index));
   in.code.loops("tap", summed, [&](const Exprs& tap) {
@@ -144,16 +74,43 @@ Val cutIntoPanels(Val x, int axis, int64_t panel) {
   return ops::reshape(ops::pad(x, x.builder().scalar(x.dtype(), 0), Exprs(x.rank(), 0), after), shape);
 }
 
+// An integer product has its zero point as a third operand.
+OpDef packedProduct(OpName name, void (*rules)(const Node&), double (*flops)(const Node&)) {
+  return {.name = name,
+          .pattern = Pattern::Anchor,
+          .operands = {2, 3},
+          .infer = inferPackedProduct,
+          .rules = rules,
+          .flops = flops,
+          .weight = 1};
+}
+
+double sparseFlops(const Node& node) {
+  return 2 * typical(node.output()->type.size()) *
+         typical(node.inputs[0]->shape()[node.integer("channel_axis")]);
+}
+
 }  // namespace
 
 OpDefs packedOps() {
   return {
-      {"winograd_weight_transform", Pattern::Anchor, inferWeightTransform, weightTransformElement},
-      {"winograd_conv", Pattern::Anchor, inferPackedProduct},
-      {"packed_conv", Pattern::Anchor, inferPackedProduct},
-      {"packed_matmul", Pattern::Anchor, inferPackedProduct},
+      {.name = "winograd_weight_transform",
+       .pattern = Pattern::Anchor,
+       .operands = 1,
+       .infer = inferWeightTransform,
+       .element = weightTransformElement,
+       .rules = checkWeightTransform,
+       .fold = transformWinogradWeight},
+      packedProduct("winograd_conv", checkConvWindow, convFlops),
+      packedProduct("packed_conv", checkConvWindow, convFlops),
+      packedProduct("packed_matmul", nullptr, matmulFlops),
       // Inputs: x; the blocks [count, panel]; their input channels; each panel's first block, then the count.
-      {"sparse_product", Pattern::Anchor, inferFromShapeAttr},
+      {.name = "sparse_product",
+       .pattern = Pattern::Anchor,
+       .operands = 4,
+       .infer = inferFromShapeAttr,
+       .flops = sparseFlops,
+       .weight = 1},
   };
 }
 
@@ -184,12 +141,12 @@ Val interleaveRows(Val panels, int64_t depth) {
   return copy(reshape(transpose(groups, {0, 2, 1}), shape));
 }
 
-Val winogradWeightTransform(Val weight, Ints tile, int64_t panel) {
+Val winogradWeightTransform(Val weight, Ints tile, Ints strides, int64_t panel) {
   return weight.builder().add("winograd_weight_transform", {weight},
-                              {{"tile", std::move(tile)}, {"panel", panel}});
+                              {{"tile", std::move(tile)}, {"strides", std::move(strides)}, {"panel", panel}});
 }
 
-Val withPreparedWeight(std::string_view op, const Node& node, Val weight, Attrs extra, Val input) {
+Val withPreparedWeight(OpName op, const Node& node, Val weight, Attrs extra, Val input) {
   extra.insert(node.attrs.begin(), node.attrs.end());
   extra["shape"] = node.output()->shape();
   GraphBuilder& g = weight.builder();

@@ -56,10 +56,16 @@ Val operandValues(Val bytes, Val zero, DType operand) {
 
 OpDefs quantizedOps() {
   return {
-      {"quantize", Pattern::Elementwise,
-       [](const Node& node) { return Types{{node.inputs[1]->dtype(), commonShape(node)}}; }, quantizeElement},
-      {"dequantize", Pattern::Elementwise,
-       [](const Node& node) { return Types{{DType::F32, commonShape(node)}}; }, dequantizeElement},
+      {.name = "quantize",
+       .pattern = Pattern::Elementwise,
+       .operands = 2,
+       .infer = [](const Node& node) { return Types{{node.inputs[1]->dtype(), commonShape(node)}}; },
+       .element = quantizeElement},
+      {.name = "dequantize",
+       .pattern = Pattern::Elementwise,
+       .operands = 3,
+       .infer = [](const Node& node) { return Types{{DType::F32, commonShape(node)}}; },
+       .element = dequantizeElement},
   };
 }
 
@@ -125,9 +131,10 @@ Val packInputChannels(GraphBuilder& g, const Node& conv, DType operand, int dept
     Val packed;
     for (int64_t i = 0; i < count; ++i) {
       const Val field = operandValues(bytes(i), zero, operand) & ((1 << bits) - 1);
-      packed = i == 0 ? field : packed | (field * (1 << (bits * i)));
+      const Val wide = cast(field, depth * bits > 32 ? DType::I64 : DType::I32);
+      packed = i == 0 ? wide : packed | (wide * (int64_t{1} << (bits * i)));
     }
-    return cast(packed, depth * bits == 16 ? DType::I16 : DType::I32);
+    return depth * bits == 16 ? cast(packed, DType::I16) : packed;
   };
   const int64_t channels = x.dim(1).value();
   Vals planes;

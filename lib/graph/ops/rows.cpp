@@ -26,9 +26,12 @@ void reduceRow(const Node& node, Row& row) { row.storeOnce({row.reduce(reducerOf
 void argReduceRow(const Node& node, Row& row) {
   const Expr best = row.reduce(reducerOf(node), itself);
   const Reducer pick = node.flag("last") ? Reducer::Max : Reducer::Min;
-  row.storeOnce({row.reduce(pick, [&](Expr x, Expr position) {
-    return select(eq(x, best) || isNan(x), cast(DType::I64, position), identityOf(pick, DType::I64));
-  })});
+  // Narrow positions fill the same lanes as the elements do.
+  const DType dtype = (row.length() < INT32_MAX) == true ? DType::I32 : DType::I64;
+  const Expr place = row.reduce(pick, [&](Expr x, Expr position) {
+    return select(eq(x, best) || isNan(x), cast(dtype, position), identityOf(pick, dtype));
+  });
+  row.storeOnce({cast(DType::I64, place)});
 }
 
 void softmaxRow(const Node& node, Row& row) {
@@ -65,7 +68,25 @@ void momentsRow(const Node&, Row& row) {
   row.storeOnce({mean, varianceAbout(mean, row)});
 }
 
-Node& addRowOp(std::string_view op, Val x, Ints axes, Attrs attrs) {
+void checkAxes(const Node& node) {
+  const Ints& axes = node.get<Ints>("axes");
+  const auto inside = [&](int64_t axis) { return axis >= 0 && axis < node.inputs[0]->rank(); };
+  requireOf(node,
+            std::ranges::all_of(axes, inside) &&
+                std::ranges::adjacent_find(axes, std::greater_equal()) == axes.end(),
+            "axes that its input has, in rising order");
+}
+
+OpDef rowOp(OpName name, Types (*infer)(const Node&), void (*row)(const Node&, Row&)) {
+  return {.name = name,
+          .pattern = Pattern::Anchor,
+          .operands = 1,
+          .infer = infer,
+          .row = row,
+          .rules = checkAxes};
+}
+
+Node& addRowOp(OpName op, Val x, Ints axes, Attrs attrs) {
   KILN_CHECK(std::ranges::is_sorted(axes) && (axes.empty() || (axes[0] >= 0 && axes.back() < x.rank())));
   if (!attrs.contains("reducer") && !isFloat(x.dtype()))
     fail("{} needs floats, not {}", op, nameOf(x.dtype()));
@@ -77,11 +98,9 @@ Node& addRowOp(std::string_view op, Val x, Ints axes, Attrs attrs) {
 
 OpDefs rowOps() {
   return {
-      {.name = "reduce", .pattern = Pattern::Anchor, .infer = inferReduce, .row = reduceRow},
-      {.name = "arg_reduce", .pattern = Pattern::Anchor, .infer = inferArgReduce, .row = argReduceRow},
-      {.name = "softmax", .pattern = Pattern::Anchor, .infer = inferLikeInput, .row = softmaxRow},
-      {.name = "normalize", .pattern = Pattern::Anchor, .infer = inferLikeInput, .row = normalizeRow},
-      {.name = "moments", .pattern = Pattern::Anchor, .infer = inferMoments, .row = momentsRow},
+      rowOp("reduce", inferReduce, reduceRow),      rowOp("arg_reduce", inferArgReduce, argReduceRow),
+      rowOp("softmax", inferLikeInput, softmaxRow), rowOp("normalize", inferLikeInput, normalizeRow),
+      rowOp("moments", inferMoments, momentsRow),
   };
 }
 

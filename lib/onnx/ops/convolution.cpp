@@ -14,7 +14,7 @@ Window stepsOf(Call& call, const Ints& kernel) {
 }
 
 Expr reachOf(const Window& window, size_t axis) {
-  return (Expr(window.kernel[axis]) - 1) * window.dilations[axis] + 1;
+  return (Expr(window.filter[axis]) - 1) * window.dilations[axis] + 1;
 }
 
 Outputs conv(Call& call) { return addBias(convolve(call, call.input(0), call.input(1)), call.optional(2)); }
@@ -23,7 +23,7 @@ Outputs convTransposeOp(Call& call) {
   const Val weight = call.inputOfRank(1, 3);
   const Val x = call.input(0, weight.rank());
   Window window = stepsOf(call, kernelOf(call, weight));
-  const size_t rank = window.kernel.size();
+  const size_t rank = window.filter.size();
   const std::string autoPad = autoPadOf(call);
   const Ints pads = call.intsFrom("pads", 2 * rank, 0);
   const Ints extra = call.intsFrom("output_padding", rank, 0);
@@ -107,7 +107,7 @@ PaddedWindow windowOf(Call& call, const Shape& input, const Ints& kernel, bool c
 
 Val tapPositions(GraphBuilder& g, const Window& window, int axis) {
   const Val output = positions(g, window.size[axis], axis, int64_t{2} * window.rank()) * window.strides[axis];
-  const Val tap = positions(g, window.kernel[axis], axis, window.rank()) * window.dilations[axis];
+  const Val tap = positions(g, window.filter[axis], axis, window.rank()) * window.dilations[axis];
   return output + tap - number(g, window.pads[axis]);
 }
 

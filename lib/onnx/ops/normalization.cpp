@@ -100,7 +100,7 @@ Outputs lrn(Call& call) {
   const int64_t size = call.positive("size");
   const Ints ones(x.rank(), 1);
   Window window{ones, ones, ones, withDim(Exprs(x.rank(), 0), 1, (size - 1) / 2), x.shape()};
-  window.kernel[1] = size;
+  window.filter[1] = size;
   const Val base =
       pool(x * x, window, Reducer::Sum) * (call.real("alpha", 1e-4F) / size) + call.real("bias", 1);
   const double beta = call.real("beta", 0.75);

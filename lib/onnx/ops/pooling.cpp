@@ -17,7 +17,7 @@ PaddedWindow poolWindow(Call& call, Val x) {
 Val poolSpace(Val x, const Window& window, Reducer reducer) {
   return pool(
       x,
-      {joined({1, 1}, window.kernel), joined({1, 1}, window.strides), joined({1, 1}, window.dilations),
+      {joined({1, 1}, window.filter), joined({1, 1}, window.strides), joined({1, 1}, window.dilations),
        joined({0, 0}, window.pads), joined(dimsOf(x, 0, 2), window.size)},
       reducer);
 }
@@ -29,7 +29,7 @@ Val tapCounts(Val x, PaddedWindow window, bool withPadding) {
   for (int axis = 0; axis < window.rank(); ++axis) {
     covered.push_back(x.dim(axis + 2) + (withPadding ? window.pads[axis] + window.endPads[axis] : 0));
     if (withPadding) window.pads[axis] = 0;
-    const Expr lastTap = window.source(axis, window.size[axis] - 1, window.kernel[axis] - 1);
+    const Expr lastTap = window.source(axis, window.size[axis] - 1, window.filter[axis] - 1);
     allWhole = allWhole && window.pads[axis] == 0 && (lastTap < covered.back()) == true;
   }
   if (allWhole) return number(x.builder(), window.taps(), x.dtype());
@@ -40,7 +40,7 @@ Val tapCounts(Val x, PaddedWindow window, bool withPadding) {
 Val positionsOfMaxima(Val x, Val maxima, const Window& window, bool columnMajor) {
   GraphBuilder& g = x.builder();
   const int rank = window.rank();
-  const Shape shape = joined(maxima.shape(), toShape(window.kernel));
+  const Shape shape = joined(maxima.shape(), toShape(window.filter));
   Vals indices;
   Val inside = g.scalar(DType::Bool, 1);
   Val offset = number(g, 0);

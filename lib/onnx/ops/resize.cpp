@@ -36,8 +36,9 @@ class AxisResizer {
     const std::optional<int64_t> factor = wholeFactor();
     if (factor == 1 && method_.transform != "tf_half_pixel_for_nn") return x_;
     if (factor && repeats()) {
-      const Val spaced = unsqueeze(x_, axis() + 1);
-      return mergeAxes(broadcast(spaced, withDim(spaced.shape(), axis() + 1, *factor)), axis(), axis() + 2);
+      Ints factors(x_.rank(), 1);
+      factors[axis()] = *factor;
+      return repeat(x_, factors);
     }
     g_.require(extent_ > 0 || eq(stretch_.size, 0), "cannot resize an empty axis");
     const Val source = sourcePositions();

@@ -125,7 +125,7 @@ Outputs deformConv(Call& call) {
   std::vector<Taps> taps;
   for (int axis = 0; axis < rank; ++axis) {
     const Val regular =
-        broadcast(tapPositions(call.g, window, axis), joined(window.size, toShape(window.kernel)));
+        broadcast(tapPositions(call.g, window, axis), joined(window.size, toShape(window.filter)));
     taps.push_back(linearTaps(pick(offsets, 4, axis) +
                               cast(swapLastAxes(reshape(regular, {outputs, window.taps()})), x.dtype())));
   }

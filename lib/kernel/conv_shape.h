@@ -1,10 +1,13 @@
-// The sizes of a conv with a fixed number of channels, before or after its weight is prepared.
+// A conv as a matrix product, for every backend. A row is an output position of the whole batch, a column is
+// an output channel, and each group is a product of its own. The sum runs over taps and input channels.
 #pragma once
 
 #include "lib/graph/window.h"
+#include "lib/ir/loop_builder.h"
 
-namespace kiln::gpu {
+namespace kiln {
 
+/// Of a conv with a fixed number of channels, before or after its weight is prepared.
 struct ConvShape {
   Window window;
   Shape input;
@@ -25,12 +28,27 @@ struct ConvShape {
     positions.erase(positions.begin() + 1);
   }
 
-  /// Whether a spatial position of the input lies outside the padding. Tests only what the window can reach.
+  Expr rows() const { return product(positions); }
+
+  /// `position` is an index of `positions`, such as a row unflattened.
+  Exprs outputAt(Expr group, Exprs position, Expr column) const {
+    position.insert(position.begin() + 1, group * outPerGroup + column);
+    return position;
+  }
+
+  Exprs inputAt(Expr group, const Exprs& position, const Exprs& tap, Expr channel) const {
+    Exprs index = {position[0], group * inPerGroup + channel};
+    for (int axis = 0; axis < window.rank(); ++axis)
+      index.push_back(window.source(axis, position[axis + 1], tap[axis]));
+    return index;
+  }
+
+  /// Whether an index from `inputAt` lies outside the padding. Tests only what the window can reach.
   Expr isInside(const Exprs& index) const {
     Expr inside = true;
     for (int axis = 0; axis < window.rank(); ++axis) {
       const Expr position = index[axis + 2], extent = input[axis + 2];
-      const Expr last = window.source(axis, window.size[axis] - 1, window.kernel[axis] - 1);
+      const Expr last = window.source(axis, window.size[axis] - 1, window.filter[axis] - 1);
       if ((window.pads[axis] <= 0) != true) inside = inside && position >= 0;
       if ((last < extent) != true) inside = inside && position < extent;
     }
@@ -40,4 +58,4 @@ struct ConvShape {
 
 inline Layout channelsLast(const Node& conv) { return Layout::channelsLast(conv.output()->rank()); }
 
-}  // namespace kiln::gpu
+}  // namespace kiln

@@ -1,4 +1,4 @@
-// The evaluator's kernels, one for each core op that computes tensors, and the arithmetic they share.
+// The evaluator's routines, one for each core op that computes tensors, and the arithmetic they share.
 #pragma once
 
 #include <limits>
@@ -35,14 +35,14 @@ struct Call {
   Ints sizes(std::string_view name) const { return symbols(node.get<Exprs>(name)); }
 };
 
-/// A kernel may return wider types than its node declares; the evaluator rounds or wraps them.
-using Kernel = std::function<Tensors(const Call&)>;
-using Kernels = std::unordered_map<std::string_view, Kernel>;
+/// A routine may return wider types than its node declares; the evaluator rounds or wraps them.
+using Routine = std::function<Tensors(const Call&)>;
+using Routines = std::unordered_map<std::string_view, Routine>;
 
-Kernels elementwiseKernels();
-Kernels movementKernels();
-Kernels rowKernels();
-Kernels contractionKernels();
+Routines elementwiseRoutines();
+Routines movementRoutines();
+Routines rowRoutines();
+Routines contractionRoutines();
 
 /// F64, U64 or I64: whichever holds every value of `dtype`.
 inline DType widest(DType dtype) {

@@ -1,7 +1,7 @@
-#include "passes/graph/winograd_weights.h"
-
+// Transforms a constant weight for Winograd, one axis at a time, on all cores.
 #include <algorithm>
 
+#include "lib/graph/ops/families.h"
 #include "lib/graph/packed_ops.h"
 #include "lib/support/parallel.h"
 
@@ -27,7 +27,7 @@ void transformAxis(const Matrix& matrix, int64_t inner, const std::vector<double
   }
 }
 
-// For each element of a transformed kernel, its row in a panel's [points, taps, channels], at channel 0.
+// For each element of a transformed filter, its row in a panel's [points, taps, channels], at channel 0.
 Ints rowsOfElements(const WinogradTiling& tiling, int64_t channels) {
   Ints rows = {0};
   int64_t pointStride = elementCount(tiling.points()) * elementCount(tiling.taps()) * channels;
@@ -47,12 +47,12 @@ Ints rowsOfElements(const WinogradTiling& tiling, int64_t channels) {
 
 }  // namespace
 
-Tensor transformWinogradWeight(const Node& node, const Tensor& weight) {
-  const Ints kernel(weight.shape().begin() + 2, weight.shape().end());
-  const WinogradTiling tiling(node.get<Ints>("tile"), kernel);
+Tensor transformWinogradWeight(const Node& node, const std::vector<Tensor>& inputs) {
+  const Tensor& weight = inputs[0];
+  const WinogradTiling tiling = WinogradTiling::ofWeightTransform(node);
   const int64_t panel = node.integer("panel");
   const int64_t channels = weight.shape()[1];
-  const int64_t taps = elementCount(kernel);
+  const int64_t taps = weight.size() / weight.shape()[0] / channels;
   const Ints rows = rowsOfElements(tiling, channels);
   Tensor result(weight.dtype(), toInts(node.output()->shape()));
 
@@ -72,7 +72,7 @@ Tensor transformWinogradWeight(const Node& node, const Tensor& weight) {
       }
       int64_t inner = taps * width;
       for (const WinogradAxis& axis : tiling.axes) {
-        inner /= axis.kernel;
+        inner /= axis.filter;
         if (!axis.isTransformed()) continue;
         transformAxis(axis.matrices(weight.dtype()).weight, inner, values, next);
         values.swap(next);

@@ -1,0 +1,210 @@
+#include "backends/cpu/schedules/winograd_slab.h"
+
+#include <map>
+
+#include "lib/kernel/winograd_transform.h"
+
+namespace kiln::cpu {
+namespace {
+
+// Weights are fetched at least this far ahead, which covers the latency of L3.
+constexpr int64_t kWeightLeadBytes = 2048;
+// A transform has a stream for each point, which is more than the processor's prefetcher follows.
+constexpr int kLinesAhead = 2;
+
+}  // namespace
+
+SlabConv::SlabConv(Kernel& kernel, const WinogradBox& box, TileShape tile)
+    : kernel_(kernel),
+      box_(box),
+      conv_(box.conv),
+      tile_(tile),
+      dot_(*tile.dot),
+      points_(conv_.points / box.slabs()),
+      panels_(divideUp(conv_.outPerGroup, tile.columns())),
+      inputLanes_(kernel.target.cpu.vectorBytes / bytesOf(dot_.left)),
+      inputsPerLine_(kLineBytes / bytesOf(dot_.left)),
+      // Rows that lie a multiple of 1 KB apart would share a few sets of L1.
+      operandStride_(roundUp(conv_.depth, inputLanes_) + (conv_.depth % 256 == 0 ? inputsPerLine_ : 0)),
+      sumStride_((box.isFlat() ? panels_ : 1) * tile.columns()),
+      inputLayout_(box.inputExtents(toShape(box.size))),
+      outputLayout_(box.outputExtents(toShape(box.size))) {
+  if (sumsReplaceOperands()) operandStride_ = sumStride_ = max(operandStride_, sumStride_);
+  inputLayout_.push_back(box.isFlat() ? operandStride_ : roundUp(conv_.inPerGroup, inputLanes_));
+  outputLayout_.push_back(box.isFlat() ? sumStride_ : panels_ * tile.columns());
+}
+
+// For the rows of a box, and those that a padded register tile adds.
+Expr SlabConv::roomFor(Expr rowStride) const {
+  return oddLines((elementCount(box_.size) + tile_.rows) * rowStride, inputsPerLine_);
+}
+
+Expr SlabConv::slabStride() const {
+  return box_.isFlat() ? roomFor(max(operandStride_, sumStride_))
+                       : oddLines(max(product(inputLayout_), product(outputLayout_)), inputsPerLine_);
+}
+
+bool SlabConv::mayOverwriteInput() const { return box_.isFlat() ? sumsReplaceOperands() : isFloat(dot_.sum); }
+
+void SlabConv::placeSlabs(SlabTask& task, Buffer inputs, Buffer outputs, Expr start) const {
+  // The places of a flat slab are the rows of the product, which must have no gaps.
+  const auto fitted = [&](const Shape& layout) {
+    return box_.isFlat() ? joined(task.tiles, {layout.back()}) : layout;
+  };
+  task.inputs = {std::move(inputs), start, slabStride(), fitted(inputLayout_)};
+  task.outputs = {std::move(outputs), start, slabStride(), fitted(outputLayout_)};
+}
+
+// By the time that they are wanted again, with the weights streaming through.
+bool SlabConv::leavesL2(const Matrices& matrices) const {
+  return (points_ * matrices.pointStride).value() * bytesOf(matrices.buffer->dtype) >
+         kernel_.target.cpu.l2BytesPerThread() / 3;
+}
+
+void SlabConv::emit(LoopBuilder& code, const SlabTask& task, Expr slab) {
+  std::tie(code_, task_, slab_) = std::tuple(&code, &task, slab);
+  if (box_.isFlat()) {
+    operands_ = {task.inputs.buffer, task.inputs.start + slab * slabStride(), operandStride_, 0};
+    sums_ = {task.outputs.buffer, task.outputs.start + slab * slabStride(), sumStride_, 0};
+    return code.loop("panel", task.firstPanel, task.endPanel,
+                     [&](Expr panel) { multiply(panel, 0, panel * tile_.columns()); });
+  }
+  const auto allocate = [&](const char* name, DType dtype, Expr rowStride) {
+    return Matrices{code.allocate(name, dtype, Scope::Shared, points_ * roomFor(rowStride)), 0, rowStride,
+                    roomFor(rowStride)};
+  };
+  operands_ = allocate("operands", dot_.left, operandStride_);
+  sums_ = sumsReplaceOperands() ? operands_ : allocate("sums", dot_.sum, sumStride_);
+  code.comment("transform the input along the inner axes");
+  code.loops("tile", task.tiles, [&](const Exprs& tile) { transformInputTile(tile); });
+  code.loop("panel", task.firstPanel, task.endPanel, [&](Expr panel) {
+    code.comment("multiply at each point");
+    code.loop("point", points_, [&](Expr point) { multiply(panel, point, 0); });
+    code.comment("transform the output along the inner axes");
+    code.loops("tile", task.tiles, [&](const Exprs& tile) { transformOutputTile(panel, tile); });
+  });
+}
+
+// By axis, and 1 along all but the inner ones.
+Shape SlabConv::innerPoints() const {
+  Shape points(box_.size.size(), 1);
+  for (const int64_t axis : box_.inner) points[axis] = box_.along(axis).points();
+  return points;
+}
+
+// Applies a matrix along each inner axis in turn, with no loop and so in registers as far as they reach.
+void SlabConv::transformTile(Matrix WinogradMatrices::* which, const std::function<Expr(const Exprs&)>& read,
+                             const std::function<void(const Exprs&, Expr)>& write) {
+  Shape extents = innerPoints();
+  if (box_.inner.empty()) return write(Exprs(extents.size(), 0), read(Exprs(extents.size(), 0)));
+  std::map<Ints, Expr> held;
+  for (auto axis = box_.inner.rbegin(); axis != box_.inner.rend(); ++axis) {
+    const bool isFirst = *axis == box_.inner.back(), isLast = *axis == box_.inner.front();
+    const Matrix& matrix = box_.along(*axis).matrices(dot_.sum).*which;
+    const Shape lines = withDim(extents, *axis, 1);
+    for (int64_t line = 0; line < product(lines).value(); ++line) {
+      const auto at = [&](size_t i) { return withDim(unflatten(line, lines), *axis, i); };
+      Exprs values;
+      for (size_t i = 0; i < matrix[0].size(); ++i)
+        values.push_back(isFirst ? read(at(i)) : held.at(toInts(at(i))));
+      const Exprs results = applyMatrix(matrix, values);
+      for (size_t i = 0; i < results.size(); ++i) {
+        if (isLast) write(at(i), results[i]);
+        if (!isLast) held[toInts(at(i))] = code_->let("partial", results[i]);
+      }
+    }
+    extents[*axis] = matrix.size();
+  }
+}
+
+void SlabConv::transformInputTile(const Exprs& tile) {
+  LoopBuilder& code = *code_;
+  const Shape taps = joined({1}, toShape(conv_.tiling.taps()));
+  const Expr row = code.let("row", flatten(tile, task_->tiles));
+  code.loops("tap", taps, [&](const Exprs& tap) {
+    // Only a tap that another follows must leave alone what comes after its channels.
+    const Expr channels = product(taps) == 1 ? inputLayout_.back() : conv_.inPerGroup;
+    vectorLoop(code, "channel", channels, inputLanes_, [&](Expr channel, Expr mask) {
+      const auto read = [&](const Exprs& point) {
+        Exprs place = tile;
+        for (int axis = 1; axis < std::ssize(place); ++axis) {
+          if (axis != box_.outer)
+            place[axis] =
+                tile[axis] * box_.step(axis) + tap[axis] * conv_.window.dilations[axis - 1] + point[axis];
+        }
+        return code.load(task_->inputs.buffer, task_->inputs.offsetOf(slab_, place, channel));
+      };
+      transformTile(&WinogradMatrices::input, read, [&](const Exprs& point, Expr value) {
+        const Expr at = operands_.offsetOf(flatten(point, innerPoints()), row) +
+                        flatten(tap, taps) * conv_.inPerGroup + channel;
+        if (leavesL2(operands_))
+          prefetch(code, operands_.buffer, at - laneIndex(inputLanes_) + kLinesAhead * inputsPerLine_,
+                   Cache::L2);
+        code.store(operands_.buffer, at, value, mask);
+      });
+    });
+  });
+}
+
+// The register tiles at one point share the work of fetching what the next needs.
+std::vector<Lookahead> SlabConv::lookaheads(Expr panel, Expr point, Expr rowTile, Expr row) {
+  std::vector<Lookahead> all;
+  if (const auto current = kernel_.ports.locate(1, {panel, slab_ * points_ + point, 0, 0})) {
+    const int64_t sharers = divideUp(elementCount(box_.size), tile_.rows);
+    const int64_t weights = conv_.depth * tile_.columns(), bytes = weights * bytesOf(dot_.right);
+    all.push_back(
+        {current->buffer,
+         current->offset + weights * divideUp(kWeightLeadBytes, bytes) + rowTile * (weights / sharers),
+         static_cast<double>(tile_.columns() * dot_.depth) / static_cast<double>(sharers),
+         bytes <= kernel_.target.cpu.l1Bytes / 4 ? Cache::L1 : Cache::L2});
+  }
+  if (leavesL2(operands_))
+    all.push_back(
+        {operands_.buffer, operands_.offsetOf(point + 1, row), static_cast<double>(tile_.rows * dot_.depth)});
+  return all;
+}
+
+void SlabConv::multiply(Expr panel, Expr point, Expr firstColumn) {
+  LoopBuilder& code = *code_;
+  const int64_t most = elementCount(box_.size);
+  const RowTiles rowTiles(product(task_->tiles),
+                          static_cast<int>(divideUp(most, divideUp(most, tile_.rows))));
+  code.loop("row_tile", rowTiles.count(), [&](Expr rowTile) {
+    const Expr row = code.let("row", rowTiles.begin(rowTile));
+    const std::vector<Lookahead> ahead = lookaheads(panel, point, rowTile, row);
+    const auto left = [&](int r, Expr k) {
+      return code.load(operands_.buffer,
+                       operands_.offsetOf(point, row + r) + k * dot_.depth + laneIndex(dot_.depth));
+    };
+    const auto right = [&](int v, Expr k) {
+      const int lanes = tile_.lanes * dot_.depth;
+      return kernel_.ports.load(code, 1, {panel, slab_ * points_ + point, k, v * lanes + laneIndex(lanes)});
+    };
+    rowTiles.forPaddedHeight(code, rowTile, [&](int height) {
+      RegisterTile sums(code, tile_.withRows(height));
+      sums.accumulate(conv_.depth / dot_.depth, left, right, ahead);
+      sums.spill(sums_.buffer, sums_.offsetOf(point, row) + firstColumn, sums_.rowStride);
+    });
+  });
+}
+
+void SlabConv::transformOutputTile(Expr panel, const Exprs& tile) {
+  LoopBuilder& code = *code_;
+  const Expr row = code.let("row", flatten(tile, task_->tiles));
+  vectorLoop(code, "column", tile_.columns(), tile_.lanes, [&](Expr column, Expr) {
+    const auto read = [&](const Exprs& point) {
+      const Expr at = sums_.offsetOf(flatten(point, innerPoints()), row) + column;
+      if (leavesL2(sums_))
+        prefetch(code, sums_.buffer, at - laneIndex(tile_.lanes) + kLinesAhead * kFloatsPerLine, Cache::L2);
+      return code.load(sums_.buffer, at);
+    };
+    transformTile(&WinogradMatrices::output, read, [&](const Exprs& within, Expr value) {
+      Exprs place = box_.outputExtents(tile);
+      std::ranges::transform(place, within, place.begin(), std::plus());
+      code.store(task_->outputs.buffer,
+                 task_->outputs.offsetOf(slab_, place, panel * tile_.columns() + column), value);
+    });
+  });
+}
+
+}  // namespace kiln::cpu

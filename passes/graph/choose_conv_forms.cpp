@@ -1,0 +1,134 @@
+// Other ways to write a conv. Each is built, priced by the backend's own estimates, and kept if it is faster.
+#include <algorithm>
+#include <cmath>
+#include <span>
+#include <unordered_set>
+
+#include "lib/graph/ops.h"
+#include "lib/graph/rewrite.h"
+#include "passes/graph/selection.h"
+
+namespace kiln {
+namespace {
+
+using namespace ops;
+
+// A new form must take at most this share of the time, since it may have more weights and estimates are
+// rough.
+constexpr double kClearGain = 0.85;
+
+bool allAre(const Ints& values, int64_t value) {
+  return std::ranges::count(values, value) == std::ssize(values);
+}
+
+// conv(repeat(x)) => conv_transpose(x), whose filter is the flipped one summed over each repetition. The taps
+// that would meet copies of one element then take one multiplication.
+Val beforeUpsampling(GraphBuilder& g, const Node& node) {
+  const Node* upsampling = node.inputs[0]->producedBy("repeat");
+  Window window = Window::of(node);
+  if (upsampling == nullptr || node.integer("groups") != 1 || !allAre(window.strides, 1) ||
+      !allAre(window.dilations, 1))
+    return {};
+  const Ints& factors = upsampling->get<Ints>("factors");
+  if (factors[0] * factors[1] != 1) return {};
+
+  const Val weight = g.wrap(node.inputs[1]);
+  const Ints ones(weight.rank(), 1);
+  Window spreading{factors, ones, ones, {0, 0}, {weight.dim(0), weight.dim(1)}};
+  Exprs lastTap = {0, 0}, backwards = {1, 1};
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    lastTap.emplace_back(window.filter[axis] - 1);
+    backwards.emplace_back(-1);
+    window.pads[axis] = lastTap.back() - window.pads[axis];
+    window.strides[axis] = factors[axis + 2];
+    window.filter[axis] += window.strides[axis] - 1;
+    spreading.pads.emplace_back(window.strides[axis] - 1);
+    spreading.size.emplace_back(window.filter[axis]);
+  }
+  Ints swapped = firstAxes(weight.rank());
+  std::swap(swapped[0], swapped[1]);
+  const Val summed =
+      transpose(pool(slice(weight, lastTap, backwards, weight.shape()), spreading, Reducer::Sum), swapped);
+  return convTransposeByPhases(g.wrap(upsampling->inputs[0]), summed, window, 1);
+}
+
+// A conv of dilation d is a plain one on each of the d interleaved lattices of an axis. With the lattices as
+// further samples of the batch, Winograd applies.
+Val onLattices(GraphBuilder& g, const Node& node) {
+  const Window window = Window::of(node);
+  if (allAre(window.dilations, 1) || !allAre(window.strides, 1)) return {};
+  const Val x = g.wrap(node.inputs[0]);
+  const int rank = window.rank();
+  Window plain{window.filter, window.strides, Ints(rank, 1), Exprs(rank, 0)};
+  Exprs after = {0, 0};
+  Shape split = {x.dim(0), x.dim(1)}, lattices = {x.dim(0) * elementCount(window.dilations), x.dim(1)};
+  Ints order = {0};
+  for (int axis = 0; axis < rank; ++axis) {
+    plain.size.push_back(ceilDiv(window.size[axis], window.dilations[axis]));
+    lattices.push_back(plain.size[axis] + window.filter[axis] - 1);
+    after.push_back(lattices.back() * window.dilations[axis] - x.dim(axis + 2) - window.pads[axis]);
+    split.insert(split.end(), {lattices.back(), window.dilations[axis]});
+    order.push_back(3 + 2 * axis);
+  }
+  order.push_back(1);
+  for (int axis = 0; axis < rank; ++axis) order.push_back(2 + 2 * axis);
+  const Val padded = pad(x, g.scalar(x.dtype(), 0), joined({0, 0}, window.pads), after);
+  const Val apart =
+      copy(reshape(transpose(reshape(padded, split), order), lattices), Layout::channelsLast(x.rank()).order);
+  const Val sums = conv(apart, g.wrap(node.inputs[1]), plain, node.integer("groups"));
+
+  split[1] = sums.dim(1);
+  Shape whole = {x.dim(0), sums.dim(1)};
+  for (int axis = 0; axis < rank; ++axis) {
+    split[2 + 2 * axis] = plain.size[axis];
+    whole.push_back(plain.size[axis] * window.dilations[axis]);
+  }
+  const Val together =
+      reshape(transpose(reshape(sums, permuted(split, order)), inversePermutation(order)), whole);
+  return copy(slice(together, Exprs(x.rank(), 0), Exprs(x.rank(), 1), node.output()->shape()),
+              apart->type.layout.order);
+}
+
+double fastestSeconds(const Node& node, const Backend& backend, const SelectionOptions& options) {
+  std::vector<Choice::Option> considered;
+  double seconds = INFINITY;
+  for (const Candidate& candidate : candidatesFor(node, backend, options, considered))
+    seconds = std::min(seconds, candidate.seconds);
+  return seconds;
+}
+
+// Views cost nothing, and neither does the arithmetic on weights or a copy that ends an epilogue.
+double secondsOf(std::span<const std::unique_ptr<Node>> nodes, const Backend& backend,
+                 const SelectionOptions& options) {
+  double seconds = 0;
+  for (const auto& node : nodes) {
+    if (!node->is("conv")) continue;
+    seconds += fastestSeconds(*node, backend, options);
+    if (node->inputs[0]->producedBy("copy") != nullptr)
+      seconds += backend.copySeconds(typical(node->inputs[0]->type.byteSize()));
+  }
+  return seconds;
+}
+
+}  // namespace
+
+void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOptions& options) {
+  // Both forms grow the weights, and a flag or a record is about the conv as the model has it.
+  if (options.maxWeightGrowth != SelectionOptions().maxWeightGrowth || !options.forced.empty()) return;
+  rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
+    if (!node.is("conv") || node.inputs[1]->constant() == nullptr || node.output()->dtype() != DType::F32 ||
+        node.output()->type.size() == 0 || !node.choice.impl.empty() ||
+        (options.isRecorded && options.isRecorded(node)))
+      return {};
+    for (const auto form : {beforeUpsampling, onLattices}) {
+      const size_t first = g.graph().nodes.size();
+      const Val value = form(g, node);
+      if (value.defined() && secondsOf(std::span(g.graph().nodes).subspan(first), backend, options) <
+                                 kClearGain * fastestSeconds(node, backend, options))
+        return {value};
+    }
+    return {};
+  });
+}
+
+}  // namespace kiln

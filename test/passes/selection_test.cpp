@@ -1,0 +1,114 @@
+// What selection prices besides a node's own time: other forms of a conv, layouts, and the module's size.
+#include "passes/graph/selection.h"
+
+#include <gmock/gmock.h>
+
+#include "lib/driver/backends.h"
+#include "lib/driver/compiler.h"
+#include "lib/kernel/plan.h"
+#include "lib/module/module.h"
+#include "lib/support/file.h"
+#include "test/harness/harness.h"
+
+namespace kiln::test {
+namespace {
+
+using namespace ops;
+using testing::HasSubstr;
+
+// The same estimates on every machine.
+const CompileOptions kOptions = {.arch = "x86-64"};
+
+const Node& convIn(const Graph& graph) {
+  return **std::ranges::find_if(graph.nodes, [](const auto& node) { return node->is("conv"); });
+}
+
+TEST(ConvForms, ConvolveBeforeUpsampling) {
+  for (const Ints& pads : {Ints{1, 1, 1}, Ints{2, 0, 1}}) {
+    Case c;
+    const Val x = repeat(c.input({1, 24, 7, c.symbol("h", 9), 17}), {1, 1, 2, 3, 2});
+    c.output(
+        convolve(max(normalize(x, {2, 3, 4}, 1e-5), 0), c.weight({16, 24, 3, 3, 3}), {.padsBefore = pads}) +
+        c.weight({16, 1, 1, 1}));
+    EXPECT_TRUE(c.matches(kOptions));
+    splitNorms(c.model.graph);
+    delayUpsampling(c.model.graph);
+    chooseConvForms(c.model.graph, *makeBackend(kOptions), {});
+    EXPECT_EQ(convIn(c.model.graph).inputs[0]->shape()[2], 7);
+  }
+}
+
+TEST(ConvForms, TakeADilatedConvToWinograd) {
+  Case c;
+  c.output(convolve(c.input({2, 32, 15, 16, c.symbol("w", 17)}), c.weight({32, 32, 3, 3, 3}),
+                    {.dilations = {2, 2, 3}}) +
+           1);
+  EXPECT_TRUE(c.matches(kOptions));
+  EXPECT_EQ(c.kernelsUsing("winograd"), 1);
+  EXPECT_EQ(c.impls.size(), 2);
+  EXPECT_TRUE(c.matches({.arch = "x86-64", .selection = {.isRecorded = [](const Node&) { return true; }}}));
+  EXPECT_EQ(c.kernelsUsing("winograd"), 0);
+}
+
+TEST(Selection, WritesPlanesOnlyWhereTheyAreWanted) {
+  Case c;
+  Val x = convolve(c.input({1, 3, 40, 40}), c.weight({32, 3, 3, 3}));
+  for (int layer = 0; layer < 2; ++layer) x = max(convolve(x, c.weight({32, 32, 1, 1})), 0);
+  c.output(softmax(convolve(convolve(x, c.weight({32, 32, 3, 3})), c.weight({32, 32, 1, 1})), {1}));
+  EXPECT_TRUE(c.matches(kOptions));
+  EXPECT_EQ(c.kernelsUsing("planar"), 1);
+  EXPECT_THAT(c.impls.end()[-2], HasSubstr("planar"));
+}
+
+TEST(Selection, GivesUpALittleTimeForASmallerModule) {
+  Case c;
+  c.output(convolve(c.input({1, 32, 64, 64, 64}), c.input({32, 32, 3, 3, 3})));
+  c.output(convolve(c.input({1, 128, 4, 8, 8}), c.input({128, 128, 3, 3, 3})));
+  const auto backend = makeBackend(kOptions);
+  selectImplementations(c.model.graph, *backend, {});
+  double seconds = 0, bytes = 0, leastSeconds = 0, bytesOfFastest = 0;
+  for (const auto& node : c.model.graph.nodes) {
+    std::vector<Choice::Option> considered;
+    const std::vector<Candidate> all = candidatesFor(*node, *backend, {}, considered);
+    const Candidate fastest = std::ranges::min(all, {}, &Candidate::seconds);
+    const Candidate& chosen = *std::ranges::find(all, node->choice.config, &Candidate::config);
+    seconds += chosen.seconds, bytes += chosen.weightBytes;
+    leastSeconds += fastest.seconds, bytesOfFastest += fastest.weightBytes;
+  }
+  EXPECT_LT(bytes, bytesOfFastest);
+  EXPECT_LT(seconds, 1.04 * leastSeconds);
+}
+
+TEST(Selection, PlansForTheTypicalThreadCount) {
+  Case c;
+  c.output(convolve(c.input({1, 32, 16, 32, 32}), c.weight({32, 32, 3, 3, 3})));
+  const TemporaryFolder folder;
+  const Plan plan =
+      compile(std::move(c.model), {.arch = "x86-64", .typicalThreads = 64}, folder.file("m.so"));
+  walk(plan.steps, [&](const Step& step) {
+    const auto* launch = std::get_if<step::Launch>(&step);
+    if (launch != nullptr && plan.kernels[launch->kernel].flops > 1e8)
+      EXPECT_GE(substitute(launch->blocks, {{threadCount(), 64}}).value(), 48);
+  });
+}
+
+TEST(PlainWeights, GiveTheSameAnswerFromASmallerFile) {
+  for (const char* tile : {"winograd.f4x4x4", "winograd.f1x2x4"}) {
+    Case c;
+    c.output(convolve(max(convolve(c.input({1, 70, 4, 8, 8}), c.weight({64, 70, 3, 3, 3})), 0),
+                      c.weight({60, 64, 3, 3, 3})));
+    CompileOptions options = forcing(tile);
+    const Tensor folded = c.run(options)[0];
+    options.plainWeights = true;
+    EXPECT_LT(relativeError(c.run(options)[0], folded), 1e-6);
+    const TemporaryFolder folder;
+    compile(std::move(c.model), options, folder.file("m.so"));
+    Module module(folder.file("m.so"));
+    EXPECT_LT(module.info().weightBytes, 1.2 * (70 + 60) * 64 * 27 * sizeof(float));
+    module.run(c.inputs);
+    EXPECT_LT(relativeError(module.run(c.inputs)[0], folded), 1e-6);
+  }
+}
+
+}  // namespace
+}  // namespace kiln::test
