@@ -6,6 +6,7 @@
 
 #include "lib/graph/ops.h"
 #include "lib/graph/rewrite.h"
+#include "passes/graph/phases.h"
 #include "passes/graph/selection.h"
 
 namespace kiln {
@@ -89,6 +90,26 @@ Val onLattices(GraphBuilder& g, const Node& node) {
               apart->type.layout.order);
 }
 
+// A conv to a few channels leaves most lanes idle. Several neighbouring outputs along the last axis fill them, as
+// the channels of a strided conv whose filter holds a shifted copy for each.
+Val severalAtOnce(GraphBuilder& g, const Node& node) {
+  constexpr int64_t kLanes = 16;  // The most that a vector has, and the narrowest tile on a GPU.
+  Window window = Window::of(node);
+  const Val weight = g.wrap(node.inputs[1]);
+  const int64_t count = kLanes / weight.dim(0).value();
+  if (count < 2 || node.integer("groups") != 1 || window.filter.back() == 1 || window.strides.back() * window.dilations.back() != 1) return {};
+  Vals shifted;
+  const Exprs none(weight.rank(), 0);
+  for (int64_t i = 0; i < count; ++i)
+    shifted.push_back(pad(weight, g.scalar(weight.dtype(), 0), withDim(none, weight.rank() - 1, i), withDim(none, weight.rank() - 1, count - 1 - i)));
+  window.filter.back() += count - 1;
+  window.strides.back() = count;
+  window.size.back() = ceilDiv(window.size.back(), count);
+  Ints phases(window.rank(), 1);
+  phases.back() = count;
+  return interleavePhases(conv(g.wrap(node.inputs[0]), concat(shifted, 0), window), phases, 1, none, Window::of(node).size);
+}
+
 double fastestSeconds(const Node& node, const Backend& backend, const SelectionOptions& options) {
   std::vector<Choice::Option> considered;
   double seconds = INFINITY;
@@ -113,14 +134,14 @@ double secondsOf(std::span<const std::unique_ptr<Node>> nodes, const Backend& ba
 }  // namespace
 
 void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOptions& options) {
-  // Both forms grow the weights, and a flag or a record is about the conv as the model has it.
+  // Each form lets the weights grow, and a flag or a record is about the conv as the model has it.
   if (options.maxWeightGrowth != SelectionOptions().maxWeightGrowth || !options.forced.empty()) return;
   rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
     if (!node.is("conv") || node.inputs[1]->constant() == nullptr || node.output()->dtype() != DType::F32 ||
         node.output()->type.size() == 0 || !node.choice.impl.empty() ||
         (options.isRecorded && options.isRecorded(node)))
       return {};
-    for (const auto form : {beforeUpsampling, onLattices}) {
+    for (const auto form : {beforeUpsampling, onLattices, severalAtOnce}) {
       const size_t first = g.graph().nodes.size();
       const Val value = form(g, node);
       if (value.defined() && secondsOf(std::span(g.graph().nodes).subspan(first), backend, options) <

@@ -6,6 +6,7 @@
 #include "lib/graph/ops.h"
 #include "lib/graph/rewrite.h"
 #include "passes/graph/passes.h"
+#include "passes/graph/phases.h"
 
 namespace kiln {
 namespace {
@@ -66,6 +67,13 @@ bool hasPhases(const Node& node) {
 
 }  // namespace
 
+Val interleavePhases(Val phases, const Ints& strides, int64_t groups, const Exprs& crop, const Shape& size) {
+  const Val whole = interleave(phases, strides, groups, phases.dim(1) / (groups * elementCount(strides)));
+  const Val cropped = slice(whole, crop, Exprs(crop.size(), 1), joined({whole.dim(0), whole.dim(1)}, size));
+  // The conv's epilogue ends with this, and so puts each phase in its place.
+  return copy(cropped, Layout::channelsLast(phases.rank()).order);
+}
+
 Val convTransposeByPhases(Val x, Val weight, const Window& window, int64_t groups) {
   Window plain{.strides = Ints(window.rank(), 1), .dilations = window.dilations};
   Exprs crop = {0, 0};
@@ -77,11 +85,7 @@ Val convTransposeByPhases(Val x, Val weight, const Window& window, int64_t group
     plain.size.push_back(ceilDiv(crop.back() + window.size[axis], stride));
   }
   const Val phases = conv(x, phaseWeights(weight, window, plain.filter, groups), plain, groups);
-  const Val whole = interleave(phases, window.strides, groups, weight.dim(1));
-  const Val cropped =
-      slice(whole, crop, Exprs(crop.size(), 1), joined({whole.dim(0), whole.dim(1)}, window.size));
-  // The conv's epilogue ends with this, and so puts each phase in its place.
-  return copy(cropped, Layout::channelsLast(x.rank()).order);
+  return interleavePhases(phases, window.strides, groups, crop, window.size);
 }
 
 void expandTransposedConvs(Graph& graph) {

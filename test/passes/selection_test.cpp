@@ -50,6 +50,16 @@ TEST(ConvForms, TakeADilatedConvToWinograd) {
   EXPECT_EQ(c.kernelsUsing("winograd"), 0);
 }
 
+TEST(ConvForms, FillTheLanesOfAThinConv) {
+  const CompileOptions options{.arch = "x86-64-v4"};
+  Case c;
+  c.output(convolve(c.input({1, 2, 6, 9, c.symbol("w", 29)}), c.weight({2, 2, 3, 3, 3})));
+  EXPECT_TRUE(c.matches());
+  chooseConvForms(c.model.graph, *makeBackend(options), {});
+  EXPECT_EQ(convIn(c.model.graph).output()->shape()[1], 16);
+  EXPECT_TRUE(c.matches());
+}
+
 TEST(Selection, WritesPlanesOnlyWhereTheyAreWanted) {
   Case c;
   Val x = convolve(c.input({1, 3, 40, 40}), c.weight({32, 3, 3, 3}));

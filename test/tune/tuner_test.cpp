@@ -147,7 +147,7 @@ TEST_F(Tuning, TheGpusReleasedNamesOfTileKnobsStillWork) {
       R"({"format":1,"schedules":1,"target":"opencl fp32","workload":"w","kind":"trial","impl":"opencl.conv.winograd",)"
       R"("config":{"tile_k":8,"winograd0":2,"winograd1":4},"start":"opencl.conv.winograd:tile_k=8,winograd0=4","ratio":1,"noise":0})");
   const Record record = readRecords(records, "opencl fp32", warn).at(0);
-  EXPECT_EQ(toString(record.variant.config), "tile0=2,tile1=4,tile_k=8");
+  EXPECT_EQ(kiln::toString(record.variant.config), "tile0=2,tile1=4,tile_k=8");
   EXPECT_EQ(record.start, "opencl.conv.winograd:tile0=4,tile_k=8");
   EXPECT_TRUE(c.matches(test::forcing("winograd:winograd0=2,winograd1=4", "opencl")));
   EXPECT_EQ(c.kernelsUsing("winograd.f2x4"), 1);

@@ -13,6 +13,8 @@ constexpr int64_t kFloat = sizeof(float);
 // Instructions counted in the generated code: for a row of sums that leaves the registers, besides a load and
 // a store for each vector; and to find where one tap of a row lies.
 constexpr double kRowCycles = 4, kTapCycles = 12;
+// To read a vector from L2 and write it to scratch, with no multiplying to hide behind.
+constexpr double kCopyCycles = 4;
 // A block of k is long enough that spilling its sums is a few percent of its work, and a panel of it, 32 KB
 // to 128 KB, leaves room in L2. A block for all rows may be shorter, down to where tuning found the spills to
 // tell.
@@ -94,7 +96,7 @@ double ContractionImplementation::seconds(const Node& node, const Config& config
       panels * rows * (2.0 * tile.vectors + kRowCycles) * divideUp(sizes.depth, config.at("depth"));
   const double copies =
       problem->leftIsPadded || problem->leftIsBytes ? std::ceil(panels / config.at("block_panels")) : 0;
-  const double copying = copies * rows * (2 * depth / tile.lanes + kTapCycles * elementCount(problem->taps));
+  const double copying = copies * rows * (kCopyCycles * depth / tile.lanes + kTapCycles * elementCount(problem->taps));
   const double weightBytes = panels * tile.columns() * depth * tile.dot->rightBytes();
   return sizes.batch *
          overlapped(multiplying + spilling + copying, weightBytes / memoryBytesPerCycle(target.cpu)) /

@@ -60,7 +60,7 @@ struct StepCycles {
 };
 constexpr StepCycles kOuterInput{2.5, 0, 3}, kInnerInput{0.5, 1, 3}, kInnerOutput{0.5, 0.7, 2},
     kOuterOutput{2, 0, 2};
-// Each panel reads the operands again.
+// Each panel reads the operands again, and each box the weights.
 constexpr StepCycles kRereading{0, 0, 2.5};
 // To clear a register tile, and to enter and leave its loop.
 constexpr double kRegisterTileCycles = 12;
@@ -86,7 +86,7 @@ double secondsOf(const WinogradShape& conv, const Blocking& blocking, const CpuS
   const double multiplying =
       work.weights / tile.vectors * tile.cyclesPerStep(std::lround(work.tiles), cpu) +
       conv.points * work.panels * std::ceil(work.tiles / tile.rows) * kRegisterTileCycles +
-      work.operands * work.panels * kRereading.of(box, cpu);
+      (work.operands * work.panels + work.weights) * kRereading.of(box, cpu);
 
   // Caches are counted in vectors too.
   const double l2 = static_cast<double>(cpu.l2BytesPerThread()) / cpu.vectorBytes,
@@ -96,18 +96,18 @@ double secondsOf(const WinogradShape& conv, const Blocking& blocking, const CpuS
       work.slabs;
   const double held = std::max(work.inputSlabs, work.outputSlabs) + perSlab;
   const double fromMemory = cpu.vectorBytes / memoryBytesPerCycle(cpu);
-  const double fromL3 =
-      cpu.vectorBytes / cpu.l3BytesPerCycle + spilled(held + work.weights / 2, l3) * fromMemory;
+  const double fromL3 = cpu.vectorBytes / cpu.l3BytesPerCycle;
+  const double fromFar = fromL3 + spilled(held + work.weights / 2, l3) * fromMemory;
   const double innerMiss = spilled(perSlab + work.weights / work.slabs / work.panels / 2, l2) * fromL3;
   // A staged slab passes from core to core, which is as slow as going out and coming back.
-  const double slabMiss = (staged ? 2 : spilled(held + work.weights / 2, l2)) * fromL3;
+  const double slabMiss = (staged ? 2 : spilled(held + work.weights / 2, l2)) * fromFar;
   const double stalling = kUnhiddenShare * (innerMiss * (work.operands + work.sums) +
                                             slabMiss * (1.5 * work.inputSlabs + work.outputSlabs));
   // Each thread's first box waits for its weights to come from memory.
   const double coldBoxes = staged ? 1 : std::min<double>(work.boxes, cpu.threads);
   const double streaming =
       work.weights *
-          (coldBoxes * fromMemory + (work.boxes - coldBoxes) * spilled(held + work.weights, l2) * fromL3) +
+          (coldBoxes * fromMemory + (work.boxes - coldBoxes) * spilled(held + work.weights, l2) * fromFar) +
       work.boxes * innerMiss * work.operands * work.panels;
 
   const double working =
