@@ -7,13 +7,6 @@
 namespace kiln::runtime {
 namespace {
 
-constexpr int kMaskWords = 128;
-
-int withinQuota(int64_t count) {
-  const int64_t quota = coreQuota("");
-  return static_cast<int>(max<int64_t>(quota > 0 ? min(count, quota) : count, 1));
-}
-
 /// The lowest-numbered processor of the same core, from a list such as "3,67" or "2-3".
 int64_t firstSibling(int64_t processor, const char* root) {
   Message path;
@@ -29,6 +22,11 @@ int64_t firstSibling(int64_t processor, const char* root) {
 }
 
 }  // namespace
+
+int withinQuota(int64_t count) {
+  const int64_t quota = coreQuota("");
+  return static_cast<int>(max<int64_t>(quota > 0 ? min(count, quota) : count, 1));
+}
 
 int coresAmong(const uint64_t* mask, int words, const char* root) {
   uint64_t seen[kMaskWords] = {};

@@ -1,8 +1,5 @@
 #include "lib/runtime/system.h"
 
-// Never called, but the vtable of an abstract class names it.
-extern "C" void __cxa_pure_virtual() {}
-
 namespace kiln::runtime {
 namespace {
 

@@ -2,7 +2,6 @@
 
 #include <llvm/ADT/SmallVector.h>
 #include <llvm/ADT/StringMap.h>
-#include <llvm/Support/Threading.h>
 #include <llvm/TargetParser/AArch64TargetParser.h>
 #include <llvm/TargetParser/Host.h>
 #include <llvm/TargetParser/X86TargetParser.h>
@@ -11,9 +10,9 @@
 #include <algorithm>
 #include <functional>
 
+#include "lib/runtime/cores.h"
 #include "lib/runtime/cpu_feature_list.h"
 #include "lib/support/error.h"
-#include "lib/support/parallel.h"
 #include "lib/support/text.h"
 
 namespace kiln {
@@ -59,6 +58,19 @@ CpuSpec armCpu(const std::string& name, const HasFeature& has) {
           .vectorRegisters = 32};
 }
 
+struct Processors {
+  int threads, cores, allowedCores;
+};
+
+// Whatever the affinity mask, since a build system that pins its jobs must not change a module's bytes.
+Processors machineProcessors() {
+  const int threads = std::clamp<int>(sysconf(_SC_NPROCESSORS_ONLN), 1, 64 * runtime::kMaskWords);
+  uint64_t mask[runtime::kMaskWords] = {};
+  for (int i = 0; i < threads; ++i) mask[i / 64] |= uint64_t{1} << i % 64;
+  const int cores = runtime::coresAmong(mask, runtime::kMaskWords, "");
+  return {threads, cores, runtime::withinQuota(cores)};
+}
+
 }  // namespace
 
 CpuSpec hostCpu(int threads) {
@@ -68,9 +80,10 @@ CpuSpec hostCpu(int threads) {
   if (const int64_t bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE); bytes > 0) spec.l1Bytes = bytes;
   if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) spec.l2Bytes = bytes;
   if (const int64_t bytes = sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0) spec.l3Bytes = bytes;
-  static const int cores = llvm::get_physical_cores() > 0 ? llvm::get_physical_cores() : availableCores();
-  spec.threads = threads > 0 ? threads : cores;
-  spec.threadsPerCore = (std::min(spec.threads, std::max(availableCores(), cores)) + cores - 1) / cores;
+  static const Processors processors = machineProcessors();
+  spec.threads = threads > 0 ? threads : processors.allowedCores;
+  spec.threadsPerCore =
+      (std::min(spec.threads, processors.threads) + processors.cores - 1) / processors.cores;
   return spec;
 }
 

@@ -5,7 +5,7 @@
 
 namespace kiln {
 
-/// This machine, running `threads` threads, or by default one on each core that the process may use.
+/// This machine, running `threads` threads, or by default one on each core that its cgroup's quota allows.
 CpuSpec hostCpu(int threads = 0);
 /// The oldest processor of the host's family.
 CpuSpec baselineCpu();

@@ -90,24 +90,28 @@ Val onLattices(GraphBuilder& g, const Node& node) {
               apart->type.layout.order);
 }
 
-// A conv to a few channels leaves most lanes idle. Several neighbouring outputs along the last axis fill them, as
-// the channels of a strided conv whose filter holds a shifted copy for each.
+// A conv to a few channels leaves most lanes idle. Several neighbouring outputs along the last axis fill
+// them, as the channels of a strided conv whose filter holds a shifted copy for each.
 Val severalAtOnce(GraphBuilder& g, const Node& node) {
   constexpr int64_t kLanes = 16;  // The most that a vector has, and the narrowest tile on a GPU.
   Window window = Window::of(node);
   const Val weight = g.wrap(node.inputs[1]);
   const int64_t count = kLanes / weight.dim(0).value();
-  if (count < 2 || node.integer("groups") != 1 || window.filter.back() == 1 || window.strides.back() * window.dilations.back() != 1) return {};
+  if (count < 2 || node.integer("groups") != 1 || window.filter.back() == 1 ||
+      window.strides.back() * window.dilations.back() != 1)
+    return {};
   Vals shifted;
   const Exprs none(weight.rank(), 0);
   for (int64_t i = 0; i < count; ++i)
-    shifted.push_back(pad(weight, g.scalar(weight.dtype(), 0), withDim(none, weight.rank() - 1, i), withDim(none, weight.rank() - 1, count - 1 - i)));
+    shifted.push_back(pad(weight, g.scalar(weight.dtype(), 0), withDim(none, weight.rank() - 1, i),
+                          withDim(none, weight.rank() - 1, count - 1 - i)));
   window.filter.back() += count - 1;
   window.strides.back() = count;
   window.size.back() = ceilDiv(window.size.back(), count);
   Ints phases(window.rank(), 1);
   phases.back() = count;
-  return interleavePhases(conv(g.wrap(node.inputs[0]), concat(shifted, 0), window), phases, 1, none, Window::of(node).size);
+  return interleavePhases(conv(g.wrap(node.inputs[0]), concat(shifted, 0), window), phases, 1, none,
+                          Window::of(node).size);
 }
 
 double fastestSeconds(const Node& node, const Backend& backend, const SelectionOptions& options) {

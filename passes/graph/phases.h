@@ -6,7 +6,8 @@
 
 namespace kiln {
 
-/// [N, groups * phases... * O, q...] as [N, groups * O, q * phases...], of which `size` is kept from `crop` on.
+/// [N, groups * phases... * O, q...] as [N, groups * O, q * phases...], of which `size` is kept from `crop`
+/// on.
 Val interleavePhases(Val phases, const Ints& strides, int64_t groups, const Exprs& crop, const Shape& size);
 
 /// ops::convTranspose as such a conv. No axis may have both a stride and a dilation.

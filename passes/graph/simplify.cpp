@@ -59,17 +59,21 @@ Val absorbPadding(GraphBuilder& g, const Node& node) {
   return conv(x, g.wrap(node.inputs[1]), window, node.integer("groups"));
 }
 
-// A pool of stride 1 over a box is a pool along each axis in turn. That stores two more tensors, and is worth it
-// from 3x3x3 or 5x5 on, where it reads 2.5 times fewer taps.
+// A pool of stride 1 over a box is a pool along each axis in turn. That stores two more tensors, and is worth
+// it from 3x3x3 or 5x5 on, where it reads 2.5 times fewer taps.
 Val separatePool(GraphBuilder& g, const Node& node) {
   const Window window = Window::of(node);
   int64_t taps = 0;
   for (const int64_t filter : window.filter) taps += filter > 1 ? filter : 0;
-  if (elementCount(window.strides) != 1 || taps == 0 || 2 * window.taps() < 5 * taps || isNarrowFloat(node.output()->dtype())) return {};
+  if (elementCount(window.strides) != 1 || taps == 0 || 2 * window.taps() < 5 * taps ||
+      isNarrowFloat(node.output()->dtype()))
+    return {};
   Val x = g.wrap(node.inputs[0]);
   for (int axis = 0; axis < window.rank(); ++axis) {
     if (window.filter[axis] == 1 && window.pads[axis] == 0 && window.size[axis] == x.dim(axis)) continue;
-    Window along{Ints(x.rank(), 1), window.strides, window.dilations, withDim(Exprs(x.rank(), 0), axis, window.pads[axis]), withDim(x.shape(), axis, window.size[axis])};
+    Window along{Ints(x.rank(), 1), window.strides, window.dilations,
+                 withDim(Exprs(x.rank(), 0), axis, window.pads[axis]),
+                 withDim(x.shape(), axis, window.size[axis])};
     along.filter[axis] = window.filter[axis];
     x = pool(x, along, reducerOf(node));
   }
@@ -100,7 +104,7 @@ struct Identity {
 
 constexpr Identity kIdentities[] = {
     {"reshape", mergeReshapes}, {"transpose", mergeTransposes}, {"mul", dropUnitFactor},
-    {"pow", expandPower},       {"conv", absorbPadding}, {"pool", separatePool},
+    {"pow", expandPower},       {"conv", absorbPadding},        {"pool", separatePool},
 };
 
 // concat(a, b, c) => concat(concat(a, b), c) where concat(a, b) exists, so a dense block grows in place.

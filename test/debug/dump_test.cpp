@@ -29,7 +29,7 @@ TEST_F(Dumps, AreTheSameOnEveryRunAndCompileBack) {
   ASSERT_THAT(kiln(compile + "a"), FieldsAre(0, "", _));
   ASSERT_THAT(kiln(compile + "b"), FieldsAre(0, "", _));
   EXPECT_THAT(shell("diff -rq a b"), FieldsAre(0, "", ""));
-  for (const char* stage : {"00-import", "13-alter-op-layout", "19-fuse"}) {
+  for (const char* stage : {"00-import", "17-alter-op-layout", "23-fuse"}) {
     ASSERT_THAT(kiln(fmt::format("compile a/{}.txt -o again.so", stage)), FieldsAre(0, "", _));
     EXPECT_THAT(shell("cmp model.so again.so"), FieldsAre(0, "", "")) << stage;
   }
@@ -46,14 +46,14 @@ TEST_F(Dumps, AnEditTakesEffect) {
 TEST_F(Dumps, SurviveAFailedCompile) {
   write("m.onnx", serialize(kLayers));
   EXPECT_EQ(kiln("compile m.onnx --force-impl winograd --dump-dir d").status, 1);
-  EXPECT_THAT(read("d/11-fold-constants.2.txt"), HasSubstr("matmul("));
+  EXPECT_THAT(read("d/13-fold-constants.2.txt"), HasSubstr("matmul("));
   EXPECT_THAT(read("d/report.html"), HasSubstr("select-implementations failed"));
 }
 
 TEST_F(Dumps, PassFlags) {
   write("m.onnx", serialize(kLayers));
   EXPECT_THAT(kiln("compile --list-passes"),
-              FieldsAre(0, HasSubstr("\nfold-constants.2\nselect-implementations\n"), ""));
+              FieldsAre(0, HasSubstr("\nfold-constants.2\nchoose-conv-forms\nselect-implementations\n"), ""));
   EXPECT_THAT(kiln("compile m.onnx --print-before fuse --stop-after fuse --time-passes"),
               FieldsAre(0, testing::ContainsRegex("^# before fuse.*# after fuse.*fused\\("),
                         HasSubstr("ms  simplify")));

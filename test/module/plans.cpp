@@ -24,7 +24,7 @@ Plan addBiasPlan() {
                        {.kind = Kind::Temporary, .name = "half", .bytes = bytes, .slot = 0}},
           .functions = {{.name = "add_bias"}},
           .kernels = {{"first", "test.add", "", {"Add_0"}, 15, 120},
-                         {"second", "test.add", "", {"Add_1"}, 15, 120}},
+                      {"second", "test.add", "", {"Add_1"}, 15, 120}},
           .steps = {step::Guard{!eq(rows, 7), "{} rows of {} are unlucky", {rows, kWidth}}, step::Reserve{3},
                     add(0, 3, 0), step::Reserve{2}, add(3, 2, 1)},
           .slotCount = 1};

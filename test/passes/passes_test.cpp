@@ -43,7 +43,9 @@ TEST(Simplify, CancelsMovementAndAbsorbsPadding) {
 
 TEST(Simplify, SeparatesALargePool) {
   Case c;
-  c.output(pool(c.input({1, 5, 4, 6, 7}), {{1, 1, 3, 3, 3}, Ints(5, 1), {1, 1, 1, 2, 1}, {0, 0, 1, 2, 0}, {1, 5, 4, 6, 5}}, Reducer::Max));
+  c.output(pool(c.input({1, 5, 4, 6, 7}),
+                {{1, 1, 3, 3, 3}, Ints(5, 1), {1, 1, 1, 2, 1}, {0, 0, 1, 2, 0}, {1, 5, 4, 6, 5}},
+                Reducer::Max));
   EXPECT_TRUE(c.matches());
   EXPECT_EQ(c.kernelsUsing("pool"), 3);
 }

@@ -65,7 +65,7 @@ TEST(Selection, WritesPlanesOnlyWhereTheyAreWanted) {
   Val x = convolve(c.input({1, 3, 40, 40}), c.weight({32, 3, 3, 3}));
   for (int layer = 0; layer < 2; ++layer) x = max(convolve(x, c.weight({32, 32, 1, 1})), 0);
   c.output(softmax(convolve(convolve(x, c.weight({32, 32, 3, 3})), c.weight({32, 32, 1, 1})), {1}));
-  EXPECT_TRUE(c.matches(kOptions));
+  EXPECT_TRUE(c.matches(kOptions, kModelBound));
   EXPECT_EQ(c.kernelsUsing("planar"), 1);
   EXPECT_THAT(c.impls.end()[-2], HasSubstr("planar"));
 }

@@ -96,7 +96,8 @@ double ContractionImplementation::seconds(const Node& node, const Config& config
       panels * rows * (2.0 * tile.vectors + kRowCycles) * divideUp(sizes.depth, config.at("depth"));
   const double copies =
       problem->leftIsPadded || problem->leftIsBytes ? std::ceil(panels / config.at("block_panels")) : 0;
-  const double copying = copies * rows * (kCopyCycles * depth / tile.lanes + kTapCycles * elementCount(problem->taps));
+  const double copying =
+      copies * rows * (kCopyCycles * depth / tile.lanes + kTapCycles * elementCount(problem->taps));
   const double weightBytes = panels * tile.columns() * depth * tile.dot->rightBytes();
   return sizes.batch *
          overlapped(multiplying + spilling + copying, weightBytes / memoryBytesPerCycle(target.cpu)) /

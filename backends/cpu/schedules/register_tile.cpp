@@ -77,6 +77,12 @@ std::vector<Config> variedWithinRegisters(const Config& config, std::map<std::st
   for (int rows = 1; rows <= mostRows; ++rows) knobs["rows"].push_back(rows);
   knobs["vectors"] = {1, 2, 3, 4, 6, 8};
   std::vector<Config> configs = varied(config, knobs);
+  for (Config& each : configs) {
+    // A wider tile gives up the rows that no longer fit.
+    while (each.at("vectors") > config.at("vectors") && each.at("rows") > 1 &&
+           !TileShape::of(each, target).fits(target))
+      --each["rows"];
+  }
   std::erase_if(configs, [&](const Config& each) { return !TileShape::of(each, target).fits(target); });
   return configs;
 }

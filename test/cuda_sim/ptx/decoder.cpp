@@ -170,7 +170,7 @@ class Decoder {
   Instruction& emit(std::string_view name, Places operands) {
     const auto found = operations().find(name);
     if (found == operations().end()) fail("the instruction is unknown");
-    const KernelSummary& operation = found->second;
+    const Operation& operation = found->second;
     if (std::ssize(operands) != operation.results + operation.sources) fail("the operands are unknown");
     emit(operation.flow).run = operation.run;
     draft_.steps.back().operands = std::move(operands);
