@@ -17,7 +17,7 @@ class CpuBackend : public Backend {
         cpu::sparseConv(),        cpu::packedMatmul(),         cpu::sparseMatmul(),
         cpu::integerDirectConv(), cpu::integerDepthwiseConv(), cpu::integerWinogradConv(),
         cpu::integerMatmul(),     cpu::planarConv(),           cpu::fusedAttention(),
-        cpu::channelMoments(),
+        cpu::channelMoments(),    cpu::lowBitMatmul(),
     };
     // The others trade memory for speed, which a microcontroller cannot afford.
     static const std::vector<const Implementation*> frugal = {

@@ -22,6 +22,7 @@ GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
   }
   offerWithInt8(depthwiseConv, "conv", "depthwise");
   offerWithInt8(tiledMatmul, "matmul", "tiled", Engine::Fma);
+  offer(lowBitMatmul, "matmul.low_bit", Engine::Fma);
   offer(fusedAttention, "attention.fused");
   for (const OpName op : {OpName("conv"), OpName("matmul")}) {
     offer(sparseByThreads, std::string(op) + ".bsr.threads", op);
@@ -31,6 +32,7 @@ GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
   offerWithInt8(implicitGemmConv, "conv", "mma.direct", Engine::TensorCores);
   offer(winogradConv, "conv.mma.winograd", Engine::TensorCores);
   offerWithInt8(tiledMatmul, "matmul", "mma.tiled", Engine::TensorCores);
+  offer(lowBitMatmul, "matmul.mma.low_bit", Engine::TensorCores);
 }
 
 void GpuBackend::emitMap(Kernel& kernel, const TensorType& domain, bool vectorize,

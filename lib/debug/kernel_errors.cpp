@@ -106,6 +106,9 @@ class KernelMeter {
         if (!shape[axis].isConst()) sizes_[shape[axis]] = inputs[i].shape().at(axis);
       }
     }
+    for (const Endpoint& output : compiled.plan.outputs) {
+      if (output.continues && !output.continues->spare.isConst()) sizes_[output.continues->spare] = 0;
+    }
     for (int kernel = 0; kernel < std::ssize(compiled.sites); ++kernel) addProbes(kernel);
   }
 

@@ -17,6 +17,8 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
   const SelectionOptions selection = selectionOf(options);
   const bool fuses = options.level >= 1 && !isDisabled("fuse", options);
   std::vector<Pass> passes = {
+      // Before anything folds those weights into floats.
+      {"raise-low-bit", 1, raiseLowBit},
       // Scales and zero points must be known, and quantized weights must still be bytes.
       {"fold-around-bytes", 1, foldAroundBytes},
       {"raise-quantized", 1, raiseQuantized},
@@ -61,6 +63,11 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
         std::ranges::find(passes, "alter-op-layout", &Pass::name) + 1,
         {"defer-weight-transforms", 0, [&](Graph& graph) { deferWeightTransforms(graph, backend); }});
   }
+  // Before layouts, since such an output is written in the order in which the caller holds it. Firmware takes
+  // bare pointers, and a texture cannot be a part of a buffer.
+  if (!backend.target.cpu.isBareMetal() && !backend.target.gpu.prefersTextures())
+    passes.insert(std::ranges::find(passes, "propagate-layouts", &Pass::name),
+                  {"continue-caches", 1, continueCaches});
   // After fusion, which decides what is stored at all.
   if (backend.target.gpu.prefersTextures()) passes.push_back({"pad-channels", 1, padChannels});
   return passes;

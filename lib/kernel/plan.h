@@ -126,7 +126,16 @@ struct KernelSummary {
   double bytes = 0;                ///< Of its operands and results, at typical sizes.
 };
 
-/// A model's input or output: dense and row-major.
+/// How an output may take over an input that it only adds to. The runtime sets both symbols from the caller's
+/// tensors.
+struct Continuation {
+  int input;
+  int axis;     ///< Along which the output is longer; -1 where it has the input's shape.
+  Expr spare;   ///< The room after it along that axis.
+  Expr isKept;  ///< 1 if the input lies at the output's start already, and so is not copied.
+};
+
+/// A model's input or output: row-major, and dense but for a continuation's spare room.
 struct Endpoint {
   std::string name;
   DType dtype;
@@ -134,10 +143,12 @@ struct Endpoint {
   /// checks their ranges and that all uses agree. An output's dims are read after the last step.
   Exprs shape;
   int storage;
+  std::optional<Continuation> continues;
 };
 
 /// Expressions in a plan are Index or Bool, built from Add, Mul, Div, Mod, Min, Max, Eq, Lt, Le, Not, And, Or
-/// and Select. Their variables are input dims, `threadCount()`, and symbols that a Read or an Assign sets.
+/// and Select. Their variables are input dims, `threadCount()`, those of continuations, and symbols that a
+/// Read or an Assign sets.
 struct Plan {
   std::vector<Endpoint> inputs, outputs;
   std::vector<Storage> storages;

@@ -83,6 +83,9 @@ void verify(const Plan& plan) {
   Progress progress{plan, {threadCount()}};
   progress.run(plan.setup);
   for (const Endpoint& input : plan.inputs) progress.set.insert(input.shape.begin(), input.shape.end());
+  for (const Endpoint& output : plan.outputs) {
+    if (output.continues) progress.set.insert({output.continues->spare, output.continues->isKept});
+  }
   progress.run(plan.steps);
   for (const Endpoint& output : plan.outputs) {
     progress.use(Address{output.storage});

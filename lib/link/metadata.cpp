@@ -28,6 +28,8 @@ Json describePorts(const std::vector<Endpoint>& ports, const ShapeKnowledge& sha
                    {"dtype", nameOf(port.dtype)},
                    {"shape", shape},
                    {"depends_on_data", shapes.dependsOnData(port.shape)}});
+    if (port.continues)
+      all.back()["continues"] = {{"input", port.continues->input}, {"axis", port.continues->axis}};
   }
   return all;
 }

@@ -45,8 +45,18 @@ struct PayloadEncoder {
       dims.push_back(
           {tables.addText(name), min, typical, max, program.cellOf(dim), shapes.dependsOnData(dim)});
     }
-    return {tables.addText(port.name), tables.add(shape), tables.add(dims),
-            dlpackType(port.dtype),    port.storage,      shapes.dependsOnData(port.shape)};
+    return {tables.addText(port.name),
+            tables.add(shape),
+            tables.add(dims),
+            dlpackType(port.dtype),
+            port.storage,
+            shapes.dependsOnData(port.shape),
+            encodeContinuation(port.continues)};
+  }
+
+  format::Continuation encodeContinuation(const std::optional<Continuation>& given) {
+    if (!given) return {};
+    return {given->input, given->axis, program.cellOf(given->spare), program.cellOf(given->isKept)};
   }
 
   format::Table<format::Port> addPorts(const std::vector<Endpoint>& ports, Storage::Kind kind) {

@@ -4,6 +4,7 @@
 #include "lib/graph/ops.h"
 #include "lib/reference/evaluator.h"
 #include "lib/reference/routines.h"
+#include "lib/support/error.h"
 #include "lib/support/parallel.h"
 
 namespace kiln::reference {
@@ -200,6 +201,34 @@ Tensors centered(const Call& call) {
   return {kProduct({call.node, {x, call.inputs[1]}, call.symbols})};
 }
 
+// A weight of codes, which are unpacked as they are gathered.
+Tensors lowBitMatmul(const Call& call) {
+  KILN_CHECK(call.inputs.size() == 4);
+  const Tensor x = widened(call.inputs[0]), scales = widened(call.inputs[2]);
+  const Tensor &codes = call.inputs[1], &zeros = call.inputs[3];
+  const int64_t bits = call.node.integer("bits"), block = call.node.integer("block");
+  const auto placeIn = [](const Tensor& panels, int64_t row, int64_t column) {
+    const int64_t width = panels.shape()[2];
+    return panels.size() == 1 ? 0 : (column / width * panels.shape()[1] + row) * width + column % width;
+  };
+  Tensor result(DType::F64, call.shape());
+  const int64_t rows = elementCount({x.shape().begin(), x.shape().end() - 1});
+  Product<double> product{1, rows, x.shape().back(), result.shape().back()};
+  product.left = [&](int64_t) { return x.as<double>().data(); };
+  product.gatherRight = [&](int64_t, int64_t first, int64_t width, auto& panel) {
+    for (int64_t n = first; n < first + width; ++n) {
+      for (int64_t k = 0; k < product.depth; ++k) {
+        const uint32_t code =
+            (codes.as<uint32_t>()[placeIn(codes, k * bits / 32, n)] >> (k * bits % 32)) % (1 << bits);
+        panel[k][n - first] = (code - zeros.getDouble(placeIn(zeros, k / block, n))) *
+                              scales.as<double>()[placeIn(scales, k / block, n)];
+      }
+    }
+  };
+  product.writeTo(result.as<double>().data());
+  return {result};
+}
+
 bool onFloats(const Call& call) { return isFloat(call.inputs[0].dtype()); }
 
 }  // namespace
@@ -219,6 +248,7 @@ Routines contractionRoutines() {
           {"matmul", multiply},
           {"integer_conv", centered<conv<uint64_t>>},
           {"integer_matmul", centered<matmul<uint64_t>>},
+          {"packed_matmul", lowBitMatmul},
           {"pool", slide},
           {"attention", attention}};
 }

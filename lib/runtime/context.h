@@ -34,8 +34,9 @@ struct PortState {
   int64_t hostViewCapacity;
   int64_t* shape;
   int64_t bytes;
-  bool isView;   ///< The caller gave no memory.
-  bool inPlace;  ///< Kernels use the caller's memory.
+  int64_t roomyAxis, spare;  ///< The caller's tensor has that much room after it along that axis.
+  bool isView;               ///< The caller gave no memory.
+  bool inPlace;              ///< Kernels use the caller's memory.
 };
 
 struct Context {

@@ -96,6 +96,12 @@ struct Dim {
   int32_t dependsOnData;
 };
 
+/// See kiln::Continuation.
+struct Continuation {
+  int32_t input = -1, axis = -1;
+  int32_t spareCell = 0, isKeptCell = 0;
+};
+
 struct Port {
   Text name;
   Table<int64_t> shape;
@@ -103,6 +109,7 @@ struct Port {
   DLDataType dtype;
   int32_t storage;
   int64_t dependsOnData;
+  Continuation continues;
 };
 
 struct Kernel {

@@ -13,6 +13,18 @@ Memory memoryOf(const DLTensor& tensor) {
 void* hostAddressOf(const DLTensor& tensor) { return reinterpret_cast<void*>(memoryOf(tensor).address()); }
 bool runsOnHost(const Context& context) { return context.device->identity().device_type == kDLCPU; }
 
+/// Whether it is row-major, with room for `spare` more along `roomyAxis`.
+bool hasStrides(const DLTensor& tensor, int64_t roomyAxis, int64_t spare) {
+  int64_t dense = 1, wanted = 1;
+  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
+    const int64_t size = tensor.shape[axis];
+    if (size != 1 && (tensor.strides != nullptr ? tensor.strides[axis] : dense) != wanted) return false;
+    dense *= size;
+    wanted *= size + (axis == roomyAxis ? spare : 0);
+  }
+  return true;
+}
+
 /// One input or output, and the checks whose messages name it.
 struct Binding {
   Context& context;
@@ -101,14 +113,9 @@ struct Binding {
   }
 
   bool checkStrides(const DLTensor& tensor) const {
-    if (tensor.strides == nullptr) return true;
-    int64_t dense = 1;
-    for (int axis = tensor.ndim - 1; axis >= 0; dense *= tensor.shape[axis--]) {
-      if (tensor.shape[axis] == 1 || tensor.strides[axis] == dense) continue;
-      return refuse("has the strides {}; make it dense and row-major",
-                    Span<const int64_t>{tensor.strides, tensor.ndim});
-    }
-    return true;
+    if (hasStrides(tensor, state.roomyAxis, state.spare)) return true;
+    return refuse("has the strides {}; make it dense and row-major",
+                  Span<const int64_t>{tensor.strides, tensor.ndim});
   }
 
   /// Checks all but the shape, and points the port's storage at the tensor if kernels can use it there.
@@ -125,7 +132,26 @@ struct Binding {
     if (start % (port.dtype.bits / 8) != 0) return refuse("is not aligned to its elements");
     state.inPlace = runsOnHost(context) || (!isOnHost(tensor) && start % format::kAlignment == 0);
     if (state.inPlace) context.regions[port.storage] = {memory, state.bytes};
-    return true;
+    return state.inPlace || state.spare == 0 ||
+           refuse("has spare room, so it must be on the device and aligned to {} bytes", format::kAlignment);
+  }
+
+  /// Notes the room that an output's strides leave along the axis in which it grows, and counts it in its
+  /// bytes.
+  void findSpareRoom(const DLTensor& tensor) const {
+    const int axis = port.continues.axis;
+    if (axis < 0 || tensor.strides == nullptr || state.bytes == 0) return;
+    int outer = axis - 1;
+    while (outer >= 0 && state.shape[outer] == 1) --outer;
+    int64_t step = port.dtype.bits / 8;
+    for (int inner = axis + 1; inner < tensor.ndim; ++inner) step *= state.shape[inner];
+    if (outer < 0 || tensor.strides[outer] <= 0 || tensor.strides[outer] > kMostBytes) return;
+    const int64_t spare = tensor.strides[outer] * (port.dtype.bits / 8) / step - state.shape[axis];
+    const int64_t gaps = state.bytes / step / state.shape[axis] - 1;
+    if (spare <= 0 || spare > INT32_MAX || gaps > kMostBytes / (spare * step)) return;
+    state.roomyAxis = axis;
+    state.spare = spare;
+    state.bytes += gaps * spare * step;
   }
 
   bool stageInput(const DLTensor& tensor) const {
@@ -137,9 +163,13 @@ struct Binding {
                             : context.device->copy(state.own.memory, memoryOf(tensor), state.bytes);
   }
 
+  bool wantsView(const DLTensor& tensor) const {
+    return tensor.data == nullptr || tensor.data == state.hostView ||
+           memoryOf(tensor).handle == state.own.memory.handle;
+  }
+
   bool bindOutput(DLTensor& tensor) const {
-    state.isView = tensor.data == nullptr || tensor.data == state.hostView ||
-                   memoryOf(tensor).handle == state.own.memory.handle;
+    state.isView = wantsView(tensor);
     if (state.isView) {
       state.inPlace = false;
       tensor.data = nullptr;  // The run may move the view, and then fail.
@@ -196,12 +226,36 @@ bool overlaps(const DLTensor& tensor, int64_t bytes, Region other) {
          other.memory.address() < memory.address() + bytes;
 }
 
+/// Sees whether an output that continues an input has room to grow, and whether that input lies at its start.
+void findContinuation(Context& context, const DLTensor* inputs, const DLTensor& present, int64_t index) {
+  const Binding self = output(context, index);
+  const format::Continuation& link = self.port.continues;
+  self.state.spare = 0;
+  if (link.input < 0) return;
+  PortState& pastState = context.inputs[link.input];
+  const DLTensor& past = inputs[link.input];
+  pastState.spare = context.frame[link.isKeptCell] = 0;
+  if (!self.wantsView(present) && self.port.dependsOnData == 0 && present.ndim == self.port.dims.count) {
+    self.findSpareRoom(present);
+    const int64_t spare =
+        link.axis < 0 ? 0 : self.state.shape[link.axis] + self.state.spare - past.shape[link.axis];
+    if (pastState.bytes > 0 && past.data == present.data && past.byte_offset == present.byte_offset &&
+        past.device.device_type == present.device.device_type && hasStrides(past, link.axis, spare)) {
+      context.frame[link.isKeptCell] = 1;
+      pastState.roomyAxis = link.axis;
+      pastState.spare = hasStrides(past, link.axis, 0) ? 0 : spare;
+    }
+  }
+  if (link.axis >= 0) context.frame[link.spareCell] = self.state.spare;
+}
+
 bool checkOverlap(Context& context, const DLTensor* inputs, const DLTensor* outputs, int64_t index) {
   const Binding self = output(context, index);
   const Region written = self.state.isView ? Region{self.state.own.memory, self.state.own.capacity}
                                            : Region{memoryOf(outputs[index]), self.state.bytes};
   for (int64_t i = 0; i < context.inputs.count; ++i) {
-    if (!overlaps(inputs[i], context.inputs[i].bytes, written)) continue;
+    const bool isKept = i == self.port.continues.input && context.frame[self.port.continues.isKeptCell] != 0;
+    if (isKept || !overlaps(inputs[i], context.inputs[i].bytes, written)) continue;
     return self.refuse("overlaps input '{}'; give it memory of its own", textOf(input(context, i).port.name));
   }
   for (int64_t i = 0; i < context.outputs.count; ++i) {
@@ -238,6 +292,7 @@ bool setShapes(Context& context, const DLTensor* inputs) {
 
 bool bindTensors(Context& context, const DLTensor* inputs, DLTensor* outputs) {
   if (outputs == nullptr && context.outputs.count > 0) return context.error.refuse("the outputs are null");
+  for (int64_t i = 0; i < context.outputs.count; ++i) findContinuation(context, inputs, outputs[i], i);
   for (int64_t i = 0; i < context.inputs.count; ++i) {
     if (!input(context, i).bindMemory(inputs[i])) return false;
   }
@@ -246,6 +301,9 @@ bool bindTensors(Context& context, const DLTensor* inputs, DLTensor* outputs) {
   }
   for (int64_t i = 0; i < context.outputs.count; ++i) {
     if (!checkOverlap(context, inputs, outputs, i)) return false;
+    // An output that is made in the context's own memory starts with nothing.
+    const format::Continuation& link = output(context, i).port.continues;
+    if (link.input >= 0 && !context.outputs[i].inPlace) context.frame[link.isKeptCell] = 0;
   }
   for (int64_t i = 0; i < context.inputs.count; ++i) {
     if (!input(context, i).stageInput(inputs[i])) return false;

@@ -10,6 +10,12 @@ namespace kiln {
 void foldConstants(Graph& graph);
 void foldConstantsExcept(Graph& graph, const std::function<bool(const Node&)>& keep);
 
+/// Keeps the weights of matmuls that are dequantized from a few bits, or in blocks, as they are stored.
+void raiseLowBit(Graph& graph);
+
+/// Lets the caller keep an input in place where an output only adds to it.
+void continueCaches(Graph& graph);
+
 /// Folds all but what would turn bytes into wider numbers.
 void foldAroundBytes(Graph& graph);
 

@@ -13,7 +13,7 @@ bool isWorthPlacing(const Node& node) {
   constexpr size_t kFewParts = 4;
   constexpr int64_t kSmall = 256;
   constexpr int64_t kShortRun = 4;
-  if (node.inputs.size() > kFewParts) return true;
+  if (node.inputs.size() > kFewParts || node.attrs.contains("spare")) return true;
   const TensorType& whole = node.output()->type;
   const int64_t axis = node.integer("axis");
   return typicalValue(whole.size()) > kSmall &&
@@ -37,7 +37,11 @@ std::unordered_set<const Value*> denseValues(Graph& graph) {
 void encloseParts(Graph& graph) {
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     if (!(*node)->attrs.contains("in_place")) continue;
-    const TensorType& whole = (*node)->output()->type;
+    TensorType& whole = (*node)->output()->type;
+    if ((*node)->attrs.contains("spare")) {
+      const int64_t axis = (*node)->integer("axis");
+      whole.layout.enclosing = withDim(whole.shape, axis, whole.shape[axis] + (*node)->get<Expr>("spare"));
+    }
     for (Value* part : (*node)->inputs) {
       part->type.layout = {whole.layout.order,
                            whole.layout.enclosing.empty() ? whole.shape : whole.layout.enclosing};

@@ -88,7 +88,7 @@ class Propagation {
       for (const auto& output : node.outputs) output->type.layout = impl->outputLayout(node);
     } else if (pattern == Pattern::View) {
       visitView(node);
-    } else if (pattern != Pattern::Constant && !node.is("copy")) {
+    } else if (pattern != Pattern::Constant && !node.is("copy") && !node.attrs.contains("spare")) {
       for (const auto& output : node.outputs) output->type.layout = inheritedLayout(node);
       if (pattern == Pattern::Elementwise) alignConstants(node);
     }

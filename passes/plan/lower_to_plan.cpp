@@ -85,6 +85,23 @@ KernelSummary describe(const Node& group, const Backend& backend, size_t number)
   return operation;
 }
 
+// For a result that continue-caches has marked. The input is copied by the first part of a concat, or by the
+// first stage of a scatter.
+std::optional<Continuation> continuationOf(const Value* result, const Graph& graph, PlanBuilder& builder) {
+  const Node* group = result->producer;
+  if (group == nullptr) return std::nullopt;
+  const Node& marked = group->is("fused") ? anchorOf(*group) : *group;
+  if (!marked.attrs.contains("spare") || (marked.is("concat") && &marked != group)) return std::nullopt;
+  if (marked.is("concat")) group = marked.inputs[0]->producer;
+  KILN_CHECK(group != nullptr && group->is("fused") && !group->inputs.empty());
+  const auto input = std::ranges::find(graph.params, group->inputs[0], &std::unique_ptr<Value>::get);
+  if (input == graph.params.end()) return std::nullopt;
+  return Continuation{static_cast<int>(input - graph.params.begin()),
+                      marked.is("concat") ? static_cast<int>(marked.integer("axis")) : -1,
+                      marked.get<Expr>("spare"),
+                      builder.keptInputs[group] = makeSymbol("is_kept", {0, 1}, 0)};
+}
+
 }  // namespace
 
 int PlanBuilder::addStorage(Kind kind, std::string name, Expr bytes) {
@@ -244,7 +261,11 @@ void PlanBuilder::lowerGroup(const Node& group) {
   }
   const size_t firstNew = plan.functions.size();
   emitRounds(*this, kernel, [&] {
-    for (Kernel::Stage& stage : kernel.stages) launch(stage, kernel.parameters, addresses, isEmpty);
+    for (Kernel::Stage& stage : kernel.stages) {
+      const bool onlyCopies = &stage == &kernel.stages.front() && keptInputs.contains(&group);
+      launch(stage, kernel.parameters, addresses,
+             onlyCopies ? isEmpty || keptInputs.at(&group) > 0 : isEmpty);
+    }
   });
   for (size_t i = firstNew; i < plan.functions.size(); ++i) {
     std::string& name = plan.functions[i].name;
@@ -283,6 +304,7 @@ Plan lowerToPlan(const Model& model, const Backend& backend, std::vector<KernelS
     builder.plan.inputs.push_back(port(Kind::Input, input->name, input.get()));
   for (size_t i = 0; i < model.outputNames.size(); ++i) {
     builder.plan.outputs.push_back(port(Kind::Output, model.outputNames[i], model.graph.results[i]));
+    builder.plan.outputs.back().continues = continuationOf(model.graph.results[i], model.graph, builder);
   }
   builder.lower(model.graph);
   if (sites != nullptr) *sites = std::move(builder.sites);

@@ -27,6 +27,9 @@ class PlanBuilder {
   Steps collect(const std::function<void()>& body);
 
   Plan plan;
+  /// The groups whose first stage copies an input into an output, and the symbols that say it is there
+  /// already.
+  std::unordered_map<const Node*, Expr> keptInputs;
   std::vector<KernelSite> sites;
   const Backend& backend;
 

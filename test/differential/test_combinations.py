@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from oracles import Case, Constant, Differential, by_reference
 
@@ -113,6 +114,26 @@ class Combinations(Differential):
             )
 
         self.check(draw, 6, opset=22, dynamic=False)
+
+    def test_blocks_of_low_bit_weights(self) -> None:
+        def draw() -> Case:
+            dtype = self.pick(ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.int2, ml_dtypes.uint2)
+            shape, axis, block = (
+                [self.between(5, 21), self.between(5, 9)],
+                self.pick(0, 0, 1),
+                self.pick(2, 4),
+            )
+            blocks = [-(-size // block) if i == axis else size for i, size in enumerate(shape)]
+            codes, zeros = (
+                Constant(
+                    self.between(ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max, *sizes).astype(dtype)
+                )
+                for sizes in (shape, blocks)
+            )
+            operands = [codes, Constant(self.noise(*blocks)), self.maybe(zeros)]
+            return Case("DequantizeLinear", operands, {"axis": axis, "block_size": block})
+
+        self.check(draw, 10, 25)
 
     def test_slices(self) -> None:
         def bound() -> int:

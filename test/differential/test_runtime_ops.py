@@ -40,9 +40,8 @@ class RuntimeOps(Differential):
             owners = None
             if bits == 4 and self.pick(True, False):
                 zeros = self.pick(zeros, Constant(self.between(0, 15, 5, blocks).astype(np.float32)))
-            if (
-                bits == 4 and blocks % 2 == 0
-            ):  # With g_idx, ONNX Runtime overlooks the padding of odd rows of zeros.
+            # With g_idx, ONNX Runtime overlooks the padding of odd rows of zeros.
+            if bits == 4 and blocks % 2 == 0:
                 owners = self.maybe(Constant(self.between(0, blocks - 1, blocks * block).astype(np.int32)))
             codes = Constant(self.bytes(5, blocks, block * bits // 8))
             operands = [

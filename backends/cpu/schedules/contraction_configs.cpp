@@ -25,7 +25,7 @@ struct Sizes {
 
   Sizes(const Contraction& problem, const DotProduct& dot)
       : batch(typical(product(problem.batch))),
-        rows(typical(problem.rows)),
+        rows(plannedRows(problem.rows)),
         columns(typical(problem.columns)),
         depth(typical(problem.steps(dot) * elementCount(problem.taps))) {}
 };
@@ -74,7 +74,7 @@ std::vector<Config> ContractionImplementation::configs(const Node& node, const T
   const int64_t rows = problem->rows->range.max;
   std::vector<Config> configs;
   const DotProduct& dot =
-      isIntegerProduct(node) ? byteDot(target.cpu, typicalValue(problem->rows)) : floatDot();
+      isIntegerProduct(node) ? byteDot(target.cpu, plannedRows(problem->rows)) : floatDot();
   for (const TileShape tile : TileShape::candidates(target, rows, dot)) {
     if (problem->rows.isConst() || tile.rows >= std::min<int64_t>(rows, 4))
       configs.push_back(defaultConfig(*problem, tile, target.cpu));

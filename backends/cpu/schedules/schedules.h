@@ -10,6 +10,7 @@ const Implementation* winogradConv();
 const Implementation* planarConv();
 const Implementation* depthwiseConv();
 const Implementation* packedMatmul();
+const Implementation* lowBitMatmul();
 const Implementation* sparseConv();
 const Implementation* sparseMatmul();
 const Implementation* fusedAttention();

@@ -17,6 +17,7 @@ std::unique_ptr<Implementation> depthwiseConv(std::string name, OpName op);
 std::unique_ptr<Implementation> stripConv(std::string name, OpName op);
 std::unique_ptr<Implementation> fusedAttention(std::string name);
 std::unique_ptr<Implementation> tiledMatmul(std::string name, OpName op, Engine engine);
+std::unique_ptr<Implementation> lowBitMatmul(std::string name, Engine engine);
 std::unique_ptr<Implementation> sparseByThreads(std::string name, OpName op);
 std::unique_ptr<Implementation> sparseByTeams(std::string name, OpName op);
 

@@ -45,6 +45,10 @@ double matmulFlops(const Node& node);
 /// The `fold` of "winograd_weight_transform". It works in F64.
 Tensor transformWinogradWeight(const Node& node, const std::vector<Tensor>& inputs);
 
+/// The `rules` and the `element` of a low-bit product.
+void checkLowBitProduct(const Node& node);
+Expr lowBitProductElement(const Node& node, Operands& in, const Exprs& index);
+
 /// The dtype of a conv or a matmul of any kind.
 DType sumTypeOf(const Node& node);
 /// The shape of an elementwise node's output.

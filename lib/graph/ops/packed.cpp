@@ -103,7 +103,15 @@ OpDefs packedOps() {
        .fold = transformWinogradWeight},
       packedProduct("winograd_conv", checkConvWindow, convFlops),
       packedProduct("packed_conv", checkConvWindow, convFlops),
-      packedProduct("packed_matmul", nullptr, matmulFlops),
+      // With four operands, its panels hold codes: see low_bit_ops.h.
+      {.name = "packed_matmul",
+       .pattern = Pattern::Anchor,
+       .operands = {2, 4},
+       .infer = inferPackedProduct,
+       .element = lowBitProductElement,
+       .rules = checkLowBitProduct,
+       .flops = matmulFlops,
+       .weight = 1},
       // Inputs: x; the blocks [count, panel]; their input channels; each panel's first block, then the count.
       {.name = "sparse_product",
        .pattern = Pattern::Anchor,

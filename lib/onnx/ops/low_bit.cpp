@@ -1,7 +1,9 @@
 // Codes of a few bits, packed into bytes or words, and ONNX Runtime's weights that are made of them.
 #include <array>
 #include <bit>
+#include <cstring>
 
+#include "lib/graph/low_bit_ops.h"
 #include "lib/onnx/ops/families.h"
 
 namespace kiln::frontend {
@@ -33,35 +35,68 @@ Val timesTransposed(Call& call, Val weight) {
   return multiplyMatrices(x, swapLastAxes(cast(weight, x.dtype())));
 }
 
+/// The operands of MatMulNBits. Each of the weight's `rows` is a column of the product.
+struct BlockedWeight {
+  int64_t rows, depth, block, blocks, bits;
+  Val scales, zeros;
+
+  explicit BlockedWeight(Call& call)
+      : rows(call.positive("N")),
+        depth(call.positive("K")),
+        block(call.positive("block_size")),
+        blocks((depth - 1) / block + 1),
+        bits(codeWidthOf(call)),
+        scales(reshape(call.input(2), {rows, blocks})),
+        zeros(filled(call.g, DType::U8, {1, 1}, 1 << (bits - 1))) {
+    if (!call.has(3)) return;
+    zeros = reshape(call.input(3), {rows, call.input(3)->type.size() / rows});
+    zeros = expectShape(isFloat(zeros.dtype()) ? zeros : codesIn(zeros, bits, blocks), {rows, blocks},
+                        "zero_points");
+  }
+
+  Shape storedShape() const { return {rows, blocks, Expr(block) * bits / 8}; }
+};
+
+// The weight stays packed if its bytes, which are then also its little-endian words, are known.
+Val timesPacked(Call& call, const BlockedWeight& weight) {
+  const Val x = call.inputOfRank(0, 1);
+  const Tensor* bytes = call.input(1)->constant();
+  if (bytes == nullptr || bytes->dtype() != DType::U8 || product(weight.storedShape()) != bytes->size() ||
+      weight.block % (32 / weight.bits) != 0 || call.has(4) || computeType(x.dtype()) != DType::F32)
+    return {};
+  call.g.require(eq(x.dim(-1), weight.depth), "cannot multiply a matrix of {} columns by one of {} rows",
+                 {x.dim(-1), weight.depth});
+  Tensor words(DType::I32, {weight.rows, bytes->size() / weight.rows / 4});
+  std::memcpy(words.bytes(), bytes->bytes(), bytes->size());
+  return lowBitMatmul(sliceAxis(x, x.rank() - 1, 0, weight.depth), call.g.constant(words), weight.scales,
+                      weight.zeros, weight.bits, weight.block);
+}
+
+Val expanded(Call& call, const BlockedWeight& weight) {
+  const Val scales = cast(weight.scales, DType::F32);
+  const Val zeros = cast(broadcast(weight.zeros, scales.shape()), DType::F32);
+  const Val codes =
+      cast(codesIn(reshape(call.input(1), weight.storedShape()), weight.bits, weight.block), DType::F32);
+  const auto trimmed = [&](Val x) { return sliceAxis(mergeAxes(x, 1, 3), 1, 0, weight.depth); };
+  if (!call.has(4)) {
+    const Val centered = codes - unsqueeze(zeros, 2);
+    return trimmed(centered * unsqueeze(scales, 2));
+  }
+  const Val owners = call.input(4, 1);  // The block of each column, where GPTQ has reordered them.
+  call.g.require(owners.dim(0) >= weight.depth, "g_idx has {} entries for {} columns",
+                 {owners.dim(0), weight.depth});
+  const Val used = sliceAxis(owners, 0, 0, weight.depth);
+  const Val centered = trimmed(codes) - take(zeros, used, 1);
+  return centered * take(scales, used, 1);
+}
+
 Outputs matMulNBits(Call& call) {
   if (call.flag("weight_prepacked")) fail("its weight is laid out for one GPU; export it without prepacking");
   call.ignore("accuracy_level");  // It only permits less accuracy.
-  const Expr rows = call.positive("N"), depth = call.positive("K"), block = call.positive("block_size");
-  const Expr blocks = ceilDiv(depth, block);
-  const int64_t bits = codeWidthOf(call);
-  const auto perRow = [&](Val x) { return reshape(x, {rows, x->type.size() / rows}); };
-  const Val scales = cast(reshape(call.input(2), {rows, blocks}), DType::F32);
-  Val zeros =
-      call.has(3) ? perRow(call.input(3)) : filled(call.g, DType::U8, {rows, blocks}, 1 << (bits - 1));
-  if (call.has(3) && !isFloat(zeros.dtype())) zeros = codesIn(zeros, bits, blocks);
-  zeros = cast(expectShape(zeros, {rows, blocks}, "zero_points"), DType::F32);
-
-  const Val codes =
-      cast(codesIn(reshape(call.input(1), {rows, blocks, block * bits / 8}), bits, block), DType::F32);
-  const auto trimmed = [&](Val x) { return sliceAxis(mergeAxes(x, 1, 3), 1, 0, depth); };
-  Val weight;
-  if (call.has(4)) {
-    const Val owners = call.input(4, 1);  // The block of each column, where GPTQ has reordered them.
-    call.g.require(owners.dim(0) >= depth, "g_idx has {} entries for {} columns", {owners.dim(0), depth});
-    const Val used = sliceAxis(owners, 0, 0, depth);
-    const Val centered = trimmed(codes) - take(zeros, used, 1);
-    weight = centered * take(scales, used, 1);
-  } else {
-    const Val centered = codes - unsqueeze(zeros, 2);
-    weight = trimmed(centered * unsqueeze(scales, 2));
-  }
-  const Val y = timesTransposed(call, weight);
-  return call.has(5) ? y + expectShape(call.input(5), {rows}, "the bias") : y;
+  const BlockedWeight weight(call);
+  Val y = timesPacked(call, weight);
+  if (!y.defined()) y = timesTransposed(call, expanded(call, weight));
+  return call.has(5) ? y + expectShape(call.input(5), {weight.rows}, "the bias") : y;
 }
 
 // It gathers first, so the table stays as small as it is stored.
@@ -191,13 +226,12 @@ Outputs unpackOp(Call& call) {
 }  // namespace
 
 OnnxOps lowBitOps() {
-  constexpr std::string_view kExpands = "The module holds the weight as floats.";
   return {
       {"Pack", 29, packOp},
       {"Unpack", 29, unpackOp},
       {"com.microsoft.GatherBlockQuantized", 1, gatherBlockQuantized},
-      {"com.microsoft.MatMulBnb4", 1, matMulBnb4, kExpands},
-      {"com.microsoft.MatMulNBits", 1, matMulNBits, kExpands},
+      {"com.microsoft.MatMulBnb4", 1, matMulBnb4, "The module holds the weight as floats."},
+      {"com.microsoft.MatMulNBits", 1, matMulNBits, "With `g_idx`, the module holds the weight as floats."},
   };
 }
 
