@@ -1,4 +1,4 @@
-"""What the bundle checks: each schedule on a small awkward case, conv3d layers, and the suite."""
+"""What the bundle checks: each schedule on a small awkward case, the suite, and conv3d layers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from export import BATCH_NORMS, calibrate_batch_norms, randomise_scales_and_biases
-from networks import SUITE, EncoderLayer
+from networks import NETWORKS, SUITE, EncoderLayer
 from torch import Tensor, nn
 
 # A prime, so that no tile or vector width lines up with it.
@@ -28,12 +28,16 @@ class Case:
     input_shape: tuple[int, ...]
     variants: tuple[Variant, ...]
 
+    @property
+    def is_timed(self) -> bool:
+        return self.group in ("layer", "suite")
+
     def model(self) -> nn.Module:
         torch.manual_seed(0)
         model = self.build().eval()
         with torch.no_grad():
             randomise_scales_and_biases(model)
-            if self.group in ("layer", "suite"):
+            if self.is_timed:
                 make_compressible(model, self.input_shape)
         return model
 
@@ -105,6 +109,13 @@ def layer(channels: int, *volume: int) -> Case:
     return Case("layer", name, partial(conv3d, channels, channels), (1, channels, *volume), TIMED)
 
 
+def network(group: str, name: str) -> Case:
+    return Case(group, name, NETWORKS[name].build, NETWORKS[name].input_shape, TIMED)
+
+
+# The suite's other models are checked only by name, or with their whole group.
+TELLING_MODELS = ("unet3d", "r3d_18", "resnet50", "encoder")
+CPU_MODELS = ("unet3d", "resnet50")
 TIMED = (Variant("fp32"), Variant("fp16"))
 CONV_IMPLS = (
     "conv.direct",
@@ -114,7 +125,10 @@ CONV_IMPLS = (
     "winograd.f1x4x4",
 )
 
+# The most telling come first.
 CASES = [
+    # Whatever --arch says, this is compiled as by a user who names none.
+    network("default", "demo3d"),
     Case(
         "schedule",
         "conv3d",
@@ -158,10 +172,12 @@ CASES = [
     # One instruction's worth of k, so that the output is what the tensor core returned.
     Case("mma", "m16n8k8", partial(nn.Linear, 8, 16, bias=False), (16, 8), (Variant("tf32", "mma"),)),
     Case("mma", "m16n8k16", partial(nn.Linear, 16, 16, bias=False), (16, 16), on_tensor_cores("mma")[1:]),
+    *(network("suite", name) for name in TELLING_MODELS),
     layer(32, 64, 64, 64),
     layer(64, 16, 56, 56),
     layer(128, 8, 28, 28),
     layer(256, 4, 14, 14),
     layer(512, 2, 7, 7),
-    *(Case("suite", name, network.build, network.input_shape, TIMED) for name, network in SUITE.items()),
+    *(network("suite", name) for name in SUITE if name not in TELLING_MODELS),
 ]
+DEFAULT_NAMES = [case.name for case in CASES if case.group != "suite" or case.name in TELLING_MODELS]

@@ -1,78 +1,104 @@
 #!/usr/bin/env python3
 """Prepares a bundle that checks and times Kiln on a GPU machine with only a driver, PyTorch and NumPy.
 
-    tools/gpu-check --arch sm_90 -o bundle     here, in the environment of `tools/bootstrap python`
-    python bundle/check.py                     there
-    tools/gpu-check --import measurements.json -o bundle     here again, for bundle/records.jsonl
+    tools/gpu-check -o bundle     here, in the environment of `tools/bootstrap python`
+    python bundle/check.py        there
+    tools/gpu-check --import measurements.json -o bundle     here again, after --tune
 
 To rehearse without a GPU, run the second command with LD_LIBRARY_PATH=build/cuda-sim.
 """
 
 import argparse
 import json
+import os
+import platform
 import shutil
 import sys
 import tempfile
-import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
+import onnxruntime
 import torch
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 sys.path.append(str(ROOT / "models"))
 
-from cases import CASES, Case, Variant  # noqa: E402
+from cases import CASES, CPU_MODELS, DEFAULT_NAMES, Case, Variant  # noqa: E402
+from exporting import export  # noqa: E402
 from tuning import copy_runner, export_trials, import_measurements, pack, run_kiln  # noqa: E402
 
 MEGABYTE = 1e6
 
 
-def flags_of(variant: Variant, options: argparse.Namespace) -> list[str]:
+def flags_of(case: Case, variant: Variant, options: argparse.Namespace) -> list[str]:
     flags = ["--target", variant.target, "--precision", variant.precision]
-    if variant.target == "cuda":
-        flags += ["--arch", options.arch]
+    if variant.target == "cuda" and options.arch:
+        host = "aarch64" if "aarch64" in options.arch else ""
+        flags += ["--arch", host if case.group == "default" else options.arch]
     if variant.impl:
         flags += ["--force-impl", variant.impl]
     return flags
 
 
+def shares_our_programs(options: argparse.Namespace) -> bool:
+    """The tuner's runner and ONNX Runtime come from this machine, so the GPU's host must be of its family."""
+    return "aarch64" not in options.arch or platform.machine() == "aarch64"
+
+
 def is_tuned(case: Case, variant: Variant, options: argparse.Namespace) -> bool:
-    # The runner is this machine's program, so it cannot go to a host of another family.
-    can_run = variant.target == "cuda" and "aarch64" not in options.arch
-    return can_run and not variant.impl and bool({case.group, case.name} & set(options.tune))
+    return variant.target == "cuda" and not variant.impl and bool({case.group, case.name} & set(options.tune))
 
 
-def prepare_case(case: Case, scratch: Path, options: argparse.Namespace) -> dict[str, object]:
-    model, example = case.model(), torch.randn(case.input_shape)
-    onnx_file, traced_file = scratch / "model.onnx", scratch / f"{case.name}.pt"
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(model, (example,), str(onnx_file), opset_version=17, dynamo=False)
-        # A traced model runs without the code that defined it.
-        torch.jit.save(torch.jit.trace(model, example, check_trace=False), str(traced_file))
+def add_module(model: Path, name: str, flags: list[str], options: argparse.Namespace) -> str:
+    with tempfile.TemporaryDirectory(prefix="kiln-gpu-check-") as scratch:
+        run_kiln(options.kiln, "compile", model, "-o", Path(scratch, name), *flags)
+        return pack(Path(scratch, name), options.output)
+
+
+def compile_case(case: Case, folder: Path, code: str, options: argparse.Namespace) -> dict[str, object]:
+    model = folder / f"{case.name}.onnx"
     variants = []
     for index, variant in enumerate(case.variants):
         if variant.precision in ("tf32", "bf16") and "sm_75" in options.arch:
             continue
-        module = scratch / f"{case.name}.{index}.so"
-        flags = flags_of(variant, options)
-        run_kiln(options.kiln, "compile", onnx_file, "-o", module, *flags)
-        variants.append({**asdict(variant), "module": pack(module, options.output)})
+        stem, flags = f"{case.name}.{index}", flags_of(case, variant, options)
+        variants.append({**asdict(variant), "module": add_module(model, f"{stem}.so", flags, options)})
         if is_tuned(case, variant, options):
             variants[-1]["trials"] = export_trials(
-                options.kiln, onnx_file, flags, options.trials, options.output, module.stem
+                options.kiln, model, flags, options.trials, options.output, stem
             )
-    has_trials = any("trials" in variant for variant in variants)
+    runs_on_cpu = case.name in CPU_MODELS and shares_our_programs(options)
+    cpu_flags = ["--arch", options.cpu_arch]
+    needs_model = runs_on_cpu or any("trials" in variant for variant in variants)
+    print(case.name, file=sys.stderr)
     return {
         "group": case.group,
         "name": case.name,
+        "is_timed": case.is_timed,
         "input_shape": case.input_shape,
-        "traced": pack(traced_file, options.output),
-        "model": pack(onnx_file, options.output, f"{case.name}.onnx") if has_trials else None,
+        "code": code,
+        "weights": pack(folder / f"{case.name}.npz", options.output),
+        "model": pack(model, options.output) if needs_model else None,
+        "cpu_module": add_module(model, f"{case.name}.cpu.so", cpu_flags, options) if runs_on_cpu else None,
         "variants": variants,
     }
+
+
+def prepare_cases(cases: list[Case], options: argparse.Namespace) -> list[dict[str, object]]:
+    """Exports one case while the earlier ones compile."""
+    with (
+        tempfile.TemporaryDirectory(prefix="kiln-gpu-check-") as scratch,
+        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+    ):
+        folder, compiled = Path(scratch), []
+        for case in cases:
+            files = folder / f"{case.name}.onnx", folder / f"{case.name}.npz"
+            code = export(case.model(), torch.randn(case.input_shape), *files)
+            compiled.append(pool.submit(compile_case, case, folder, code, options))
+        return [future.result() for future in compiled]
 
 
 def parse_options() -> argparse.Namespace:
@@ -81,15 +107,15 @@ def parse_options() -> argparse.Namespace:
     )
     names = sorted({case.group for case in CASES}) + [case.name for case in CASES]
     parser.add_argument(
-        "--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names)
+        "--only", nargs="+", choices=names, default=DEFAULT_NAMES, metavar="NAME", help=", ".join(names)
     )
     parser.add_argument(
         "--tune",
         nargs="*",
         choices=names,
-        default=["layer", "suite"],
+        default=[],
         metavar="NAME",
-        help="those that get tuning trials (default: layer suite)",
+        help="those that get tuning trials (default: none)",
     )
     parser.add_argument("--trials", type=int, default=6, help="for each of them (default: 6)")
     parser.add_argument(
@@ -99,14 +125,23 @@ def parse_options() -> argparse.Namespace:
         metavar="FILE",
         help="turn what check.py measured into records",
     )
-    parser.add_argument("--arch", default="sm_90", help="the GPU's (default: sm_90)")
+    parser.add_argument(
+        "--arch", default="", help="the GPU's, if you know it (default: Kiln's, which run on any)"
+    )
+    parser.add_argument(
+        "--cpu-arch",
+        default="x86-64-v3,x86-64-v4" if platform.machine() == "x86_64" else "neoverse-n1",
+        help="for the CPU modules (default: %(default)s)",
+    )
     parser.add_argument("-o", "--output", type=Path, default=ROOT / "build/gpu-bundle", metavar="FOLDER")
     parser.add_argument("--kiln", type=Path, default=ROOT / "build/bin/kiln")
     options = parser.parse_args()
     if not options.kiln.is_file():
         parser.error(f"{options.kiln} is missing; run tools/bootstrap build")
     if options.trials < 1:
-        parser.error("--trials must be positive; --tune with no name leaves tuning out")
+        parser.error("--trials must be positive")
+    if options.tune and not shares_our_programs(options):
+        parser.error("--tune needs a host of this machine's family; prepare the bundle on one")
     if options.measurements and not options.measurements.is_file():
         parser.error(f"{options.measurements} is missing, or has been imported already")
     return options
@@ -118,16 +153,17 @@ def main() -> None:
         import_measurements(options.kiln, options.measurements, options.output)
         return
     options.output.mkdir(parents=True, exist_ok=True)
-    manifest = []
-    for case in CASES:
-        if case.group in options.only or case.name in options.only:
-            print(case.name, file=sys.stderr)
-            with tempfile.TemporaryDirectory(prefix="kiln-gpu-check-") as scratch:
-                manifest.append(prepare_case(case, Path(scratch), options))
+    manifest = prepare_cases([case for case in CASES if {case.group, case.name} & set(options.only)], options)
     (options.output / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
-    shutil.copy(HERE / "check.py", options.output)
-    shutil.copytree(ROOT / "tools/python/kiln", options.output / "kiln", dirs_exist_ok=True)
-    copy_runner(options.kiln, options.output)
+    for source, name in [(HERE / "bundle", ""), (ROOT / "tools/python/kiln", "kiln")]:
+        shutil.copytree(
+            source, options.output / name, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
+        )
+    if any(case["cpu_module"] for case in manifest):
+        library = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"))
+        pack(library, options.output, "libonnxruntime.so")
+    if options.tune:
+        copy_runner(options.kiln, options.output)
     size = sum(file.stat().st_size for file in options.output.rglob("*"))
     print(f"{options.output}: {size / MEGABYTE:.1f} MB; copy it to the GPU machine and run its check.py")
 

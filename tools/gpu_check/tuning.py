@@ -26,9 +26,8 @@ def run_kiln(kiln: Path, *words: object) -> str:
 
 def pack(file: Path, bundle: Path, name: str = "") -> str:
     name = f"{name or file.name}.xz"
-    with file.open("rb") as source, lzma.open(bundle / name, "wb", preset=3) as packed:
+    with file.open("rb") as source, lzma.open(bundle / name, "wb", preset=2) as packed:
         shutil.copyfileobj(source, packed)
-    file.unlink()
     return name
 
 
