@@ -64,7 +64,7 @@ void Tuner::importTrials() {
         }
       }
       for (const Measurement& measurement : readMeasurements(module)) {
-        noticeSimulator(measurement);
+        noticeDevice(measurement);
         if (const std::string failure = failureOf(measurement); !failure.empty()) {
           // Finding the one at fault would take another trip, so all that this trial tried are discarded.
           for (const auto& change : changes) blame({change}, failure);

@@ -27,7 +27,8 @@ Measurement parseMeasurement(const std::string& line, const std::string& path) {
                             json.at("trial_error"),
                             json.at("simulated"),
                             json.at("start"),
-                            json.at("trial")};
+                            json.at("trial"),
+                            json.value("device", "")};
     if (measurement.start.empty() || measurement.start.size() != measurement.trial.size())
       fail("{} holds no pairs of runs", path);
     return measurement;

@@ -14,6 +14,7 @@ struct Measurement {
   bool simulated = false;
   /// The seconds of each kernel in each run. The two modules ran in turn.
   std::vector<std::vector<double>> start, trial;
+  std::string device;  ///< Its name, if it is an OpenCL one.
 };
 
 /// Reads the file that `kiln-measure` writes beside a trial module, which has a line for each repeat.

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <fstream>
 #include <map>
+#include <set>
 
 #include "lib/kernel/winograd_policy.h"
 #include "lib/support/error.h"
@@ -33,6 +34,7 @@ Json toJson(const Record& record) {
                {"ratio", record.ratio},
                {"noise", record.noise}};
   if (record.threads > 0) json["threads"] = record.threads;
+  if (!record.device.empty()) json["device"] = record.device;
   if (!record.failure.empty()) json["failure"] = record.failure;
   return json;
 }
@@ -50,25 +52,40 @@ std::string withCurrentKnobNames(const std::string& variant) {
          join(settings, ",", [](const auto& setting) { return setting.second; });
 }
 
+// Whether "cuda:sm_80 fp16" is, say, of some of the architectures of "cuda:sm_80,sm_90 fp16".
+bool isWithin(const std::string& recorded, const std::string& target) {
+  constexpr std::string_view kCuda = "cuda:";
+  if (!recorded.starts_with(kCuda) || !target.starts_with(kCuda)) return recorded == target;
+  const auto partsOf = [&](const std::string& key) {
+    const size_t end = std::min(key.find(' '), key.size());
+    const std::vector<std::string> names = split(key.substr(kCuda.size(), end - kCuda.size()), ',');
+    return std::pair(std::set(names.begin(), names.end()), key.substr(end));
+  };
+  const auto [some, precision] = partsOf(recorded);
+  const auto [all, wantedPrecision] = partsOf(target);
+  return precision == wantedPrecision && std::ranges::includes(all, some);
+}
+
 Record parseRecord(const std::string& line, const std::string& target) {
   try {
     const Json json = Json::parse(line);  // Which skips a byte order mark and a carriage return.
     if (json.at("format") != kRecordFormat)
       fail("in another format than {}; a later Kiln may read them", kRecordFormat);
     if (json.at("schedules") != kScheduleVersion) fail("for other versions of the schedules; tune again");
-    if (json.at("target") != target)
+    if (!isWithin(json.at("target"), target))
       fail("for target {}, not {}", quote(json.at("target").get<std::string>()), target);
     const auto* kind = std::ranges::find(kKinds, json.at("kind").get<std::string>());
     if (kind == kKinds.end() || !(json.at("ratio").get<double>() > 0)) fail("damaged");
     Record record{static_cast<Record::Kind>(kind - kKinds.begin()),
-                  target,
+                  json.at("target"),
                   json.at("workload"),
                   {json.at("impl")},
                   json.at("ratio"),
                   json.at("noise"),
                   json.value("failure", ""),
                   withCurrentKnobNames(json.value("start", "")),
-                  json.value("threads", 0)};
+                  json.value("threads", 0),
+                  json.value("device", "")};
     for (const auto& [knob, value] : json.at("config").items())
       record.variant.config[currentKnobName(knob)] = value.get<int64_t>();
     return record;
@@ -104,9 +121,21 @@ std::vector<Record> parseRecords(const std::string& text, const std::string& sou
       ++skipped[reason.what()];
     }
   }
+  std::string device;
+  for (const Record& record : records) device = record.device.empty() ? device : record.device;
+  std::erase_if(records, [&](const Record& record) {
+    if (record.device.empty() || record.device == device) return false;
+    ++skipped[fmt::format("for device {}, not {}, which is the file's last", quote(record.device),
+                          quote(device))];
+    return true;
+  });
+  const auto isOwn = [&](const Record& record) { return record.target == target; };
+  std::vector<Record> ordered;
+  std::ranges::remove_copy_if(records, std::back_inserter(ordered), isOwn);
+  std::ranges::copy_if(records, std::back_inserter(ordered), isOwn);
   for (const auto& [reason, count] : skipped)
     warn(fmt::format("{}: skipped {} record(s): {}", source, count, reason));
-  return records;
+  return ordered;
 }
 
 void appendRecords(const std::string& path, const std::vector<Record>& records) {

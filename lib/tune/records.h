@@ -37,13 +37,16 @@ struct Record {
   double ratio = 1;  ///< Its time over that of the variant which tuning started from.
   double noise = 0;  ///< The standard error of `ratio`.
   std::string failure;
-  std::string start;  ///< The variant that `ratio` compares with.
-  int threads = 0;    ///< The CPU threads that it was tuned for; 0 for a GPU, or if the record does not say.
+  std::string start;   ///< The variant that `ratio` compares with.
+  int threads = 0;     ///< The CPU threads that it was tuned for; 0 for a GPU, or if the record does not say.
+  std::string device;  ///< The OpenCL device that it was tuned on, which the target does not tell.
 };
 
 using Warn = std::function<void(const std::string&)>;
 
 /// The records for `target`. Lines that are damaged, stale or for another target are skipped with a warning.
+/// So are those of another device than the last one named. A record for some of a CUDA target's architectures
+/// counts, but comes before the target's own.
 std::vector<Record> readRecords(const std::string& path, const std::string& target, const Warn& warn);
 /// The same of a file's text. Warnings begin with `source`.
 std::vector<Record> parseRecords(const std::string& text, const std::string& source,

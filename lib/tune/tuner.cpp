@@ -12,6 +12,7 @@
 #include "lib/kernel/accuracy.h"
 #include "lib/support/error.h"
 #include "lib/support/statistics.h"
+#include "lib/support/text.h"
 
 namespace kiln::tune {
 namespace {
@@ -91,6 +92,8 @@ void Tuner::findWorkloads() {
 void Tuner::resume() {
   if (!std::filesystem::exists(options_.recordsPath)) return appendRecords(options_.recordsPath, {});
   for (const Record& record : readRecords(options_.recordsPath, target_, options_.warn)) {
+    if (record.target != target_) continue;
+    if (!record.device.empty()) device_ = record.device;
     const auto workload = std::ranges::find(workloads_, record.workload, &Workload::key);
     if (workload == workloads_.end() ||
         (record.threads != 0 && record.threads != tunedThreads(backend_->target)))
@@ -190,7 +193,8 @@ Record Tuner::recordOf(Record::Kind kind, size_t workload, const Variant& varian
           .workload = workloads_[workload].key,
           .variant = variant,
           .start = toString(workloads_[workload].start),
-          .threads = tunedThreads(backend_->target)};
+          .threads = tunedThreads(backend_->target),
+          .device = device_};
 }
 
 void Tuner::blame(const Changes& changes, const std::string& failure) {
@@ -206,7 +210,14 @@ void Tuner::blame(const Changes& changes, const std::string& failure) {
   learnAndSave({{workload, failed}});
 }
 
-void Tuner::noticeSimulator(const Measurement& measurement) {
+void Tuner::noticeDevice(const Measurement& measurement) {
+  if (!measurement.device.empty()) {
+    if (!device_.empty() && device_ != measurement.device) {
+      fail("{} holds records of the device {}, and this one is {}; give -o another file",
+           options_.recordsPath, quote(device_), quote(measurement.device));
+    }
+    device_ = measurement.device;
+  }
   if (!measurement.simulated || target_.ends_with(" simulated")) return;
   options_.warn(
       "the device is a simulator, so these records are marked as such and no compile will use them");
@@ -214,7 +225,7 @@ void Tuner::noticeSimulator(const Measurement& measurement) {
 }
 
 void Tuner::record(const Changes& changes, const Owners& owners, const Measurement& measurement) {
-  noticeSimulator(measurement);
+  noticeDevice(measurement);
   if (const std::string failure = failureOf(measurement); !failure.empty()) return blame(changes, failure);
   std::vector<std::pair<size_t, Record>> findings;
   for (size_t i = 0; i < workloads_.size(); ++i) {

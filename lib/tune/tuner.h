@@ -59,7 +59,7 @@ class Tuner {
   Changes propose();
   Owners build(const Changes& changes, const std::string& name);
   std::string failureOf(const Measurement& measurement) const;
-  void noticeSimulator(const Measurement& measurement);
+  void noticeDevice(const Measurement& measurement);
   void record(const Changes& changes, const Owners& owners, const Measurement& measurement);
   void blame(const Changes& changes, const std::string& failure);
   void learnAndSave(std::vector<std::pair<size_t, Record>> findings);
@@ -72,7 +72,7 @@ class Tuner {
   TuneOptions options_;
   std::unique_ptr<Backend> backend_;
   Search search_;
-  std::string target_;
+  std::string target_, device_;
   std::vector<Workload> workloads_;
   std::map<size_t, Variant> saved_;
   Owners startOwners_;

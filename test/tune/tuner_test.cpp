@@ -240,7 +240,32 @@ TEST_F(Tuning, TrialsGoOutToARunnerAndComeBack) {
 
 TEST_F(Tuning, WorksOnOpenCl) {
   ASSERT_EQ(runInShell(fmt::format("kiln tune \"$MODEL\" --target opencl --time 0 -o {}", records)), 0);
-  EXPECT_THAT(readFile(records), HasSubstr(R"("kind":"trial")"));
+  const std::string target = targetKey(makeTarget("opencl"));
+  Record record = readRecords(records, target, warn).at(0);
+  EXPECT_EQ(record.kind, Record::Kind::Trial);
+  EXPECT_NE(record.device, "");
+
+  // The last device named is the file's, and a record that names none serves any.
+  for (const char* device : {"", "another"}) {
+    record.device = device;
+    appendRecords(records, {record});
+  }
+  EXPECT_THAT(readRecords(records, target, warn),
+              ElementsAre(testing::Field(&Record::device, ""), testing::Field(&Record::device, "another")));
+  EXPECT_NE(runInShell(fmt::format("kiln tune \"$MODEL\" --target opencl --time 0 -o {} 2>{}", records,
+                                   folder.file("log"))),
+            0);
+  EXPECT_THAT(readFile(folder.file("log")), HasSubstr(R"(records of the device "another")"));
+}
+
+TEST_F(Tuning, RecordsOfSomeOfItsGpusServeAModule) {
+  const std::string own = targetKey(makeTarget("cuda"));
+  for (const std::string target :
+       {own.c_str(), "cuda:sm_75,sm_80 fp32", "cuda:sm_90 fp32", "cuda:sm_86 fp32", "cuda:sm_90 fp16"})
+    appendRecords(records, {{Record::Kind::Kept, target}});
+  const auto isFor = [](const std::string& target) { return testing::Field(&Record::target, target); };
+  EXPECT_THAT(readRecords(records, own, warn),
+              ElementsAre(isFor("cuda:sm_75,sm_80 fp32"), isFor("cuda:sm_90 fp32"), isFor(own)));
 }
 
 TEST_F(Tuning, ASimulatorsTimesAreNotAGpus) {

@@ -2,12 +2,15 @@
 //
 // Each TRIAL.so is compared with start.so and direct.so beside it, in a child process with a time limit, and
 // the result goes to TRIAL.so.json. With --repeat, each of its lines is from a process of its own.
+#define CL_TARGET_OPENCL_VERSION 120
+#include <CL/cl.h>
 #include <dlfcn.h>
 #include <nlohmann/json.hpp>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <csignal>
 #include <cstring>
@@ -37,6 +40,20 @@ double secondsSince(Clock::time_point start) {
 bool isSimulator() {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   return driver != nullptr && dlsym(driver, "kilnSimLiveObjects") != nullptr;
+}
+
+/// The one that a module of OpenCL runs on by default: the first of the first platform.
+std::string openClDevice() {
+  void* loader = dlopen("libOpenCL.so.1", RTLD_NOW | RTLD_NOLOAD);
+  if (loader == nullptr) return "";
+#define KILN_OPENCL(name) reinterpret_cast<decltype(&name)>(dlsym(loader, #name))
+  cl_platform_id platform = nullptr;
+  cl_device_id device = nullptr;
+  std::array<char, 1024> name{};
+  KILN_OPENCL(clGetPlatformIDs)(1, &platform, nullptr);
+  KILN_OPENCL(clGetDeviceIDs)(platform, CL_DEVICE_TYPE_ALL, 1, &device, nullptr);
+  KILN_OPENCL(clGetDeviceInfo)(device, CL_DEVICE_NAME, name.size() - 1, name.data(), nullptr);
+  return name.data();
 }
 
 std::vector<NamedTensor> expectedOutputs(const fs::path& folder, const std::vector<Tensor>& inputs,
@@ -87,7 +104,8 @@ Json compare(const fs::path& trialPath, KilnOptions options) {
     trial.run();
     Json result = {{"start_error", worstError(start, expected)},
                    {"trial_error", worstError(trial, expected)},
-                   {"simulated", isSimulator()}};
+                   {"simulated", isSimulator()},
+                   {"device", openClDevice()}};
     began = Clock::now();
     for (int run = 0; run < kFewestRuns || (run < kMostRuns && secondsSince(began) < kEnoughSeconds); ++run) {
       result["start"].push_back(kernelSeconds(start));
