@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,11 @@ import timm
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from matplotlib import cbook
+from PIL import Image
 from torch import Tensor, nn
 
-MODEL_BOUND = 1e-4
+MODEL_BOUNDS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
 Arrays = dict[str, Any]
 # What was run, and its relative error.
 Results = Iterator[tuple[str, float]]
@@ -60,20 +63,19 @@ def relative_error(actual: Any, expected: Any) -> float:
     return float(np.linalg.norm(actual - expected.astype(np.float64)) / np.linalg.norm(expected))
 
 
-def check_resnet50(kiln: Kiln) -> Results:
-    """Against PyTorch in float64."""
-    model = timm.create_model("hf_hub:timm/resnet50.a1_in1k", pretrained=True).eval()
+def check_classifier(name: str, kiln: Kiln) -> Results:
+    """A photograph and a batch of noise, against PyTorch in float64."""
+    model = timm.create_model(f"hf_hub:timm/{name}", pretrained=True).eval()
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    photograph = prepare(Image.open(cbook.get_sample_data("grace_hopper.jpg")))[None]
     kiln.compile_torch(
-        model,
-        {"image": torch.randn(1, 3, 224, 224)},
-        output_names=["logits"],
-        dynamic_axes={"image": {0: "batch"}},
+        model, {"image": photograph}, output_names=["logits"], dynamic_axes={"image": {0: "batch"}}
     )
     model.double()
-    for batch in (1, 3):
-        image = torch.randn(batch, 3, 224, 224)
-        logits = kiln.run({"image": image.numpy()})["logits"]
-        yield f"batch {batch}", relative_error(logits, model(image.double()).numpy())
+    for what, image in [("photograph", photograph), ("noise", torch.randn(3, *photograph.shape[1:]))]:
+        logits, expected = kiln.run({"image": image.numpy()})["logits"], model(image.double()).numpy()
+        classes = f"classes {logits.argmax(1)} for {expected.argmax(1)}"
+        yield f"{what}, {classes}", relative_error(logits, expected)
 
 
 def check_minilm(kiln: Kiln) -> Results:
@@ -144,7 +146,8 @@ def check_distilgpt2(kiln: Kiln) -> Results:
 
 
 CHECKS: dict[str, Callable[[Kiln], Results]] = {
-    "resnet50": check_resnet50,
+    "resnet18": partial(check_classifier, "resnet18.a1_in1k"),
+    "resnet50": partial(check_classifier, "resnet50.a1_in1k"),
     "minilm": check_minilm,
     "distilgpt2": check_distilgpt2,
 }
@@ -155,14 +158,18 @@ def main() -> None:
     parser.add_argument("names", nargs="+", choices=["all", *CHECKS])
     parser.add_argument("--kiln", type=Path, default=Path(__file__).parent.parent / "build/bin/kiln")
     parser.add_argument("--target", default="cpu")
+    parser.add_argument("--arch")
+    parser.add_argument("--precision", choices=list(MODEL_BOUNDS), default="fp32")
     options = parser.parse_args()
+    flags = ["--target", options.target, "--precision", options.precision]
+    flags += ["--arch", options.arch] if options.arch else []
     onnxruntime.disable_telemetry_events()
     torch.manual_seed(0)
     passed = True
     for name in CHECKS if "all" in options.names else options.names:
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-            for what, error in CHECKS[name](Kiln(options.kiln, Path(folder), ["--target", options.target])):
-                right = error < MODEL_BOUND
+            for what, error in CHECKS[name](Kiln(options.kiln, Path(folder), flags)):
+                right = error < MODEL_BOUNDS[options.precision]
                 print(f"{'ok  ' if right else 'FAIL'} {name}, {what}: error {error:.2g}", flush=True)
                 passed = passed and right
     sys.exit(0 if passed else 1)

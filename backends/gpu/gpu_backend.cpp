@@ -23,13 +23,17 @@ GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
   offerWithInt8(depthwiseConv, "conv", "depthwise");
   offerWithInt8(tiledMatmul, "matmul", "tiled", Engine::Fma);
   offer(lowBitMatmul, "matmul.low_bit", Engine::Fma);
-  offer(fusedAttention, "attention.fused");
+  offer(fmaAttention, "attention.fused");
+  if (!target.gpu.prefersTextures()) offer(channelMoments, "moments.parts");
   for (const OpName op : {OpName("conv"), OpName("matmul")}) {
     offer(sparseByThreads, std::string(op) + ".bsr.threads", op);
     if (!target.gpu.prefersTextures()) offer(sparseByTeams, std::string(op) + ".bsr.split", op);
   }
   if (target.device != Device::Cuda) return;
   offerWithInt8(implicitGemmConv, "conv", "mma.direct", Engine::TensorCores);
+  offer(fusedWinogradConv, "conv.fused.winograd");
+  offer(haloConv, "conv.mma.halo");
+  offer(tensorCoreAttention, "attention.mma.fused");
   offer(winogradConv, "conv.mma.winograd", Engine::TensorCores);
   offerWithInt8(tiledMatmul, "matmul", "mma.tiled", Engine::TensorCores);
   offer(lowBitMatmul, "matmul.mma.low_bit", Engine::TensorCores);
@@ -48,6 +52,6 @@ void GpuBackend::emitMap(Kernel& kernel, const TensorType& domain, bool vectoriz
 
 void GpuBackend::emitRows(Kernel& kernel) const { scheduleRows(kernel); }
 
-double GpuBackend::copySeconds(double bytes) const { return streamSeconds(2 * bytes, target); }
+double GpuBackend::copySeconds(double bytes) const { return streamSeconds({2 * bytes}, target); }
 
 }  // namespace kiln::gpu

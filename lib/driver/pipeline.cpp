@@ -13,6 +13,13 @@ bool isDisabled(const std::string& name, const CompileOptions& options) {
   return std::ranges::count(options.disabledPasses, name) > 0;
 }
 
+// On a GPU with textures, the images hold the halves.
+std::optional<DType> halfStorageOf(const Target& target) {
+  if (target.device == Device::Cpu || target.gpu.prefersTextures()) return std::nullopt;
+  if (target.precision == Precision::Fp16) return DType::F16;
+  return target.precision == Precision::Bf16 ? std::optional(DType::BF16) : std::nullopt;
+}
+
 std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& options) {
   const SelectionOptions selection = selectionOf(options);
   const bool fuses = options.level >= 1 && !isDisabled("fuse", options);
@@ -70,6 +77,12 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
                   {"continue-caches", 1, continueCaches});
   // After fusion, which decides what is stored at all.
   if (backend.target.gpu.prefersTextures()) passes.push_back({"pad-channels", 1, padChannels});
+  if (backend.target.device != Device::Cpu && !backend.target.gpu.prefersTextures())
+    passes.push_back({"extend-moments", 2, extendMoments});
+  if (const std::optional<DType> half = halfStorageOf(backend.target)) {
+    passes.push_back(
+        {"narrow-storage", 2, [=](Graph& graph) { narrowStorage(graph, *half, selection.keptInFp32); }});
+  }
   return passes;
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <span>
 #include <unordered_set>
 
 #include "lib/ir/conversion.h"
@@ -148,7 +149,7 @@ Expr Ports::load(LoopBuilder& code, int input, const Exprs& index, Expr mask) {
   return isZeroWhereMasked ? element : select(mask, element, zeroOf(value));
 }
 
-void Ports::store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask, int output) {
+Expr Ports::store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask, int output) {
   Evaluation evaluation(*this, code);
   const Value* last = anchor_->output(output);
   Exprs at = index;
@@ -171,6 +172,7 @@ void Ports::store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask, 
     evaluation.bind(last, value);
   }
   code.store(buffers_.at(last), offsetOf(last->type, at), toStorage(value, last->dtype()), mask);
+  return value;
 }
 
 void Ports::emitElement(LoopBuilder& code, const Exprs& index, Expr mask) {
@@ -195,9 +197,14 @@ Expr Ports::loadMeasured(LoopBuilder& code, const Exprs& index, Expr mask) {
 }
 
 void Ports::storeMoments(LoopBuilder& code, const Exprs& index, Expr mean, Expr variance, Expr mask) {
-  for (int i = 0; i < 2; ++i) {
-    const Value* output = moments_->output(i);
-    code.store(buffers_.at(output), offsetOf(output->type, index), i == 0 ? mean : variance, mask);
+  Evaluation evaluation(*this, code);
+  evaluation.bind(moments_->output(0), mean);
+  evaluation.bind(moments_->output(1), variance);
+  // The results after those two follow from them.
+  for (const Value* result :
+       std::span(std::ranges::find(body_.results, moments_->output(0)), body_.results.end())) {
+    code.store(buffers_.at(result), offsetOf(result->type, index),
+               toStorage(evaluation.valueAt(result, index, mask), result->dtype()), mask);
   }
 }
 

@@ -19,8 +19,8 @@ class Ports {
   /// The anchor's input at a logical index, in its compute type. Zero where `mask` is false, which makes
   /// padding apply after the prologue.
   Expr load(LoopBuilder& code, int input, const Exprs& index, Expr mask = true);
-  /// Hands the anchor's result at a logical index to the epilogue, and stores what comes of it.
-  void store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask = true, int output = 0);
+  /// Hands the anchor's result at a logical index to the epilogue, and stores and returns what comes of it.
+  Expr store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask = true, int output = 0);
 
   /// Computes and stores the group's element at an index of the anchor's output, by the anchor's definition.
   void emitElement(LoopBuilder& code, const Exprs& index, Expr mask);

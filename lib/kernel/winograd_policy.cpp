@@ -120,7 +120,7 @@ std::vector<Config> WinogradImplementation::configs(const Node& node, const Targ
 std::vector<Config> WinogradImplementation::neighbors(const Node& node, const Config& config,
                                                       const Target& target) const {
   const WinogradShape current(node, config);
-  std::vector<Config> all = neighborsFor(current, config, target);
+  std::vector<Config> all = neighborsFor(node, current, config, target);
   for (const WinogradShape& conv : legalShapes(node, target)) {
     int changes = 0;
     for (size_t axis = 0; axis < conv.tile.size(); ++axis)

@@ -47,7 +47,7 @@ class WinogradImplementation : public Implementation {
   virtual std::vector<Config> configsFor(const Node& node, const WinogradShape& conv,
                                          const Target& target) const = 0;
   /// Those of `neighbors` that keep the tile.
-  virtual std::vector<Config> neighborsFor(const WinogradShape& conv, const Config& config,
+  virtual std::vector<Config> neighborsFor(const Node& node, const WinogradShape& conv, const Config& config,
                                            const Target& target) const = 0;
   /// Whether knobs that are legal with one tile are so with every other.
   virtual bool knobsSuitAnyTile() const { return false; }

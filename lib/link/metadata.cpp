@@ -7,6 +7,7 @@
 
 #include "lib/link/endpoints.h"
 #include "lib/link/firmware_library.h"
+#include "lib/link/launch_estimates.h"
 #include "lib/link/linker.h"
 #include "lib/runtime/format.h"
 
@@ -77,6 +78,26 @@ Json describeRequirements(const DeviceCode& code, const Target& target, const Mo
           {"libraries", neededLibraries(target)}, {"weights_file", options.separateWeights}};
 }
 
+void addLaunches(Json& metadata, const ModuleVariant& variant) {
+  const GpuCard card = cardToEstimate(variant);
+  metadata["estimated_for"] = card.name;
+  for (Json& kernel : metadata["kernels"]) kernel["launches"] = Json::array();
+  for (const LaunchEstimate& launch : estimateLaunches(variant, card)) {
+    metadata["kernels"][launch.kernel]["launches"].push_back(
+        {{"name", launch.name},
+         {"rounds", launch.rounds},
+         {"blocks", launch.blocks},
+         {"threads", launch.threads},
+         {"registers", launch.resources.registers},
+         {"spilled_bytes", launch.resources.spilledBytes},
+         {"shared_bytes", launch.sharedBytes},
+         {"occupancy", launch.occupancy},
+         {"bytes", launch.bytes},
+         {"estimated_us", launch.seconds * 1e6},
+         {"leaves_card_idle", launch.leavesCardIdle}});
+  }
+}
+
 Json listVariants(const std::vector<ModuleVariant>& variants) {
   Json all = Json::array();
   for (const auto& [plan, code, target] : variants) {
@@ -120,6 +141,7 @@ std::vector<std::string> describeVariants(const std::vector<ModuleVariant>& vari
     Json metadata = describeVariant(variant, options, weights.bytes());
     metadata["weights_checksum"] = fmt::format("{:016x}", weights.checksum());
     metadata["variants"] = listVariants(variants);
+    if (variant.target.device != Device::Cpu) addLaunches(metadata, variant);
     if (variant.target.cpu.isBareMetal()) {
       const FirmwareNeeds needs(variant);
       metadata["memory"].update(

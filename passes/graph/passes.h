@@ -96,5 +96,9 @@ void fuse(Graph& graph, const Backend& backend, bool merge = true);
 
 /// Lets a kernel find the mean and variance of each channel that it stores, where its schedule can.
 void gatherMoments(Graph& graph, const Backend& backend);
+/// Lets a kernel that finds moments also store what follows from them and from constants, such as a scale.
+void extendMoments(Graph& graph);
+/// Stores the tensors between products as `dtype`, which has 16 bits, except those of the named ONNX nodes.
+void narrowStorage(Graph& graph, DType dtype, const std::vector<std::string>& keptInFp32);
 
 }  // namespace kiln

@@ -1,9 +1,10 @@
 // A flag or a record decides a node outright. For the others, a candidate's price is its own estimate plus
-// the copies that its layouts would cause before and after it. Of the plans nearly as fast as the cheapest,
-// the one with the least weights wins.
+// the copies that its layouts would cause before and after it, and on a GPU any launches that a norm would
+// then need. Of the plans nearly as fast as the cheapest, the one with the least weights wins.
 #include <algorithm>
 #include <cmath>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "lib/graph/rewrite.h"
 #include "lib/support/error.h"
@@ -91,6 +92,32 @@ class NeighborLayouts {
   const Backend& backend_;
   Orders arriving_, wanted_;
 };
+
+// The tensors from which only elementwise ops lead to `moments`.
+std::unordered_set<const Value*> measuredValues(Graph& graph) {
+  std::unordered_set<const Value*> values;
+  forEachGraph(graph, [&](Graph& each) {
+    for (auto at = each.nodes.rbegin(); at != each.nodes.rend(); ++at) {
+      const Node& node = **at;
+      if (node.is("moments") || (node.op->pattern == Pattern::Elementwise && values.contains(node.output())))
+        values.insert(node.inputs.begin(), node.inputs.end());
+    }
+  });
+  return values;
+}
+
+// A candidate that cannot gather the moments of its result has that read again, which is half a copy.
+void priceMoments(Graph& graph, const Backend& backend, std::vector<OpenChoice>& open) {
+  const std::unordered_set<const Value*> measured = measuredValues(graph);
+  for (auto& [node, candidates] : open) {
+    if (!measured.contains(node->output())) continue;
+    for (Candidate& candidate : candidates) {
+      choose(*node, candidate);
+      if (!candidate.impl->gathersMoments(*node))
+        candidate.seconds += backend.copySeconds(typical(node->output()->type.byteSize()) / 2);
+    }
+  }
+}
 
 // The highest price on a byte of weights at which the cheapest plan is still fast enough.
 double priceOfBytes(const std::vector<OpenChoice>& open) {
@@ -185,6 +212,7 @@ void selectImplementations(Graph& graph, const Backend& backend, const Selection
       candidate.seconds += copies.at(candidate.impl);
     }
   }
+  if (backend.target.device != Device::Cpu) priceMoments(graph, backend, open);
   const double price = priceOfBytes(open);
   for (const OpenChoice& choice : open) choose(*choice.node, choice.cheapest(price));
 }

@@ -1,5 +1,6 @@
 find_package(OpenCL REQUIRED)
-kiln_test(gpu_test kiln_harness kiln_debug ${CMAKE_DL_LIBS} OpenCL::OpenCL)
+find_package(nlohmann_json REQUIRED)
+kiln_test(gpu_test kiln_harness kiln_debug nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS} OpenCL::OpenCL)
 add_library(lesser_device MODULE lesser_device.c)
 target_link_libraries(lesser_device PRIVATE OpenCL::OpenCL ${CMAKE_DL_LIBS})
 add_dependencies(gpu_test kiln lesser_device)

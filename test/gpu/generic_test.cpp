@@ -87,5 +87,19 @@ TEST_P(Generic, RowsOfAnyLengthAndLayout) {
   EXPECT_TRUE(c.matches(options()));
 }
 
+TEST_P(Generic, AFewLongRowsAreSplitAmongBlocks) {
+  Case c;
+  const Val rows = c.input({2, 40'001});
+  c.output(softmax(rows * 3, {1}));
+  c.output(argReduce(rows, 1, Reducer::Min, true));
+  c.output(normalize(c.input({20'000, 3}), {0}, 1e-5));
+  EXPECT_TRUE(c.matches(options()));
+  const TemporaryFolder folder;
+  const Plan plan = compile({clone(c.model.graph), c.model.outputNames}, options(), folder.file("case.so"));
+  walk(plan.steps, [](const Step& step) {
+    if (const auto* launch = std::get_if<step::Launch>(&step)) EXPECT_GE(typicalValue(launch->blocks), 16);
+  });
+}
+
 }  // namespace
 }  // namespace kiln::test

@@ -34,6 +34,26 @@ struct OnGpu : OnCuda, testing::WithParamInterface<std::string> {
   }
 };
 
+struct Lowered {
+  std::string arch, precision;
+  double bound;  ///< For one product.
+};
+inline const auto kEachTensorCore =
+    testing::Values(Lowered{"sm_80", "tf32", 5e-4}, Lowered{"sm_75", "fp16", 5e-4},
+                    Lowered{"sm_90", "bf16", 4e-3}, Lowered{"sm_120", "fp16", 5e-4});
+inline std::string nameOfLowered(const testing::TestParamInfo<Lowered>& info) {
+  return info.param.arch + "_" + info.param.precision;
+}
+
+struct OnTensorCores : OnCuda, testing::WithParamInterface<Lowered> {
+  static CompileOptions options(const std::string& forced) {
+    return {.target = "cuda",
+            .arch = GetParam().arch,
+            .precision = GetParam().precision,
+            .selection = {.forced = {forced}}};
+  }
+};
+
 /// A case's module, and its dumps, in a folder of its own.
 struct CompiledCase {
   CompiledCase(const Case& c, CompileOptions options) {

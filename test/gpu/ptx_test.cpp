@@ -58,7 +58,7 @@ TEST(Ptx, DirectConvMovesSixteenBytesAtATime) {
 }
 
 TEST(Ptx, WinogradCopiesAsynchronously) {
-  EXPECT_THAT(ptxOfALargeConv("sm_120", "fp32", "winograd"),
+  EXPECT_THAT(ptxOfALargeConv("sm_120", "fp32", "conv.winograd"),
               AllOf(HasSubstr("cp.async.cg"), HasSubstr("st.global.v4")));
 }
 

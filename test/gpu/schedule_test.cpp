@@ -26,6 +26,31 @@ int addAwkwardMatmuls(Case& c, DType dtype = DType::F32) {
   return 3;
 }
 
+int addAwkwardAttentions(Case& c) {
+  const auto heads = [&](Expr length, int64_t size) {
+    return transpose(c.input({2, length, 3, size}), {0, 2, 1, 3});
+  };
+  const Expr length = c.symbol("length", 75);
+  const Val scores = matmul(heads(19, 24), transpose(heads(length, 24), {0, 1, 3, 2})) / 1.5;
+  // The first tile of keys is masked whole.
+  const Val mask = select(c.g.iota({length}, 0) < 66, -INFINITY, c.input({19, length}));
+  c.output(matmul(softmax(scores + mask, {3}), heads(length, 40)));
+  c.output(matmul(softmax(matmul(c.input({2, 70, 7}), c.input({1, 7, 130})) * 4, {2}), c.input({130, 5})));
+  const Expr none = c.symbol("none", 0);
+  c.output(matmul(softmax(matmul(c.input({3, 8}), c.input({8, none})), {1}), c.input({none, 4})));
+
+  // Causal after 3 earlier keys, with two query heads to each of the keys' and the values'.
+  std::vector<double> causal;
+  for (int i = 0; i < 70 * 73; ++i) causal.push_back(i % 73 <= i / 73 + 3 ? 0 : -INFINITY);
+  const auto grouped = [&] {
+    return reshape(broadcast(c.input({2, 1, 73, 16}), {2, 2, 73, 16}), {4, 73, 16});
+  };
+  const Val products = matmul(c.input({4, 70, 16}), transpose(grouped(), {0, 2, 1}));
+  c.output(matmul(softmax(products + c.g.constant(Tensor::ofDoubles(DType::F32, {70, 73}, causal)), {2}),
+                  grouped()));
+  return 4;
+}
+
 /// Gives `node` the config that a seeded walk among the legal ones reaches, and returns that as text.
 std::string chooseAtRandom(const CompileOptions& options, const std::string& impl, Node& node,
                            uint64_t seed) {
@@ -85,19 +110,9 @@ TEST_P(Schedules, Depthwise) {
 
 TEST_P(Schedules, Attention) {
   Case c;
-  const auto heads = [&](Expr length, int64_t size) {
-    return transpose(c.input({2, length, 3, size}), {0, 2, 1, 3});
-  };
-  const Expr length = c.symbol("length", 75);
-  const Val scores = matmul(heads(19, 24), transpose(heads(length, 24), {0, 1, 3, 2})) / 1.5;
-  // The first tile of keys is masked whole.
-  const Val mask = select(c.g.iota({length}, 0) < 66, -INFINITY, c.input({19, length}));
-  c.output(matmul(softmax(scores + mask, {3}), heads(length, 40)));
-  c.output(matmul(softmax(matmul(c.input({2, 70, 7}), c.input({1, 7, 130})) * 4, {2}), c.input({130, 5})));
-  const Expr none = c.symbol("none", 0);
-  c.output(matmul(softmax(matmul(c.input({3, 8}), c.input({8, none})), {1}), c.input({none, 4})));
+  const int count = addAwkwardAttentions(c);
   EXPECT_TRUE(c.matches(options()));
-  EXPECT_EQ(c.kernelsUsing("attention.fused"), 3);
+  EXPECT_EQ(c.kernelsUsing("attention.fused"), count);
   if (GetParam() == "sm_75") EXPECT_TRUE(c.matches(options("generic")));
 }
 
@@ -107,7 +122,7 @@ struct Winograd : OnGpu {
     Case c;
     const Val y = convolve(max(c.input(input), -0.5), c.weight(weight), form);
     c.output(max(y + c.input(y.shape()), 0));
-    EXPECT_TRUE(c.matches(options("winograd." + tile)));
+    EXPECT_TRUE(c.matches(options("conv.winograd." + tile)));
     EXPECT_EQ(c.kernelsUsing("winograd." + tile), 1);
   }
 };
@@ -122,7 +137,7 @@ TEST_P(Winograd, StridedDepth) { check("f1x4x4", {1, 8, 7, 6, 6}, {16, 8, 3, 3, 
 TEST_P(Winograd, SymbolicImageAndRunTimeWeights) {
   Case c;
   c.output(convolve(c.input({c.symbol("n", 2), 8, c.symbol("h", 11), 10}), c.input({6, 8, 3, 3})));
-  EXPECT_TRUE(c.matches(options("winograd.f2x2")));
+  EXPECT_TRUE(c.matches(options("conv.winograd.f2x2")));
   EXPECT_EQ(c.kernelsUsing("winograd.f2x2"), 1);
 }
 
@@ -133,22 +148,40 @@ TEST_P(Winograd, WorksInChunks) {
   EXPECT_TRUE(c.matches(options("winograd.f2x2:chunk=16")));
 }
 
-struct Lowered {
-  std::string arch, precision;
-  double bound;
-};
-struct TensorCores : OnCuda, testing::WithParamInterface<Lowered> {
-  static CompileOptions options(const std::string& forced) {
-    return {.target = "cuda",
-            .arch = GetParam().arch,
-            .precision = GetParam().precision,
-            .selection = {.forced = {forced}}};
+TEST_F(OnCuda, FusedWinograd) {
+  Case c;
+  const Val y = convolve(max(c.input({2, 7, 3, 9, 14}), -0.5), c.weight({37, 7, 3, 3, 3}));
+  c.output(max(y + c.input(y.shape()), 0));
+  c.output(convolve(c.input({1, 20, c.symbol("h", 11), 10}), c.input({6, 20, 3, 3})));
+  c.output(convolve(c.input({1, 16, 17, 18}), c.weight({16, 16, 3, 3}), {.strides = {2, 2}}));
+  for (const char* forced : {"fused.winograd:columns=16,tile1=2", "fused.winograd:columns=32"}) {
+    EXPECT_TRUE(c.matches({.target = "cuda", .arch = "sm_80", .selection = {.forced = {forced}}}));
+    EXPECT_EQ(c.kernelsUsing("fused.winograd"), 3);
   }
-};
-INSTANTIATE_TEST_SUITE_P(Gpu, TensorCores,
-                         testing::Values(Lowered{"sm_80", "tf32", 5e-4}, Lowered{"sm_75", "fp16", 5e-4},
-                                         Lowered{"sm_90", "bf16", 4e-3}, Lowered{"sm_120", "fp16", 5e-4}),
-                         [](const auto& info) { return info.param.arch + "_" + info.param.precision; });
+}
+
+TEST_F(OnCuda, WinogradInHalvesOverflowsOnlyWhereItsInputWould) {
+  for (const DType dtype : {DType::F32, DType::F16}) {
+    Case c;
+    const Val large = cast(select(c.input({1, 16, 12, 12}) < 0, -6e4, c.g.scalar(DType::F32, 6e4)), dtype);
+    c.output(convolve(large, cast(c.weight({16, 16, 3, 3}) / 64, dtype)));
+    EXPECT_TRUE(c.matches({.target = "cuda",
+                           .arch = "sm_80",
+                           .precision = "fp16",
+                           .selection = {.forced = {"mma.winograd.f4x4"}}},
+                          4e-3));
+  }
+}
+
+struct TensorCores : OnTensorCores {};
+INSTANTIATE_TEST_SUITE_P(Gpu, TensorCores, kEachTensorCore, nameOfLowered);
+
+TEST_P(TensorCores, Attention) {
+  Case c;
+  const int count = addAwkwardAttentions(c);
+  EXPECT_TRUE(c.matches(options("mma"), 4 * GetParam().bound));
+  EXPECT_EQ(c.kernelsUsing("attention.mma"), GetParam().precision == "tf32" ? 0 : count);
+}
 
 TEST_P(TensorCores, DirectAndMatmul) {
   Case c;
@@ -159,10 +192,24 @@ TEST_P(TensorCores, DirectAndMatmul) {
   EXPECT_EQ(c.kernelsUsing("mma"), count);
 }
 
+TEST_P(TensorCores, WarpsShareADeepSlice) {
+  Case c;
+  const Val y = convolve(c.input({1, 72, 7, 9}), c.weight({37, 72, 3, 3}));
+  c.output(max(y + c.weight({37, 1, 1}), 0));
+  c.output(matmul(c.input({c.symbol("rows", 19), 301}), c.input({301, 50})));
+  for (const std::string split : {"1", "2"}) {
+    const std::string knobs = ":tile_m=32,tile_n=16,part_m=16,part_n=16,stages=2,tile_k=128,split_k=" + split;
+    CompileOptions both = options("mma.direct" + knobs);
+    both.selection.forced.push_back("mma.tiled" + knobs);
+    EXPECT_TRUE(c.matches(both, GetParam().bound));
+    EXPECT_EQ(c.kernelsUsing("mma"), 2);
+  }
+}
+
 TEST_P(TensorCores, WinogradAndRandomConfigs) {
   Case c;
   std::string configs;
-  for (const char* impl : {"conv.mma.direct", "conv.mma.winograd"}) {
+  for (const char* impl : {"conv.mma.direct", "conv.mma.halo", "conv.mma.winograd"}) {
     const Val y = convolve(c.input({1, 16, 4, 7, 9}), c.weight({40, 16, 3, 3, 3}));
     configs += chooseAtRandom(options(""), impl, *y->producer,
                               std::hash<std::string>{}(GetParam().precision + impl)) +
@@ -170,7 +217,7 @@ TEST_P(TensorCores, WinogradAndRandomConfigs) {
     c.output(y);
   }
   EXPECT_TRUE(c.matches(options("generic"), 8 * GetParam().bound)) << configs;
-  EXPECT_EQ(c.kernelsUsing("mma"), 2);
+  EXPECT_EQ(c.kernelsUsing("mma"), 3);
 }
 
 TEST_F(OnCuda, ANamedNodeStaysInFp32) {

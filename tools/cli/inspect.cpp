@@ -9,6 +9,7 @@
 #include "lib/target/gpu_spec.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/display.h"
+#include "tools/cli/launch_table.h"
 
 namespace kiln::cli {
 namespace {
@@ -151,6 +152,7 @@ int inspect(const InspectArguments& arguments) {
   printSummary(info, checked);
   fmt::print("\n");
   printKernels(info);
+  printLaunches(info);
   return kSuccess;
 }
 

@@ -120,9 +120,9 @@ TIMED = (Variant("fp32"), Variant("fp16"))
 CONV_IMPLS = (
     "conv.direct",
     "conv.direct:split_k=4",
-    "winograd.f2x2x2",
-    "winograd.f4x4x4:chunk=16",
-    "winograd.f1x4x4",
+    "conv.winograd.f2x2x2",
+    "conv.winograd.f4x4x4:chunk=16",
+    "conv.winograd.f1x4x4",
 )
 
 # The most telling come first.
@@ -134,7 +134,12 @@ CASES = [
         "conv3d",
         partial(conv3d, 24, 37),
         (2, 24, 7, 9, 11),
-        forced(*CONV_IMPLS) + on_tensor_cores("mma.direct", "mma.winograd"),
+        (
+            *forced(*CONV_IMPLS),
+            Variant(impl="fused.winograd"),
+            *on_tensor_cores("mma.direct", "mma.halo", "mma.winograd"),
+            Variant("fp16", "mma.direct:tile_m=32,tile_n=16,tile_k=128"),
+        ),
     ),
     Case("schedule", "stem", partial(conv3d, 3, 20, 2), (1, 3, 5, 17, 18), forced("conv.direct")),
     Case(

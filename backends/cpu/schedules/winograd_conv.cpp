@@ -170,7 +170,7 @@ class WinogradConv : public WinogradImplementation {
     return configs;
   }
 
-  std::vector<Config> neighborsFor(const WinogradShape&, const Config& config,
+  std::vector<Config> neighborsFor(const Node&, const WinogradShape&, const Config& config,
                                    const Target& target) const override {
     return variedWithinRegisters(
         config, {{"block_tiles", {1, 2, 3, 4, 5, 6, 9, 12, 16, 32}}, {"staged", {0, 1}}}, target, kMostRows);

@@ -6,19 +6,12 @@
 
 #include "backends/gpu/intrinsics.h"
 #include "lib/kernel/knobs.h"
+#include "lib/target/gpu_rates.h"
 
 namespace kiln::gpu {
 namespace {
 
-// Assumed: the gap between two dependent launches of a CUDA graph.
-constexpr double kLaunchSeconds = 2.5e-6;
-// Assumed: the share of a data sheet's memory bandwidth that a plain copy reaches.
-constexpr double kReachableBandwidth = 0.8;
-// Assumed for one multiprocessor: a sector from the L2 cache in each clock, and the wait for a load that
-// misses it.
-constexpr double kCacheBytesPerClock = 32, kLoadLatencyClocks = 600;
-// Every CUDA multiprocessor from Turing on has this many registers.
-constexpr int64_t kRegisters = 64 << 10;
+constexpr int64_t kMostThreads = 256;  // With more, each has under 255 registers.
 
 struct Knob {
   const char* name;
@@ -26,12 +19,14 @@ struct Knob {
 };
 
 std::vector<Knob> knobsOf(Arithmetic arithmetic) {
-  const Ints tiles = {16, 32, 64, 128, 256};
+  const Ints tiles(kTileSizes.begin(), kTileSizes.end());
   const bool isWarp = arithmetic.usesTensorCores();
   const int64_t chunk = arithmetic.chunk();
+  Ints depths = {2 * chunk, 4 * chunk, 8 * chunk};
+  if (isWarp) depths.insert(depths.end(), {16 * chunk, 32 * chunk});
   return {{"tile_m", tiles},
           {"tile_n", tiles},
-          {"tile_k", {2 * chunk, 4 * chunk, 8 * chunk}},
+          {"tile_k", depths},
           {"part_m", isWarp ? Ints{16, 32, 64} : Ints{1, 2, 4, 8}},
           {"part_n", isWarp ? Ints{16, 32, 64} : Ints{4, 8}},
           {"stages", {2, 3, 4}},
@@ -40,25 +35,45 @@ std::vector<Knob> knobsOf(Arithmetic arithmetic) {
 
 double real(int64_t n) { return static_cast<double>(n); }
 
-/// A geometric mean, so that the slowest card does not decide for the others.
-double meanOverCards(const Target& target, const std::function<double(const GpuCard&)>& seconds) {
-  double logarithms = 0;
-  for (const GpuCard& card : target.gpu.cards) logarithms += std::log(seconds(card));
-  return std::exp(logarithms / real(std::ssize(target.gpu.cards)));
+bool hasHalo(const GemmProblem& problem) { return !problem.halos.empty(); }
+/// The rows of one slice of A in shared memory.
+int64_t stagedRows(const GemmProblem& problem, const GemmTiling& t) {
+  return hasHalo(problem) ? problem.halos.at(t.tileM).cells : t.tileM;
 }
 
-double streamSeconds(double bytes, const GpuCard& card) {
-  return kLaunchSeconds + bytes / (kReachableBandwidth * card.memoryBytesPerSecond);
+int64_t sharedBytes(const GemmProblem& problem, const GemmTiling& t) {
+  if (!hasHalo(problem)) return t.sharedBytes();
+  return (stagedRows(problem, t) * t.pitchA() + t.stages * problem.tapsPerStep * t.tileK * t.pitchB()) *
+         bytesOf(t.arithmetic.staged);
 }
 
-int64_t sumsPerThread(const GemmTiling& t) { return t.tileM * t.tileN / t.threads(); }
+int64_t blocksOf(const GemmProblem& problem, const GemmTiling& t) {
+  const int64_t down = hasHalo(problem) ? problem.halos.at(t.tileM).patches : divideUp(problem.m, t.tileM);
+  return problem.batch * t.splitK * down * divideUp(problem.n, t.tileN);
+}
+
+/// Of the partial sums that a split leaves.
+double partBytesOf(const GemmProblem& problem, const GemmTiling& t) {
+  return t.splitK == 1 ? 0
+                       : real(t.splitK * problem.batch) * real(problem.m) * real(problem.n) * sizeof(float);
+}
+
+/// Only all multiprocessors together reach the memory's bandwidth, which the estimate takes for granted.
+bool starvesMemory(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
+  constexpr double kManyBytes = 8e6;  // On the fastest cards, fewer pass in the time of a launch.
+  return blocksOf(problem, t) < target.gpu.multiprocessors &&
+         problem.traffic.bytes + problem.traffic.sharedWithNeighbors + partBytesOf(problem, t) > kManyBytes;
+}
+
+int64_t sumsPerThread(const GemmTiling& t) { return t.warpsAlongK * t.tileM * t.tileN / t.threads(); }
 
 /// The accesses with which each thread stages one step.
 int64_t piecesPerThread(const GemmProblem& problem, const GemmTiling& t) {
   const auto pieces = [&](int64_t outer, int64_t run) {
     return divideUp(outer * t.tileK / std::gcd(run, t.arithmetic.chunk()), t.threads());
   };
-  return pieces(t.tileM, problem.runA) + pieces(t.tileN, problem.runB);
+  return divideUp(pieces(stagedRows(problem, t), problem.runA), problem.stepsPerSlice) +
+         pieces(problem.tapsPerStep * t.tileN, problem.runB);
 }
 
 /// A rough bound on what ptxas takes: 40 for indices, the sums and half as many for their operands, and for
@@ -68,11 +83,11 @@ int64_t registersPerThread(const GemmProblem& problem, const GemmTiling& t) {
 }
 
 bool isLegal(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
-  // With more threads, each has under 255 registers. More pieces only make code too long to compile.
-  constexpr int64_t kMostThreads = 256, kMostPieces = 32;
+  constexpr int64_t kMostPieces = 32;  // More only make code too long to compile.
+  if (hasHalo(problem) && t.warpsAlongK > 1) return false;
   return t.partM <= t.tileM && t.partN <= t.tileN && t.threads() >= kWarpSize &&
          t.threads() <= std::min<int64_t>(kMostThreads, target.gpu.maxThreadsPerBlock) &&
-         t.sharedBytes() <= target.gpu.sharedBytes && piecesPerThread(problem, t) <= kMostPieces;
+         sharedBytes(problem, t) <= target.gpu.sharedBytes && piecesPerThread(problem, t) <= kMostPieces;
 }
 
 bool isSafeDefault(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
@@ -99,42 +114,65 @@ double tileSeconds(const GemmProblem& problem, const GemmTiling& t, const GpuCar
   constexpr double kClocksPerPiece = 20.0 / 64, kClocksPerSum = 8.0 / 64, kClocksPerStep = 24.0 / 64;
   constexpr double kWarpsToHideLatency =
       2;  // Assumed: with this many, a multiprocessor is busy half the time.
-  const int64_t blocks =
-      problem.batch * t.splitK * divideUp(problem.m, t.tileM) * divideUp(problem.n, t.tileN);
-  const int64_t share = std::max<int64_t>(divideUp(blocks, card.multiprocessors), 1);
-  const int64_t room = std::min(card.sharedBytes / t.sharedBytes(),
-                                kRegisters / (registersPerThread(problem, t) * t.threads()));
+  const int64_t share = std::max<int64_t>(divideUp(blocksOf(problem, t), card.multiprocessors), 1);
+  const int64_t room = std::min(card.sharedBytes / sharedBytes(problem, t),
+                                kMultiprocessorRegisters / (registersPerThread(problem, t) * t.threads()));
   const double resident = real(std::clamp<int64_t>(room, 1, share));
   const double warps = resident * t.threads() / kWarpSize;
 
-  const double issue = real(t.tileM * t.tileN * t.tileK) / multiplyRate(t, card) +
+  const double issue = real(t.tileM * t.tileN * t.tileK * problem.tapsPerStep) / multiplyRate(t, card) +
                        (real(piecesPerThread(problem, t)) * kClocksPerPiece + kClocksPerStep) * t.threads();
-  const double fetch =
-      real((t.tileM + t.tileN) * t.tileK * bytesOf(t.arithmetic.staged)) / kCacheBytesPerClock;
+  const double lines =
+      real(stagedRows(problem, t)) / real(problem.stepsPerSlice) + real(problem.tapsPerStep * t.tileN);
+  const double fetch = lines * real(t.tileK * bytesOf(t.arithmetic.staged)) / kCacheBytesPerClock;
   const double step = std::max(std::max(issue, fetch) * (1 + kWarpsToHideLatency / warps),
                                kLoadLatencyClocks / real(std::max<int64_t>(t.stages - 1, 1)) / resident);
   // A block waits once for its first slice, and once for what its epilogue loads.
-  const double ends = 2 * kLoadLatencyClocks / resident + real(t.tileM * t.tileN) * kClocksPerSum;
-  return real(share) * (real(divideUp(divideUp(problem.k, t.tileK), t.splitK)) * step + ends) /
+  const double ends =
+      2 * kLoadLatencyClocks / resident + real(t.warpsAlongK * t.tileM * t.tileN) * kClocksPerSum;
+  // No pipeline hides the wait for a halo.
+  const double slice =
+      real(problem.stepsPerSlice) * step + (hasHalo(problem) ? kLoadLatencyClocks / resident : 0);
+  return real(share) * (real(divideUp(divideUp(problem.k, t.tileK), t.splitK)) * slice + ends) /
          card.clocksPerSecond;
 }
 
 double secondsOf(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
-  const double partBytes =
-      t.splitK == 1 ? 0 : real(t.splitK * problem.batch) * real(problem.m) * real(problem.n) * sizeof(float);
+  const double partBytes = partBytesOf(problem, t);
+  Traffic traffic = problem.traffic;
+  traffic.bytes += partBytes;
   return meanOverCards(target, [&](const GpuCard& card) {
     // The longer of the two hides most of the other.
-    const double first = std::hypot(kLaunchSeconds + tileSeconds(problem, t, card),
-                                    streamSeconds(problem.bytes + partBytes, card));
-    return t.splitK == 1 ? first : first + streamSeconds(partBytes, card);
+    const double first =
+        std::hypot(kLaunchSeconds + tileSeconds(problem, t, card), streamSeconds(traffic, card));
+    return t.splitK == 1 ? first : first + streamSeconds({partBytes}, card);
   });
 }
 
+/// Where a tile has grown past what a block's threads cover, its parts grow with it.
+void keepThreadsWithinLimit(Config& config, const std::string& changed, Arithmetic arithmetic) {
+  for (const Knob& knob : knobsOf(arithmetic)) {
+    const std::string_view name = knob.name;
+    if (!(changed == "tile_m" && name == "part_m") && !(changed == "tile_n" && name == "part_n")) continue;
+    int64_t& part = config[knob.name];
+    while (GemmTiling(config, arithmetic).threads() > kMostThreads && part < knob.values.back()) part *= 2;
+  }
+}
+
 /// Every tiling with the usual depth and stages.
-std::vector<Config> usualConfigs(Arithmetic arithmetic, const Target& target) {
+std::vector<Config> usualConfigs(const GemmProblem& problem, const Target& target) {
+  const Arithmetic arithmetic = problem.arithmetic;
   std::vector<Config> configs = {
       {{"tile_k", 4 * arithmetic.chunk()}, {"stages", target.gpu.hasAsyncCopies() ? 3 : 2}, {"split_k", 1}}};
   if (arithmetic.usesTensorCores()) configs.emplace_back(Config(configs[0]))["tile_k"] *= 2;
+  if (hasHalo(problem)) configs.emplace_back(Config(configs[0]))["tile_k"] /= 2;
+  // With so few outputs, tiles of a usual size leave multiprocessors without a block.
+  constexpr int64_t kUsualTile = 64 * 64;
+  if (arithmetic.usesTensorCores() &&
+      problem.batch * problem.m * problem.n < target.gpu.multiprocessors * kUsualTile) {
+    for (const int64_t chunks : {16, 32})
+      configs.emplace_back(Config(configs[0]))["tile_k"] = chunks * arithmetic.chunk();
+  }
   for (const Knob& knob : knobsOf(arithmetic)) {
     if (configs[0].contains(knob.name)) continue;
     std::vector<Config> longer;
@@ -148,6 +186,19 @@ std::vector<Config> usualConfigs(Arithmetic arithmetic, const Target& target) {
 
 }  // namespace
 
+double meanOverCards(const Target& target, const std::function<double(const GpuCard&)>& seconds) {
+  double logarithms = 0;
+  for (const GpuCard& card : target.gpu.cards) logarithms += std::log(seconds(card));
+  return std::exp(logarithms / real(std::ssize(target.gpu.cards)));
+}
+
+double streamSeconds(const Traffic& traffic, const GpuCard& card) {
+  const double sharedRate =
+      traffic.workingSet <= real(lastingCacheBytes(card)) ? cacheRate(card) : memoryRate(card);
+  return kLaunchSeconds + traffic.bytes / memoryRate(card) +
+         traffic.sharedWithNeighbors / std::max(sharedRate, memoryRate(card));
+}
+
 double tileSeconds(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
   return meanOverCards(target, [&](const GpuCard& card) { return tileSeconds(problem, t, card); });
 }
@@ -155,21 +206,27 @@ double tileSeconds(const GemmProblem& problem, const GemmTiling& t, const Target
 std::vector<Config> gemmConfigs(const GemmProblem& problem, const Target& target) {
   constexpr size_t kOffered = 4;
   const Ints splits = knobsOf(problem.arithmetic).back().values;
-  std::vector<std::pair<double, Config>> ranked;
-  for (Config& config : usualConfigs(problem.arithmetic, target)) {
+  using Rank = std::pair<bool, double>;
+  std::vector<std::pair<Rank, Config>> ranked, unsplit;
+  for (Config& config : usualConfigs(problem, target)) {
     GemmTiling tiling(config, problem.arithmetic);
     if (!isLegal(problem, tiling, target) || !isSafeDefault(problem, tiling, target)) continue;
-    std::pair<double, int64_t> best = {INFINITY, 1};
-    for (const int64_t split : splits) {
+    const auto rankWith = [&](int64_t split) {
       tiling.splitK = split;
-      best = std::min(best, {secondsOf(problem, tiling, target), split});
-    }
-    config["split_k"] = best.second;
-    ranked.emplace_back(best.first, std::move(config));
+      return Rank(starvesMemory(problem, tiling, target), secondsOf(problem, tiling, target));
+    };
+    if (const Rank rank = rankWith(1); !rank.first) unsplit.emplace_back(rank, config);
+    config["split_k"] = std::ranges::min(splits, {}, rankWith);
+    ranked.emplace_back(rankWith(config["split_k"]), std::move(config));
   }
   std::ranges::sort(ranked);
   std::vector<Config> best;
-  for (size_t i = 0; i < std::min(ranked.size(), kOffered); ++i) best.push_back(ranked[i].second);
+  for (const auto& [rank, config] : ranked) {
+    if (best.size() < kOffered && rank.first == ranked[0].first.first) best.push_back(config);
+  }
+  // Whole sums can be measured for a norm, which may be worth more than a split.
+  if (!unsplit.empty() && std::ranges::count(best, std::ranges::min(unsplit).second) == 0)
+    best.push_back(std::ranges::min(unsplit).second);
   return best;
 }
 
@@ -179,6 +236,7 @@ std::vector<Config> gemmNeighbors(const GemmProblem& problem, const Config& conf
     for (const int64_t value : knob.values) {
       Config changed = config;
       changed[knob.name] = value;
+      keepThreadsWithinLimit(changed, knob.name, problem.arithmetic);
       if (changed != config && isLegal(problem, {changed, problem.arithmetic}, target))
         neighbors.push_back(std::move(changed));
     }
@@ -211,18 +269,24 @@ double sparseSeconds(const SparseProblem& problem, const SparseTiling& t, const 
     // Before its first trip, a thread waits a whole latency for its panel's bounds.
     const double clocks = std::hypot(real(divideUp(warps, card.multiprocessors)) * issue,
                                      trips * kClocksPerTrip + kLoadLatencyClocks);
-    return std::hypot(kLaunchSeconds + clocks / card.clocksPerSecond, streamSeconds(bytes, card));
+    return std::hypot(kLaunchSeconds + clocks / card.clocksPerSecond, streamSeconds({bytes}, card));
   });
 }
 
-double streamSeconds(double bytes, const Target& target) {
-  return meanOverCards(target, [&](const GpuCard& card) { return streamSeconds(bytes, card); });
+double streamSeconds(const Traffic& traffic, const Target& target) {
+  return meanOverCards(target, [&](const GpuCard& card) { return streamSeconds(traffic, card); });
 }
 
-double trafficOf(const Node& node) {
-  double bytes = real(typicalValue(node.output()->type.byteSize()));
-  for (const Value* input : node.inputs) bytes += real(typicalValue(input->type.byteSize()));
-  return bytes;
+double storedBytes(const Value* tensor, const Target& target) {
+  const bool isHalved = tensor->dtype() == DType::F32 &&
+                        (target.precision == Precision::Fp16 || target.precision == Precision::Bf16);
+  return real(typicalValue(tensor->type.byteSize())) / (isHalved ? 2 : 1);
+}
+
+Traffic trafficOf(const Node& node, const Target& target) {
+  Traffic traffic{storedBytes(node.output(), target)};
+  for (const Value* input : node.inputs) traffic.bytes += storedBytes(input, target);
+  return traffic;
 }
 
 }  // namespace kiln::gpu

@@ -47,7 +47,7 @@ class ImplicitGemmConv : public GemmImplementation {
     const Arithmetic arithmetic = arithmeticOf(node, target);
     const Val panels = ops::packConvWeight(arithmetic.narrow(g.wrap(node.inputs[1])), node.integer("groups"),
                                            node.choice.config.at("tile_n"), arithmetic.depth());
-    return withWeight("packed_conv", node, panels, Window::of(node).taps(), target);
+    return withWeight("packed_conv", node, panels);
   }
 
   std::optional<Ints> inputOrder(const Node& node, int input) const override {
@@ -56,19 +56,36 @@ class ImplicitGemmConv : public GemmImplementation {
                                                          : std::nullopt;
   }
   Layout outputLayout(const Node& node) const override { return channelsLast(node); }
+  Prologue prologue(const Node& node, int input) const override {
+    // With one tap and a tile or two of columns, each input is loaded only once or twice.
+    constexpr int64_t kFewColumns = 128;
+    const ConvShape conv(node);
+    const bool loadsOnce = conv.window.taps() == 1 && conv.outPerGroup <= kFewColumns;
+    return input == 0 && loadsOnce && !isIntegerProduct(node) ? Prologue::Elementwise : Prologue::Views;
+  }
+  bool gathersMoments(const Node& node) const override {
+    const ConvShape conv(node);
+    const Expr rowsPerSample = product({conv.positions.begin() + 1, conv.positions.end()});
+    return engine_ == Engine::TensorCores && canGatherMoments(node) &&
+           (conv.positions[0] == 1 || rowsPerSample % node.choice.config.at("part_m") == 0);
+  }
 
   void schedule(Kernel& kernel) const override {
     const ConvShape conv(kernel.node);
     const Arithmetic arithmetic = arithmeticOf(kernel.node, kernel.target);
     const auto store = [&](LoopBuilder& code, Expr group, Expr row, Expr channel, Expr value, Expr mask) {
-      kernel.ports.store(code, conv.outputAt(group, unflatten(row, conv.positions), channel), value, mask);
+      return Stored{kernel.ports.store(code, conv.outputAt(group, unflatten(row, conv.positions), channel),
+                                       value, mask),
+                    mask};
     };
     const GemmOperand weights = panelsOfWeights(
         kernel, arithmetic,
         [](Expr group, Expr panel, Expr k, Expr column) { return Exprs{group, panel, k, column}; });
     scheduleGemm(kernel,
-                 {conv.groups, conv.rows(), conv.outPerGroup, depthOf(conv, arithmetic),
-                  unfoldedInput(kernel, conv, arithmetic), weights, store},
+                 {{conv.groups, conv.rows(), conv.outPerGroup, store},
+                  depthOf(conv, arithmetic),
+                  unfoldedInput(kernel, conv, arithmetic),
+                  weights},
                  arithmetic);
   }
 
@@ -81,7 +98,7 @@ class ImplicitGemmConv : public GemmImplementation {
             conv.outPerGroup,
             depthOf(conv, arithmetic),
             arithmetic,
-            trafficOf(node),
+            trafficOf(node, target),
             arithmetic.run(conv.inPerGroup),
             arithmetic.chunk()};
   }

@@ -1,38 +1,36 @@
 #include "backends/gpu/schedules/gemm.h"
 
+#include <algorithm>
+
 #include "backends/gpu/intrinsics.h"
 #include "backends/gpu/schedules/multiplier.h"
 #include "backends/gpu/schedules/schedules.h"
 #include "backends/gpu/schedules/stager.h"
 #include "lib/graph/integer_ops.h"
 #include "lib/graph/ops.h"
+#include "lib/kernel/knobs.h"
 
 namespace kiln::gpu {
 namespace {
-
-struct TilePlace {
-  Expr batch, split, m, n;
-};
 
 /// The work of one block.
 class TileProgram {
  public:
   TileProgram(const Gemm& gemm, const GemmTiling& tiling, const Target& target, LoopBuilder& code,
-              Expr thread, TilePlace place)
+              Expr thread, const TilePlace& place)
       : tiling_(tiling),
         code_(code),
         steps_(ceilDiv(ceilDiv(gemm.k, tiling.tileK), tiling.splitK)),
         firstStep_(place.split * steps_),
-        a_(code, thread, tiling, target, {"a", gemm.a, place.batch, place.m, gemm.m, gemm.k, true}),
-        b_(code, thread, tiling, target, {"b", gemm.b, place.batch, place.n, gemm.n, gemm.k, false}),
-        multiplier_(makeMultiplier(code, thread, tiling)) {}
+        a_(code, thread, tiling, target, {"a", gemm.a, place.batch, place.m, gemm.c.m, gemm.k, true}),
+        b_(code, thread, tiling, target, {"b", gemm.b, place.batch, place.n, gemm.c.n, gemm.k, false}) {}
 
-  void accumulate() {
+  void accumulate(Multiplier& sums) {
     const int64_t ahead = tiling_.stages - 1;
     code_.comment("Fill the pipeline.");
     for (int64_t step = 0; step < ahead; ++step) {
       fetch(step);
-      land();
+      storeFetched();
     }
     code_.loop("step", steps_, [&](Expr step) {
       if (isAsync()) awaitCopies(code_, ahead - 1);
@@ -40,13 +38,11 @@ class TileProgram {
       code_.comment("Fetch a later slice into the slot that the last step has just left.");
       fetch(step + ahead);
       code_.comment("Multiply.");
-      multiplier_->multiply(a_.slice(step), b_.slice(step));
-      land();
+      sums.multiply(a_.slice(step), b_.slice(step));
+      storeFetched();
     });
     if (isAsync()) awaitCopies(code_, 0);
   }
-
-  const Multiplier& results() const { return *multiplier_; }
 
  private:
   bool isAsync() const { return a_.isAsync() || b_.isAsync(); }
@@ -55,18 +51,17 @@ class TileProgram {
     for (Stager* stager : {&a_, &b_}) stager->fetch(step, (firstStep_ + step) * tiling_.tileK, step < steps_);
     if (isAsync()) commitCopies(code_);
   }
-  void land() {
-    for (Stager* stager : {&a_, &b_}) stager->land();
+  void storeFetched() {
+    for (Stager* stager : {&a_, &b_}) stager->storeFetched();
   }
 
   const GemmTiling& tiling_;
   LoopBuilder& code_;
   Expr steps_, firstStep_;
   Stager a_, b_;
-  std::unique_ptr<Multiplier> multiplier_;
 };
 
-void mergeParts(Kernel& kernel, const Gemm& gemm, const Buffer& parts, const Shape& extents) {
+void mergeParts(Kernel& kernel, const GemmOutput& c, const Buffer& parts, const Shape& extents) {
   const auto addParts = [&](LoopBuilder& code, const Exprs& at, Expr) {
     const Register sum = code.declare("sum", constant(parts->dtype, 0), at[2]->lanes);
     const auto add = [&](Expr part) {
@@ -74,9 +69,28 @@ void mergeParts(Kernel& kernel, const Gemm& gemm, const Buffer& parts, const Sha
       code.assign(sum, code.read(sum) + value);
     };
     code.loop("part", extents[0], add, 4);
-    gemm.store(code, at[0], at[1], at[2], code.read(sum), true);
+    c.store(code, at[0], at[1], at[2], code.read(sum), true);
   };
-  mapOver(kernel, "merge", {.shape = {gemm.batch, gemm.m, gemm.n}}, gemm.n != 1, addParts);
+  mapOver(kernel, "merge", {.shape = {c.batch, c.m, c.n}}, c.n != 1, addParts);
+}
+
+/// A warp's share of a column is one part of the moments. Eight of its threads hold it, four apart.
+void storeAndMeasure(const MomentGatherer& moments, Expr rowsPerSample, const GemmOutput& c,
+                     const GemmTiling& tiling, LoopBuilder& code, Expr thread, const TilePlace& place,
+                     const Multiplier& sums) {
+  std::vector<std::pair<Expr, std::vector<Stored>>> columns;
+  sums.forEachResult([&](Expr row, Expr column, Expr value) {
+    const Expr m = place.m + row, n = place.n + column;
+    auto known = std::ranges::find(columns, n, [](const auto& each) { return each.first; });
+    if (known == columns.end()) known = columns.insert(known, {n, {}});
+    known->second.push_back(c.store(code, place.batch, m, n, value, m < c.m && n < c.n));
+  });
+  code.comment("Gather the moments.");
+  const Expr firstRow = place.m + thread / kWarpSize / (tiling.tileN / tiling.partN) * tiling.partM;
+  for (const auto& [n, values] : columns) {
+    moments.add(code, {thread, tiling.threads(), 8, 4}, values, firstRow / rowsPerSample,
+                firstRow % rowsPerSample / tiling.partM, place.batch * c.n + n, firstRow < c.m && n < c.n);
+  }
 }
 
 }  // namespace
@@ -124,10 +138,12 @@ GemmTiling::GemmTiling(const Config& config, Arithmetic arithmetic)
       partN(config.at("part_n")),
       stages(config.at("stages")),
       splitK(config.at("split_k")),
-      arithmetic(arithmetic) {}
+      arithmetic(arithmetic),
+      warpsAlongK(arithmetic.usesTensorCores() ? divideUp(tileK, 8 * arithmetic.chunk()) : 1) {}
 
 int GemmTiling::threads() const {
-  return static_cast<int>(tileM / partM * (tileN / partN) * (arithmetic.usesTensorCores() ? kWarpSize : 1));
+  return static_cast<int>(tileM / partM * (tileN / partN) *
+                          (arithmetic.usesTensorCores() ? warpsAlongK * kWarpSize : 1));
 }
 
 GemmOperand panelsOfWeights(Kernel& kernel, Arithmetic arithmetic,
@@ -142,26 +158,43 @@ GemmOperand panelsOfWeights(Kernel& kernel, Arithmetic arithmetic,
 
 void scheduleGemm(Kernel& kernel, const Gemm& gemm, Arithmetic arithmetic) {
   const GemmTiling tiling(kernel.node.choice.config, arithmetic);
-  const Shape partExtents = {tiling.splitK, gemm.batch, gemm.m, gemm.n};
+  scheduleTiles(kernel, gemm.c, tiling,
+                [&](LoopBuilder& code, Expr thread, const TilePlace& place, Multiplier& sums) {
+                  TileProgram(gemm, tiling, kernel.target, code, thread, place).accumulate(sums);
+                });
+}
+
+void scheduleTiles(Kernel& kernel, const GemmOutput& c, const GemmTiling& tiling,
+                   const Accumulate& accumulate) {
+  const Shape partExtents = {tiling.splitK, c.batch, c.m, c.n};
   const Buffer parts =
-      tiling.splitK > 1 ? kernel.workspace("parts", arithmetic.sum(), product(partExtents)) : nullptr;
+      tiling.splitK > 1 ? kernel.workspace("parts", tiling.arithmetic.sum(), product(partExtents)) : nullptr;
+  const Node* measured = kernel.ports.moments();
+  const Expr rowsPerSample = measured != nullptr ? c.m / measured->inputs[0]->shape()[0] : c.m;
+  std::optional<MomentGatherer> moments;
+  if (measured != nullptr) moments.emplace(kernel, ceilDiv(rowsPerSample, tiling.partM));
   // Blocks that run together share their rows of A, which then come from the L2 cache.
-  const Shape grid = {gemm.batch, tiling.splitK, ceilDiv(gemm.m, tiling.tileM),
-                      ceilDiv(gemm.n, tiling.tileN)};
+  const Shape grid = {c.batch, tiling.splitK, ceilDiv(c.m, tiling.tileM), ceilDiv(c.n, tiling.tileN)};
   kernel.stage("gemm", product(grid), tiling.threads(), [&](LoopBuilder& code, Expr block, Expr thread) {
     const Exprs at = splitCounter(code, block, grid, {"batch", "split", "tile_m", "tile_n"});
     const TilePlace place{at[0], at[1], at[2] * tiling.tileM, at[3] * tiling.tileN};
-    TileProgram program(gemm, tiling, kernel.target, code, thread, place);
-    program.accumulate();
-    code.comment("Store the tile.");
-    program.results().forEachResult([&](Expr row, Expr column, Expr value) {
-      const Expr m = place.m + row, n = place.n + column;
-      const Expr mask = m < gemm.m && n < gemm.n;
-      if (parts == nullptr) return gemm.store(code, place.batch, m, n, value, mask);
-      code.store(parts, flatten({place.split, place.batch, m, n}, partExtents), value, mask);
+    const std::unique_ptr<Multiplier> sums = makeMultiplier(code, thread, tiling);
+    accumulate(code, thread, place, *sums);
+    code.when(sums->joinWarps(), [&] {
+      code.comment("Store the tile.");
+      if (moments) return storeAndMeasure(*moments, rowsPerSample, c, tiling, code, thread, place, *sums);
+      sums->forEachResult([&](Expr row, Expr column, Expr value) {
+        const Expr m = place.m + row, n = place.n + column, mask = m < c.m && n < c.n;
+        if (parts == nullptr) {
+          c.store(code, place.batch, m, n, value, mask);
+        } else {
+          code.store(parts, flatten({place.split, place.batch, m, n}, partExtents), value, mask);
+        }
+      });
     });
   });
-  if (parts != nullptr) mergeParts(kernel, gemm, parts, partExtents);
+  if (parts != nullptr) mergeParts(kernel, c, parts, partExtents);
+  if (moments) moments->finish();
 }
 
 }  // namespace kiln::gpu

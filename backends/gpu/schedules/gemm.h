@@ -4,12 +4,14 @@
 // A block computes one tile of C. It walks along k, staging slices of A and B in shared memory a few steps
 // ahead of the one that it multiplies. The operands are functions of an index, so a conv's im2col matrix
 // never exists. When there are too few tiles to fill the GPU, k is split, and a second stage adds the parts
-// in a fixed order.
+// in a fixed order. Tensor cores may instead take small tiles, and share each deep slice among several warps,
+// which needs no second launch.
 //
 // An integer product is the same GEMM on 32-bit words, each of which holds four bytes that are neighbours
 // along the sum. So its k counts words, and only the instruction that multiplies them differs.
 #pragma once
 
+#include "backends/gpu/schedules/moments.h"
 #include "backends/gpu/words.h"
 #include "lib/kernel/implementation.h"
 
@@ -53,6 +55,8 @@ struct Arithmetic {
 struct GemmTiling {
   int64_t tileM, tileN, tileK, partM, partN, stages, splitK;
   Arithmetic arithmetic;
+  /// The warps that share a part's sum. Each takes at most 128 bytes of a slice's depth.
+  int64_t warpsAlongK;
 
   GemmTiling(const Config& config, Arithmetic arithmetic);
 
@@ -60,8 +64,11 @@ struct GemmTiling {
   /// Slices are A[tileM][pitchA] and B[tileK][pitchB]. The padding spreads a column over the banks.
   int64_t pitchA() const { return tileK + arithmetic.chunk(); }
   int64_t pitchB() const { return tileN + (arithmetic.usesTensorCores() ? 8 : 4); }
+  /// The sums that those warps hand to the first of them.
+  int64_t handedSums() const { return (warpsAlongK - 1) * tileM * tileN; }
   int64_t sharedBytes() const {
-    return stages * (tileM * pitchA() + tileK * pitchB()) * bytesOf(arithmetic.staged);
+    return stages * (tileM * pitchA() + tileK * pitchB()) * bytesOf(arithmetic.staged) +
+           handedSums() * bytesOf(arithmetic.sum());
   }
 };
 
@@ -76,11 +83,16 @@ struct GemmOperand {
   bool isPadded = false;
 };
 
-struct Gemm {
-  Expr batch, m, n, k;
-  GemmOperand a, b;
+struct GemmOutput {
+  Expr batch, m, n;
   /// Takes the results at (batch, m, n), where n has lanes.
-  std::function<void(LoopBuilder&, Expr batch, Expr m, Expr n, Expr value, Expr mask)> store;
+  std::function<Stored(LoopBuilder&, Expr batch, Expr m, Expr n, Expr value, Expr mask)> store;
+};
+
+struct Gemm {
+  GemmOutput c;
+  Expr k;
+  GemmOperand a, b;
 };
 
 /// B as an anchor's input 1, in panels of one tile's width. `index` orders (batch, panel, k, column).
@@ -89,5 +101,17 @@ GemmOperand panelsOfWeights(Kernel& kernel, Arithmetic arithmetic,
 
 /// Adds the stages, under the kernel's knobs.
 void scheduleGemm(Kernel& kernel, const Gemm& gemm, Arithmetic arithmetic);
+
+class Multiplier;
+/// A block's tile, by its first row and column, and its share of k.
+struct TilePlace {
+  Expr batch, split, m, n;
+};
+using Accumulate = std::function<void(LoopBuilder&, Expr thread, const TilePlace&, Multiplier& sums)>;
+
+/// The same stages, for a schedule that stages the operands in its own way. Where the kernel gathers moments,
+/// the columns are its channels, and each sample has rows of its own, in whole parts of a tile.
+void scheduleTiles(Kernel& kernel, const GemmOutput& c, const GemmTiling& tiling,
+                   const Accumulate& accumulate);
 
 }  // namespace kiln::gpu

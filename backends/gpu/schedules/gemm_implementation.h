@@ -29,21 +29,10 @@ class GemmImplementation : public Implementation {
     return Arithmetic::of(engine_, node, target);
   }
 
-  /// `node` as `op` on a prepared weight. Where precision is lowered, the input is converted beforehand if
-  /// its producer can do that or if the GEMM reads it several times; it then goes by `cp.async`.
-  Val withWeight(OpName op, const Node& node, Val weight, int64_t readsPerPanel, const Target& target) const {
-    constexpr int64_t kReadsThatRepayAKernel = 4;
-    const GemmProblem problem = problemOf(node, target);
-    const Val x = weight.builder().wrap(node.inputs[0]);
-    if (isIntegerProduct(node))
-      return ops::withoutZeroPoint(ops::withPreparedWeight(op, node, weight), node, x.dtype());
-    const int64_t reads = readsPerPanel * ceilDiv(problem.n, node.choice.config.at("tile_n")).value();
-    const bool isFree = x->uses == 1 && x->producer != nullptr;
-    const bool converts =
-        problem.runA % problem.arithmetic.chunk() == 0 && (isFree || reads >= kReadsThatRepayAKernel);
-    const Val result =
-        ops::withPreparedWeight(op, node, weight, {}, converts ? problem.arithmetic.narrow(x) : x);
-    return ops::cast(result, x.dtype());  // Fused, this keeps the F32 sums from being rounded.
+  /// `node` as `op` on a prepared weight.
+  static Val withWeight(OpName op, const Node& node, Val weight) {
+    const Val product = ops::withPreparedWeight(op, node, weight);
+    return isIntegerProduct(node) ? ops::withoutZeroPoint(product, node, node.inputs[0]->dtype()) : product;
   }
 
   const Engine engine_;

@@ -49,11 +49,11 @@ class LowBitSchedule {
       return weight_.unpack(word, k % weight_.perWord, levels);
     };
     const auto store = [&](LoopBuilder& code, Expr, Expr row, Expr column, Expr value, Expr mask) {
-      kernel_.ports.store(code, weight_.indexAt(row, column), value, mask);
+      return Stored{kernel_.ports.store(code, weight_.indexAt(row, column), value, mask), mask};
     };
     const GemmOperand a{.runsAlongK = true, .run = weight_.depth, .load = left};
     const GemmOperand b{.runsAlongK = false, .run = kLanes, .load = right, .isPadded = true};
-    scheduleGemm(kernel_, {1, weight_.rows(), weight_.columns, weight_.depth, a, b, store}, arithmetic);
+    scheduleGemm(kernel_, {{1, weight_.rows(), weight_.columns, store}, weight_.depth, a, b}, arithmetic);
   }
 
   void multiplyFewRows(Expr rows) {
@@ -120,7 +120,7 @@ class LowBitMatmul : public GemmImplementation {
             weight.columns,
             weight.depth,
             arithmeticOf(node, target),
-            trafficOf(node),
+            trafficOf(node, target),
             weight.depth,
             kLanes};
   }

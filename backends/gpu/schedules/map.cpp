@@ -17,6 +17,16 @@ int lanesFor(const TensorType& domain) {
   return axis < 0 ? 1 : static_cast<int>(std::gcd(knownDivisor(domain.shape[axis]), most));
 }
 
+/// Few items go in smaller blocks, so that every multiprocessor gets some.
+int threadsFor(Expr items, const GpuSpec& gpu) {
+  if (items->range.max <= kWarpSize) return kWarpSize;
+  if (gpu.prefersTextures()) return kTextureThreads;
+  int threads = kThreads;
+  while (threads > 2 * kWarpSize && typicalValue(items) < int64_t{threads} * gpu.multiprocessors)
+    threads /= 2;
+  return threads;
+}
+
 }  // namespace
 
 Exprs splitCounter(LoopBuilder& code, Expr flat, const Shape& extents,
@@ -39,7 +49,7 @@ void mapOver(Kernel& kernel, const std::string& stage, const TensorType& domain,
   Shape extents = domain.shape;
   if (lanes > 1) extents[inner] = ceilDiv(extents[inner], lanes);
   const Expr items = product(extents);
-  const int threads = items->range.max <= kWarpSize ? kWarpSize : usesTexels ? kTextureThreads : kThreads;
+  const int threads = threadsFor(items, kernel.target.gpu);
   kernel.stage(stage, ceilDiv(items, threads), threads, [&](LoopBuilder& code, Expr block, Expr thread) {
     const Expr item = block * threads + thread;
     code.when(item < items, [&] {

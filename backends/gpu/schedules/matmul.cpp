@@ -1,5 +1,6 @@
-// Dense and batched matrix products. A constant right side is packed, and so is one of bytes, if need be by a
-// kernel of its own. Any other is read where it lies.
+// Dense and batched matrix products, as the GEMM. Where one right side serves the whole batch, the batch
+// joins the rows. A constant right side is packed into panels, and so is one of bytes, if need be by a kernel
+// of its own. Any other is read where it lies, transposed or not.
 #include "backends/gpu/schedules/gemm_implementation.h"
 #include "backends/gpu/schedules/matrix_operand.h"
 
@@ -49,21 +50,22 @@ class TiledMatmul : public GemmImplementation {
     const Arithmetic arithmetic = arithmeticOf(node, target);
     const Val weight = arithmetic.narrow(g.wrap(node.inputs[1]));
     return withWeight("packed_matmul", node,
-                      ops::packMatrix(weight, node.choice.config.at("tile_n"), arithmetic.depth()), 1,
-                      target);
+                      ops::packMatrix(weight, node.choice.config.at("tile_n"), arithmetic.depth()));
   }
 
   void schedule(Kernel& kernel) const override {
     const MatmulShape shape(kernel.node);
     const Arithmetic arithmetic = arithmeticOf(kernel.node, kernel.target);
     const auto store = [&](LoopBuilder& code, Expr matrix, Expr row, Expr column, Expr value, Expr mask) {
-      kernel.ports.store(code, joined(shape.rowIndex(matrix, row), {column}), value, mask);
+      return Stored{kernel.ports.store(code, joined(shape.rowIndex(matrix, row), {column}), value, mask),
+                    mask};
     };
-    scheduleGemm(
-        kernel,
-        {product(shape.batch), product(shape.rows), shape.columns, ceilDiv(shape.depth, arithmetic.depth()),
-         leftOperand(kernel, shape, arithmetic), rightOperand(kernel, shape, arithmetic), store},
-        arithmetic);
+    scheduleGemm(kernel,
+                 {{product(shape.batch), product(shape.rows), shape.columns, store},
+                  ceilDiv(shape.depth, arithmetic.depth()),
+                  leftOperand(kernel, shape, arithmetic),
+                  rightOperand(kernel, shape, arithmetic)},
+                 arithmetic);
   }
 
  private:
@@ -106,7 +108,7 @@ class TiledMatmul : public GemmImplementation {
             typicalValue(shape.columns),
             typicalValue(ceilDiv(shape.depth, arithmetic.depth())),
             arithmetic,
-            trafficOf(node),
+            trafficOf(node, target),
             leftRun(node, arithmetic),
             needsPacking(node) ? arithmetic.chunk() : runOf(node.inputs[1])};
   }

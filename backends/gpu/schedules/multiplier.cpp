@@ -1,8 +1,8 @@
 #include "backends/gpu/schedules/multiplier.h"
 
-#include <fmt/core.h>
+#include <utility>
 
-#include "backends/gpu/intrinsics.h"
+#include "backends/gpu/schedules/fragments.h"
 
 namespace kiln::gpu {
 namespace {
@@ -19,8 +19,7 @@ std::vector<std::vector<Register>> declareSums(LoopBuilder& code, DType dtype, i
   return sums;
 }
 
-// `mma.sync` multiplies 16 rows by 8 columns, over 32 bytes of k. Thread 4 * g + t of the warp holds the sums
-// of rows g and g + 8 in columns 2 * t and 2 * t + 1. Words of bytes lie as TF32 values do.
+/// Each warp owns a part of the tile, as fragments.
 class TensorCoreMultiplier : public Multiplier {
  public:
   TensorCoreMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling)
@@ -28,27 +27,53 @@ class TensorCoreMultiplier : public Multiplier {
         tiling_(tiling),
         isTf32_(tiling.arithmetic.staged == DType::F32),
         lane_(thread % kWarpSize),
-        firstRow_(thread / kWarpSize / (tiling.tileN / tiling.partN) * tiling.partM),
-        firstColumn_(thread / kWarpSize % (tiling.tileN / tiling.partN) * tiling.partN),
-        sums_(declareSums(code, tiling.arithmetic.sum(), tiling.partM / kRows, tiling.partN / kColumns)) {}
+        threadsPerShare_(tiling.threads() / tiling.warpsAlongK),
+        share_(thread / threadsPerShare_),
+        member_(thread % threadsPerShare_),
+        firstRow_(member_ / kWarpSize / (tiling.tileN / tiling.partN) * tiling.partM),
+        firstColumn_(member_ / kWarpSize % (tiling.tileN / tiling.partN) * tiling.partN),
+        sums_(declareSums(code, tiling.arithmetic.sum(), tiling.partM / kFragmentRows,
+                          tiling.partN / kFragmentColumns)) {}
 
   void multiply(const Slice& a, const Slice& b) override {
     const int64_t depth = 2 * tiling_.arithmetic.chunk();
     const Arithmetic& arithmetic = tiling_.arithmetic;
-    const std::string name = fmt::format(
-        "mma_{}", isTf32_ ? "tf32" : nameOf(arithmetic.isInteger() ? arithmetic.byte : arithmetic.staged));
+    const int64_t steps = tiling_.tileK / depth / tiling_.warpsAlongK;
     const auto multiplyOnce = [&](Expr step) {
-      const Exprs right = isNarrowFloat(arithmetic.staged) ? loadHalfColumns(b, step * depth)
-                                                           : loadWordColumns(b, step * depth);
+      const Expr k = (share_ * steps + step) * depth;
+      const Exprs right = isNarrowFloat(arithmetic.staged) ? loadHalfColumns(b, k) : loadWordColumns(b, k);
       for (size_t i = 0; i < sums_.size(); ++i) {
-        const Expr left = loadRows(a, i, step * depth);
-        for (size_t j = 0; j < right.size(); ++j) {
-          code_.assign(sums_[i][j], callIntrinsic(code_, name, arithmetic.sum(), kLanes,
-                                                  {left, right[j], code_.read(sums_[i][j])}));
-        }
+        const Expr left = loadRows(a, i, k);
+        for (size_t j = 0; j < right.size(); ++j)
+          multiplyFragments(code_, arithmetic, left, right[j], sums_[i][j]);
       }
     };
-    code_.loop("k", tiling_.tileK / depth, multiplyOnce, static_cast<int>(tiling_.tileK / depth));
+    code_.loop("k", steps, multiplyOnce, static_cast<int>(steps));
+  }
+
+  Expr joinWarps() override {
+    if (tiling_.warpsAlongK == 1) return true;
+    const Buffer handed =
+        code_.allocate("handed", tiling_.arithmetic.sum(), Scope::Shared, tiling_.handedSums());
+    const auto forEachCell = [&](Expr share, const std::function<void(Register, Expr cell)>& visit) {
+      Expr cell = (share - 1) * tiling_.tileM * tiling_.tileN + member_ * kLanes + laneIndex(kLanes);
+      for (const std::vector<Register>& row : sums_) {
+        for (const Register sum : row) visit(sum, std::exchange(cell, cell + threadsPerShare_ * kLanes));
+      }
+    };
+    code_.comment("Hand the sums to the first warps.");
+    code_.when(share_ > 0, [&] {
+      forEachCell(share_, [&](Register sum, Expr cell) { code_.store(handed, cell, code_.read(sum)); });
+    });
+    code_.barrier();
+    code_.when(eq(share_, 0), [&] {
+      for (int64_t share = 1; share < tiling_.warpsAlongK; ++share) {
+        forEachCell(share, [&](Register sum, Expr cell) {
+          code_.assign(sum, code_.read(sum) + code_.load(handed, cell));
+        });
+      }
+    });
+    return eq(share_, 0);
   }
 
   void forEachResult(const std::function<void(Expr, Expr, Expr)>& visit) const override {
@@ -56,29 +81,20 @@ class TensorCoreMultiplier : public Multiplier {
       for (const int half : {0, 1}) {
         for (size_t j = 0; j < sums_[i].size(); ++j) {
           const Expr sums = code_.read(sums_[i][j]);
-          visit(firstRow_ + i * kRows + half * 8 + lane_ / 4,
-                firstColumn_ + j * kColumns + lane_ % 4 * 2 + laneIndex(2),
-                pack({extract(sums, 2 * half), extract(sums, 2 * half + 1)}));
+          visit(firstRow_ + i * kFragmentRows + half * 8 + lane_ / 4,
+                firstColumn_ + j * kFragmentColumns + lane_ % 4 * 2 + laneIndex(2),
+                pairOf(sums, 2 * half, 2 * half + 1));
         }
       }
     }
   }
 
  private:
-  static constexpr int64_t kRows = 16, kColumns = 8;
-
-  Expr loadSquare(const Slice& from, Expr row, Expr column, bool transposed) {
-    const int64_t chunk = tiling_.arithmetic.chunk();
-    return loadMatrices(
-        code_, {from.buffer, from.at(row + lane_ % 16, column + lane_ / 16 * chunk), static_cast<int>(chunk)},
-        transposed);
-  }
-
   /// The instruction would only cut off the low bits, which biases every sum.
   Expr roundToTf32(Expr bits) { return callIntrinsic(code_, "round_to_tf32", DType::U32, 1, {bits}); }
 
   Expr loadRows(const Slice& a, size_t i, Expr k) {
-    const Expr fragment = loadSquare(a, firstRow_ + i * kRows, k, false);
+    const Expr fragment = loadSquare(code_, lane_, a, firstRow_ + i * kFragmentRows, k, false);
     if (!isTf32_) return fragment;
     Exprs rounded;
     for (int lane = 0; lane < kLanes; ++lane) rounded.push_back(roundToTf32(extract(fragment, lane)));
@@ -87,17 +103,16 @@ class TensorCoreMultiplier : public Multiplier {
 
   Exprs loadHalfColumns(const Slice& b, Expr k) {
     Exprs fragments;
-    for (int64_t column = 0; column < tiling_.partN; column += 2 * kColumns) {
-      const Expr two = loadSquare(b, k, firstColumn_ + column, true);
-      for (const int first : {0, 2})
-        fragments.push_back(pack({extract(two, first), extract(two, first + 1)}));
+    for (int64_t column = 0; column < tiling_.partN; column += 2 * kFragmentColumns) {
+      const Expr two = loadSquare(code_, lane_, b, k, firstColumn_ + column, true);
+      for (const int first : {0, 2}) fragments.push_back(pairOf(two, first, first + 1));
     }
     return fragments;
   }
 
   Exprs loadWordColumns(const Slice& b, Expr k) {
     Exprs fragments;
-    for (int64_t column = 0; column < tiling_.partN; column += kColumns) {
+    for (int64_t column = 0; column < tiling_.partN; column += kFragmentColumns) {
       Exprs halves;
       for (const int row : {0, 4}) {
         const Expr value = code_.load(b.buffer, b.at(k + row + lane_ % 4, firstColumn_ + column + lane_ / 4));
@@ -111,7 +126,10 @@ class TensorCoreMultiplier : public Multiplier {
   LoopBuilder& code_;
   const GemmTiling& tiling_;
   bool isTf32_;
-  Expr lane_, firstRow_, firstColumn_;
+  Expr lane_;
+  int64_t threadsPerShare_;
+  Expr share_, member_;  ///< Which share of each slice's depth a thread takes, and its number within that.
+  Expr firstRow_, firstColumn_;
   std::vector<std::vector<Register>> sums_;
 };
 

@@ -12,6 +12,8 @@ class Multiplier {
   virtual ~Multiplier() = default;
 
   virtual void multiply(const Slice& a, const Slice& b) = 0;
+  /// After the last slice, adds up the warps that share a sum. Returns whether this thread has results.
+  virtual Expr joinWarps() { return true; }
   /// Visits this thread's sums, each a few consecutive columns of one row of the tile.
   virtual void forEachResult(const std::function<void(Expr row, Expr column, Expr value)>& visit) const = 0;
 };

@@ -4,6 +4,10 @@
 // innermost in memory also varies fastest among the threads. A short row stays in registers between the
 // passes over it; a long one is read again.
 //
+// Where a few long rows would leave most of the GPU idle, each is split among several blocks. Those cannot
+// wait for each other, so every reduction over the row is then a stage of its own, which leaves a value for
+// each part.
+//
 // A GPU with textures is slow at barriers, so there each thread works alone, on a row or on a texel of rows.
 #include <algorithm>
 #include <bit>
@@ -12,6 +16,7 @@
 #include "backends/gpu/intrinsics.h"
 #include "backends/gpu/schedules/schedules.h"
 #include "backends/gpu/schedules/team.h"
+#include "lib/kernel/knobs.h"
 
 namespace kiln::gpu {
 namespace {
@@ -35,6 +40,7 @@ struct RowGeometry {
   int64_t laneAxis = -1;
   int lanes = 1;
   int64_t team = 1, rowsPerBlock = 1;
+  int64_t parts = 1;  ///< The blocks that share a row.
   bool isRowContiguous;
 
   RowGeometry(const Node& node, const GpuSpec& gpu) : shape(node.inputs[0]->shape()) {
@@ -53,7 +59,8 @@ struct RowGeometry {
 
   // Teams grow until the GPU is full, or until each thread has little left to do.
   void chooseTeam(const GpuSpec& gpu) {
-    constexpr int64_t kThreadsToFill = 1024, kSectorElements = 8;
+    constexpr int64_t kThreadsToFill = 1024;  // All that the smallest multiprocessors hold.
+    constexpr int64_t kSectorElements = 8;
     const int64_t steps = typicalValue(length) / lanes, count = std::max<int64_t>(typicalValue(rows), 1);
     const int64_t toFill = gpu.multiprocessors * kThreadsToFill / count;
     if (isRowContiguous) {
@@ -65,24 +72,30 @@ struct RowGeometry {
                       kThreads / std::min(kSectorElements, powerOfTwoAtLeast(count)));
     }
     rowsPerBlock = std::max(std::min(kThreads / team, powerOfTwoAtLeast(count)), kWarpSize / team);
+    // With fewer trips than this, a block is done in about the time of the launches that a split would add.
+    constexpr int64_t kTripsThatRepayASplit = 128, kFewestTrips = 8, kBlocksToFill = 4;
+    const int64_t blocks = divideUp(count, rowsPerBlock);
+    if (blocks < gpu.multiprocessors && steps / team >= kTripsThatRepayASplit)
+      parts = std::min(divideUp(kBlocksToFill * gpu.multiprocessors, blocks), steps / team / kFewestTrips);
   }
 
   int threads() const { return static_cast<int>(team * rowsPerBlock); }
   /// How far apart the numbers of a team's threads lie.
   int64_t memberStride() const { return isRowContiguous ? 1 : rowsPerBlock; }
-  Expr trips() const { return ceilDiv(length / lanes, team); }
+  Expr trips() const { return ceilDiv(length / lanes, team * parts); }
 };
 
 class TeamRow : public Row {
  public:
   /// `origin` is the index of the row's first element. Where it has lanes, each is a row of its own.
   TeamRow(Kernel& kernel, const RowGeometry& geometry, LoopBuilder& code, Expr thread, Exprs origin,
-          Expr exists)
+          Expr exists, Expr part = 0)
       : kernel_(kernel),
         at_(geometry),
         code_(code),
         team_{thread, at_.threads(), at_.team, at_.memberStride()},
         exists_(exists),
+        part_(part),
         origin_(std::move(origin)),
         lanes_(at_.lanes) {
     for (const Expr position : origin_) lanes_ = std::max(lanes_, position->lanes);
@@ -94,9 +107,7 @@ class TeamRow : public Row {
   Expr length() const override { return at_.length; }
 
   Expr reduce(Reducer reducer, const std::function<Expr(Expr, Expr)>& term) override {
-    const DType dtype =
-        term(makeVar("x", computeType(kernel_.node.inputs[0]->dtype())), makeVar("at", DType::Index))->dtype;
-    const Register partial = code_.declare("partial", identityOf(reducer, dtype), lanes_);
+    const Register partial = code_.declare("partial", identityOf(reducer, typeOf(term)), lanes_);
     forEach([&](const Element& element) {
       const Expr before = code_.read(partial);
       code_.assign(partial,
@@ -121,11 +132,24 @@ class TeamRow : public Row {
   }
 
   void storeOnce(const Exprs& results) override {
-    code_.when(eq(team_.member(), 0), [&] {
-      for (int i = 0; i < std::ssize(results); ++i)
-        kernel_.ports.store(code_, origin_, results[i], exists_, i);
+    code_.when(eq(team_.member(), 0) && eq(part_, 0), [&] {
+      if (kernel_.node.is("moments"))
+        return kernel_.ports.storeMoments(code_, origin_, results[0], results[1], exists_);
+      kernel_.ports.store(code_, origin_, results[0], exists_);
     });
   }
+
+ protected:
+  DType typeOf(const std::function<Expr(Expr, Expr)>& term) const {
+    return term(makeVar("x", computeType(kernel_.node.inputs[0]->dtype())), makeVar("at", DType::Index))
+        ->dtype;
+  }
+
+  Kernel& kernel_;
+  const RowGeometry& at_;
+  LoopBuilder& code_;
+  Team team_;
+  Expr exists_, part_;
 
  private:
   struct Element {
@@ -139,7 +163,7 @@ class TeamRow : public Row {
   }
 
   Element load(Expr trip) {
-    const Expr step = trip * at_.team + team_.member();
+    const Expr step = (trip * at_.parts + part_) * at_.team + team_.member();
     Shape extents = at_.shape;
     if (at_.lanes > 1) extents[at_.laneAxis] = extents[at_.laneAxis] / at_.lanes;
     Element element{origin_, exists_ && step < at_.length / at_.lanes};
@@ -157,15 +181,52 @@ class TeamRow : public Row {
     if (kept_.empty()) code_.loop("trip", at_.trips(), [&](Expr trip) { visit(load(trip)); }, kLoadsInFlight);
   }
 
-  Kernel& kernel_;
-  const RowGeometry& at_;
-  LoopBuilder& code_;
-  Team team_;
-  Expr exists_;
   Exprs origin_;
   int lanes_;
   std::vector<Element> kept_;
   std::vector<std::function<Expr(Expr)>> changes_;
+};
+
+/// One block's part of a row, in one stage. Earlier stages have left their reductions in `partials`. This one
+/// adds the next, or if there is none, stores the results.
+class SplitRow : public TeamRow {
+ public:
+  SplitRow(TeamRow part, Expr number, std::vector<Buffer>& partials)
+      : TeamRow(std::move(part)), first_(number * at_.parts), partials_(partials), known_(partials.size()) {}
+
+  bool hasAllReductions() const { return asked_ <= known_; }
+
+  Expr reduce(Reducer reducer, const std::function<Expr(Expr, Expr)>& term) override {
+    const size_t number = asked_++;
+    if (number < known_) return combineParts(reducer, partials_[number]);
+    if (number == known_) {
+      partials_.push_back(kernel_.workspace("partials", typeOf(term), at_.rows * at_.parts));
+      code_.store(partials_.back(), first_ + part_, TeamRow::reduce(reducer, term),
+                  exists_ && eq(team_.member(), 0));
+    }
+    return identityOf(reducer, typeOf(term));  // Nothing that is stored depends on it.
+  }
+  void storeEach(const std::function<Expr(Expr)>& result) override {
+    if (hasAllReductions()) TeamRow::storeEach(result);
+  }
+  void storeOnce(const Exprs& results) override {
+    if (hasAllReductions()) TeamRow::storeOnce(results);
+  }
+
+ private:
+  Expr combineParts(Reducer reducer, const Buffer& partials) {
+    const Register total = code_.declare("total", identityOf(reducer, partials->dtype));
+    code_.loop("trip", divideUp(at_.parts, at_.team), [&](Expr trip) {
+      const Expr part = trip * at_.team + team_.member(), exists = exists_ && part < at_.parts;
+      const Expr value = code_.load(partials, first_ + part, exists), before = code_.read(total);
+      code_.assign(total, select(exists, combine(reducer, before, value), before));
+    });
+    return team_.combineAll(code_, kernel_.target, reducer, code_.read(total));
+  }
+
+  Expr first_;
+  std::vector<Buffer>& partials_;
+  size_t known_, asked_ = 0;
 };
 
 void scheduleLoneThreads(Kernel& kernel, const RowGeometry& geometry) {
@@ -179,15 +240,20 @@ void scheduleLoneThreads(Kernel& kernel, const RowGeometry& geometry) {
 }
 
 void scheduleTeams(Kernel& kernel, const RowGeometry& at) {
-  const Expr blocks = ceilDiv(at.rows, at.rowsPerBlock);
-  kernel.stage("rows", blocks, at.threads(), [&](LoopBuilder& code, Expr block, Expr thread) {
-    const Expr number =
-        block * at.rowsPerBlock + (at.isRowContiguous ? thread / at.team : thread % at.rowsPerBlock);
-    Exprs origin(at.shape.size(), 0);
-    place(origin, at.kept, number, at.shape);
-    TeamRow row(kernel, at, code, thread, origin, number < at.rows);
-    kernel.node.op->row(kernel.node, row);
-  });
+  const Expr blocks = ceilDiv(at.rows, at.rowsPerBlock) * at.parts;
+  std::vector<Buffer> partials;
+  for (bool isDone = false; !isDone;) {
+    kernel.stage("rows", blocks, at.threads(), [&](LoopBuilder& code, Expr block, Expr thread) {
+      const Expr number = block / at.parts * at.rowsPerBlock +
+                          (at.isRowContiguous ? thread / at.team : thread % at.rowsPerBlock);
+      Exprs origin(at.shape.size(), 0);
+      place(origin, at.kept, number, at.shape);
+      TeamRow whole(kernel, at, code, thread, origin, number < at.rows, block % at.parts);
+      SplitRow split(whole, number, partials);
+      kernel.node.op->row(kernel.node, at.parts == 1 ? whole : split);
+      isDone = split.hasAllReductions();
+    });
+  }
 }
 
 }  // namespace

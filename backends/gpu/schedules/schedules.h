@@ -12,10 +12,14 @@ namespace kiln::gpu {
 constexpr int kTextureThreads = 64;
 
 std::unique_ptr<Implementation> implicitGemmConv(std::string name, OpName op, Engine engine);
+std::unique_ptr<Implementation> haloConv(std::string name);
 std::unique_ptr<Implementation> winogradConv(std::string name, Engine engine);
+std::unique_ptr<Implementation> fusedWinogradConv(std::string name);
 std::unique_ptr<Implementation> depthwiseConv(std::string name, OpName op);
 std::unique_ptr<Implementation> stripConv(std::string name, OpName op);
-std::unique_ptr<Implementation> fusedAttention(std::string name);
+std::unique_ptr<Implementation> fmaAttention(std::string name);
+std::unique_ptr<Implementation> tensorCoreAttention(std::string name);
+std::unique_ptr<Implementation> channelMoments(std::string name);
 std::unique_ptr<Implementation> tiledMatmul(std::string name, OpName op, Engine engine);
 std::unique_ptr<Implementation> lowBitMatmul(std::string name, Engine engine);
 std::unique_ptr<Implementation> sparseByThreads(std::string name, OpName op);

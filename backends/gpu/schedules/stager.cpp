@@ -1,11 +1,48 @@
 #include "backends/gpu/schedules/stager.h"
 
+#include <algorithm>
 #include <numeric>
 
-#include "backends/gpu/intrinsics.h"
 #include "backends/gpu/codegen/scalarize.h"
+#include "backends/gpu/intrinsics.h"
 
 namespace kiln::gpu {
+
+Expr spreadOverBanks(Expr line, int64_t piecesPerLine, int64_t pitch) {
+  if (piecesPerLine != 2 && piecesPerLine != 4) return line;
+  // After `period` lines, one starts in the same bank again.
+  const int64_t together = 8 / piecesPerLine, period = std::max(8 / std::gcd(pitch, 8), together);
+  return line / period * period + line % together * (period / together) + line % period / together;
+}
+
+Expr PieceMover::staged(Expr value) const {
+  const bool wasWidened = value->op == Op::Cast && value->args[0]->dtype == buffer_->dtype;
+  return wasWidened ? value->args[0] : cast(buffer_->dtype, value);
+}
+
+std::optional<Access> PieceMover::asPlainCopy(const Load& load) const {
+  Expr value;
+  const Block emitted = code_.collect([&] { value = load(); });
+  const auto* only = emitted.size() == 1 ? std::get_if<stmt::Load>(&emitted[0]) : nullptr;
+  if (only == nullptr || lanesPerInstruction(only->from) != arithmetic_.chunk() * arithmetic_.depth())
+    return std::nullopt;
+  // A masked load gives zeros already.
+  if (value->op == Op::Select && value == select(only->from.mask, value->args[1], 0)) value = value->args[1];
+  return staged(value) == arithmetic_.joined(only->var, value) ? std::optional(only->from) : std::nullopt;
+}
+
+void PieceMover::fetch(Expr offset, Expr exists, bool mayCopyAsync, const Load& load) {
+  if (const std::optional<Access> from = mayCopyAsync ? asPlainCopy(load) : std::nullopt) {
+    code_.when(exists, [&] { copyAsync(code_, LoopBuilder::access(buffer_, offset), *from); });
+  } else {
+    fetched_.push_back({offset, staged(load()), exists});
+  }
+}
+
+void PieceMover::storeFetched() {
+  for (const auto& [offset, value, exists] : fetched_) code_.store(buffer_, offset, value, exists);
+  fetched_.clear();
+}
 
 Stager::Stager(LoopBuilder& code, Expr thread, const GemmTiling& tiling, const Target& target, Source source)
     : code_(code),
@@ -14,14 +51,15 @@ Stager::Stager(LoopBuilder& code, Expr thread, const GemmTiling& tiling, const T
       lanes_(static_cast<int>(std::gcd(source_.operand.run, tiling.arithmetic.chunk()))),
       pitch_(source_.isA ? tiling.pitchA() : tiling.pitchB()),
       sliceSize_((source_.isA ? tiling.tileM : tiling.tileK) * pitch_),
-      buffer_(
+      mover_(
+          code, tiling.arithmetic,
           code.allocate(source_.name, tiling.arithmetic.staged, Scope::Shared, tiling.stages * sliceSize_)) {
   const int64_t outer = source_.isA ? tiling.tileM : tiling.tileN;
   const bool alongK = source_.operand.runsAlongK;
   pieces_ = dealPieces(thread, alongK ? outer : tiling.tileK, (alongK ? tiling.tileK : outer) / lanes_);
   const Expr anyK = makeCounter("step", source_.depth + 1) * tiling.tileK;
-  isAsync_ =
-      target.gpu.hasAsyncCopies() && alongK == source_.isA && asPlainCopy(pieces_[0], anyK, true).has_value();
+  isAsync_ = target.gpu.hasAsyncCopies() && alongK == source_.isA &&
+             mover_.asPlainCopy([&] { return load(pieces_[0], anyK, true, 0); }).has_value();
 }
 
 std::vector<Stager::Piece> Stager::dealPieces(Expr thread, int64_t lines, int64_t piecesPerLine) const {
@@ -33,9 +71,8 @@ std::vector<Stager::Piece> Stager::dealPieces(Expr thread, int64_t lines, int64_
       // Transposing. Two threads read one 32-byte sector, and neighbouring lines land in neighbouring banks.
       line = (thread + first) / 2 % lines;
       place = (thread + first) / 2 / lines * 2 + thread % 2;
-    } else if (piecesPerLine == 4) {
-      // Eight threads store together. Two rows of four pieces cover all banks if they lie four rows apart.
-      line = thread / 32 * 8 + thread / 4 % 2 * 4 + thread / 8 % 4 + first / 4;
+    } else {
+      line = spreadOverBanks(line, piecesPerLine, pitch_ / tiling_.arithmetic.chunk());
     }
     const Expr along = place * lanes_, exists = thread + first < lines * piecesPerLine;
     pieces.push_back(source_.operand.runsAlongK ? Piece{line, along, exists} : Piece{along, line, exists});
@@ -43,28 +80,16 @@ std::vector<Stager::Piece> Stager::dealPieces(Expr thread, int64_t lines, int64_
   return pieces;
 }
 
-Slice Stager::slice(Expr step) const { return {buffer_, step % tiling_.stages * sliceSize_, pitch_}; }
+Slice Stager::slice(Expr step) const { return {mover_.buffer(), step % tiling_.stages * sliceSize_, pitch_}; }
 
-Expr Stager::load(const Piece& piece, Expr firstK, Expr isNeeded) {
-  const Expr outer = source_.firstOuter + piece.outer, k = firstK + piece.k;
+Expr Stager::load(const Piece& piece, Expr firstK, Expr isNeeded, Expr further) const {
+  const Expr outer = source_.firstOuter + further + piece.outer, k = firstK + piece.k;
   const Expr mask = isNeeded && piece.exists && k < source_.depth &&
                     (source_.operand.isPadded || outer < source_.outerExtent);
-  const Expr value = source_.operand.load(code_, source_.batch, outer, k, laneIndex(lanes_), mask);
-  const bool wasWidened = value->op == Op::Cast && value->args[0]->dtype == buffer_->dtype;
-  return wasWidened ? value->args[0] : cast(buffer_->dtype, value);
+  return source_.operand.load(code_, source_.batch, outer, k, laneIndex(lanes_), mask);
 }
 
-std::optional<Access> Stager::asPlainCopy(const Piece& piece, Expr firstK, Expr isNeeded) {
-  Expr value;
-  const Block emitted = code_.collect([&] { value = load(piece, firstK, isNeeded); });
-  const auto* only = emitted.size() == 1 ? std::get_if<stmt::Load>(&emitted[0]) : nullptr;
-  const Arithmetic& arithmetic = tiling_.arithmetic;
-  if (only == nullptr || lanesPerInstruction(only->from) != arithmetic.chunk() * arithmetic.depth())
-    return std::nullopt;
-  return value == arithmetic.joined(only->var, value) ? std::optional(only->from) : std::nullopt;
-}
-
-void Stager::fetch(Expr step, Expr firstK, Expr isNeeded) {
+void Stager::fetch(Expr step, Expr firstK, Expr isNeeded, Expr further) {
   if (isNeeded == false) return;
   const Slice to = slice(step);
   for (const Piece& piece : pieces_) {
@@ -72,17 +97,8 @@ void Stager::fetch(Expr step, Expr firstK, Expr isNeeded) {
     const Expr outer = piece.outer + (alongK ? 0 : laneIndex(lanes_)),
                k = piece.k + (alongK ? laneIndex(lanes_) : 0);
     const Expr offset = source_.isA ? to.at(outer, k) : to.at(k, outer);
-    if (const std::optional<Access> from = isAsync_ ? asPlainCopy(piece, firstK, isNeeded) : std::nullopt) {
-      code_.when(piece.exists, [&] { copyAsync(code_, LoopBuilder::access(buffer_, offset), *from); });
-    } else {
-      pending_.push_back({offset, load(piece, firstK, isNeeded), piece.exists});
-    }
+    mover_.fetch(offset, piece.exists, isAsync_, [&] { return load(piece, firstK, isNeeded, further); });
   }
-}
-
-void Stager::land() {
-  for (const auto& [offset, value, exists] : pending_) code_.store(buffer_, offset, value, exists);
-  pending_.clear();
 }
 
 }  // namespace kiln::gpu

@@ -1,7 +1,8 @@
 // Brings slices of one GEMM operand from global into shared memory, 16 bytes at a time where it can.
 //
 // An operand that is a plain aligned load goes by `cp.async`. Any other, such as one that is converted or has
-// a prologue, is loaded into registers by `fetch` and stored by `land`, with the multiplication in between.
+// a prologue, is loaded into registers by `fetch` and stored by `storeFetched`, with the multiplication in
+// between.
 #pragma once
 
 #include "backends/gpu/schedules/gemm.h"
@@ -14,7 +15,44 @@ struct Slice {
   Expr start;
   int64_t pitch;
 
-  Expr at(Expr row, Expr column) const { return start + row * pitch + column; }
+  /// Where a row lies, unless they simply follow each other.
+  std::function<Expr(Expr)> placeOfRow;
+
+  Expr at(Expr row, Expr column) const {
+    return start + (placeOfRow ? placeOfRow(row) : row) * pitch + column;
+  }
+};
+
+/// Eight threads store their 16 bytes together. Where they fill two or four padded lines, those cover all
+/// banks only if they lie apart. This reorders lines so, given the pieces from one's start to the next's.
+Expr spreadOverBanks(Expr line, int64_t piecesPerLine, int64_t pitch);
+
+/// Moves pieces, each what a thread takes with one access, into a Shared buffer.
+class PieceMover {
+ public:
+  /// Emits the loads of a piece, and returns its elements.
+  using Load = std::function<Expr()>;
+
+  PieceMover(LoopBuilder& code, Arithmetic arithmetic, Buffer buffer)
+      : code_(code), arithmetic_(arithmetic), buffer_(std::move(buffer)) {}
+
+  const Buffer& buffer() const { return buffer_; }
+  /// The access, if that is all there is to `load`, and it takes one 16-byte instruction.
+  std::optional<Access> asPlainCopy(const Load& load) const;
+  void fetch(Expr offset, Expr exists, bool mayCopyAsync, const Load& load);
+  void storeFetched();
+
+ private:
+  struct Fetched {
+    Expr offset, value, exists;
+  };
+
+  Expr staged(Expr value) const;
+
+  LoopBuilder& code_;
+  Arithmetic arithmetic_;
+  Buffer buffer_;
+  std::vector<Fetched> fetched_;
 };
 
 class Stager {
@@ -30,33 +68,27 @@ class Stager {
 
   bool isAsync() const { return isAsync_; }
   Slice slice(Expr step) const;
-  /// Starts on the slice for `step`, which begins at `firstK`. Unless `isNeeded`, it reads nothing.
-  void fetch(Expr step, Expr firstK, Expr isNeeded);
-  void land();
+  /// Starts on the slice for `step`, which begins at `firstK`, and `further` past the source's first row or
+  /// column. Unless `isNeeded`, it reads nothing.
+  void fetch(Expr step, Expr firstK, Expr isNeeded, Expr further = 0);
+  void storeFetched() { mover_.storeFetched(); }
 
  private:
-  /// What a thread moves with one access.
   struct Piece {
     Expr outer, k, exists;
   };
-  struct Pending {
-    Expr offset, value, exists;
-  };
 
   std::vector<Piece> dealPieces(Expr thread, int64_t lines, int64_t piecesPerLine) const;
-  Expr load(const Piece& piece, Expr firstK, Expr isNeeded);
-  /// The access, if that is all there is to loading a piece, and it takes one 16-byte instruction.
-  std::optional<Access> asPlainCopy(const Piece& piece, Expr firstK, Expr isNeeded);
+  Expr load(const Piece& piece, Expr firstK, Expr isNeeded, Expr further) const;
 
   LoopBuilder& code_;
   const GemmTiling& tiling_;
   Source source_;
   int lanes_;
   int64_t pitch_, sliceSize_;
-  Buffer buffer_;
+  PieceMover mover_;
   std::vector<Piece> pieces_;
   bool isAsync_ = false;
-  std::vector<Pending> pending_;
 };
 
 }  // namespace kiln::gpu

@@ -143,12 +143,12 @@ class StripConv : public Implementation {
       : Implementation(std::move(name), op), isDepthwise_(isDepthwise) {}
 
   std::string refusal(const Node& node, const Target& target) const override {
-    constexpr int64_t kWidestKernel = 32;
+    constexpr int64_t kWidestFilter = 32;
     const Shape& weight = node.inputs[1]->shape();
     if (!ConvShape::isKnown(node)) return "the number of channels is not fixed";
     if (isDepthwise_ != (weight[1] == 1))
       return isDepthwise_ ? "each group must have one input channel" : "it is depthwise";
-    if (weight.back().value() > kWidestKernel) return "the kernel is too wide to unroll";
+    if (weight.back().value() > kWidestFilter) return "the filter is too wide to unroll";
     return Arithmetic::refusal(Engine::Fma, node, target);
   }
 
@@ -162,7 +162,8 @@ class StripConv : public Implementation {
 
   // Larger patches load less, but leave fewer threads to hide the latency.
   double seconds(const Node& node, const Config& config, const Target& target) const override {
-    constexpr double kThreadsToFill = 1024, kCacheSpeedup = 8;
+    constexpr double kThreadsToFill = 1024;  // All that the smallest multiprocessors hold.
+    constexpr double kCacheSpeedup = 8;      // Assumed: of the L1 cache over memory.
     const ConvShape conv(node);
     const Patch patch(config);
     const auto outputs = static_cast<double>(patch.rows * patch.columns),
@@ -175,7 +176,8 @@ class StripConv : public Implementation {
                           sizeof(float) / kCacheSpeedup;
     const double idleness =
         std::max(1.0, kThreadsToFill * target.gpu.multiprocessors / (elements / 4 / outputs));
-    return streamSeconds(trafficOf(node) + cached * std::min(idleness, outputs * outputs), target);
+    return streamSeconds({trafficOf(node, target).bytes + cached * std::min(idleness, outputs * outputs)},
+                         target);
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {

@@ -96,7 +96,17 @@ class TileProgram {
   Expr item_;
 };
 
+Ints pointsOf(const TileTransform& transform) {
+  Ints points;
+  for (const Matrix& matrix : transform.matrices) points.push_back(std::ssize(matrix[0]));
+  return points;
+}
+
 }  // namespace
+
+void transformInRegisters(LoopBuilder& code, const TileTransform& transform, Expr item) {
+  TileProgram(transform, code, item).runAlone(pointsOf(transform));
+}
 
 bool canTransformTiles(const Ints& points, const GpuSpec& gpu) {
   const int64_t axis = slicedAxis(points), count = elementCount(points);
@@ -106,8 +116,7 @@ bool canTransformTiles(const Ints& points, const GpuSpec& gpu) {
 
 void scheduleTileTransform(Kernel& kernel, const std::string& stage, const TileTransform& transform) {
   constexpr int kThreadsUnsliced = 128;
-  Ints points;
-  for (const Matrix& matrix : transform.matrices) points.push_back(std::ssize(matrix[0]));
+  const Ints points = pointsOf(transform);
   const int64_t axis = slicedAxis(points);
   const int itemsPerBlock = axis < 0 ? kThreadsUnsliced : kWarpSize;
   const int threads = axis < 0 ? kThreadsUnsliced : static_cast<int>(points[axis]) * kWarpSize;

@@ -19,6 +19,9 @@ struct TileTransform {
   std::function<void(LoopBuilder&, Expr item, const Exprs& position, Expr value, Expr mask)> store;
 };
 
+/// One item, by the calling thread alone.
+void transformInRegisters(LoopBuilder& code, const TileTransform& transform, Expr item);
+
 /// Whether tiles of these extents fit in registers and shared memory.
 bool canTransformTiles(const Ints& points, const GpuSpec& gpu);
 void scheduleTileTransform(Kernel& kernel, const std::string& stage, const TileTransform& transform);

@@ -3,15 +3,20 @@
 //   products[point][tile][out] = transformed[point][tile][tap, channel] x weights[point][tap, channel][out]
 //
 // The taps are those of the axes that are not transformed. The GEMM's rows are the tiles, of which a volume
-// has far more than it has channels. Taking the tiles in chunks bounds the two workspaces.
+// has far more than it has channels. The tiles go in rounds of `chunk`, which bounds the two workspaces. A
+// small chunk keeps them in the L2 cache, and costs more launches.
 #include <algorithm>
 #include <bit>
+#include <cmath>
+#include <numeric>
+#include <set>
 
 #include "backends/gpu/schedules/costs.h"
 #include "backends/gpu/schedules/schedules.h"
 #include "backends/gpu/schedules/tile_transform.h"
+#include "backends/gpu/schedules/winograd_tiles.h"
 #include "lib/ir/conversion.h"
-#include "lib/kernel/winograd_policy.h"
+#include "lib/target/gpu_rates.h"
 
 namespace kiln::gpu {
 namespace {
@@ -24,12 +29,28 @@ Expr chunkSize(Expr tiles, int64_t most) {
   return tiles.isConst() ? ceilDiv(tiles, ceilDiv(tiles, most)) : min(tiles, most);
 }
 
+/// A power of two that the input transform cannot magnify any value by.
+double largestGain(const WinogradTiling& tiling) {
+  double gain = 1;
+  for (const WinogradAxis& axis : tiling.axes) {
+    if (!axis.isTransformed()) continue;
+    double most = 0;
+    for (const std::vector<double>& row : axis.matrices(DType::F32).input)
+      most = std::max(most, std::transform_reduce(row.begin(), row.end(), 0.0, std::plus(),
+                                                  [](double x) { return std::abs(x); }));
+    gain *= most;
+  }
+  return std::exp2(std::ceil(std::log2(gain)));
+}
+
 class WinogradStages {
  public:
   WinogradStages(Kernel& kernel, Arithmetic arithmetic)
       : kernel_(kernel),
         arithmetic_(arithmetic),
-        conv_(kernel.node, kernel.node.choice.config),
+        places_{kernel},
+        conv_(places_.conv),
+        gain_(arithmetic.staged == DType::F16 ? largestGain(conv_.tiling) : 1),
         tiles_(chunkSize(conv_.tiles(), kernel.knob("chunk"))),
         firstTile_(kernel.repeat(ceilDiv(conv_.tiles(), kernel.knob("chunk"))) * tiles_),
         transformed_(kernel.workspace("transformed", arithmetic.staged, conv_.points * tiles_ * conv_.depth)),
@@ -37,22 +58,15 @@ class WinogradStages {
 
   void transformInput() {
     const auto load = [&](LoopBuilder& code, Expr item, const Exprs& position, Expr mask) {
-      const Exprs tile = locateTile(item / conv_.depth, mask);
-      const Exprs tap = unflatten(item % conv_.depth / conv_.inPerGroup, toShape(conv_.tiling.taps()));
-      Exprs index = {tile[0], item % conv_.inPerGroup};
-      for (int axis = 0; axis < conv_.window.rank(); ++axis) {
-        index.push_back(conv_.window.source(axis, tile[axis + 1] * conv_.tiling.axes[axis].tile, tap[axis]) +
-                        position[axis]);
-        mask = mask && index.back() >= 0 && index.back() < conv_.input[axis + 2];
-      }
-      return kernel_.ports.load(code, 0, index, mask);
+      return places_.loadInput(code, firstTile_ + item / conv_.depth, item % conv_.depth, position,
+                               mask && exists(item / conv_.depth));
     };
     const auto store = [&](LoopBuilder& code, Expr item, const Exprs& point, Expr value, Expr mask) {
-      code.store(transformed_, flatPoint(point) * tiles_ * conv_.depth + item,
-                 toStorage(value, arithmetic_.staged), mask);
+      code.store(transformed_, places_.numberOf(point) * tiles_ * conv_.depth + item,
+                 toStorage(value * (1 / gain_), arithmetic_.staged), mask);
     };
     scheduleTileTransform(kernel_, "input",
-                          {matrices(&WinogradMatrices::input), tiles_ * conv_.depth, load, store});
+                          {places_.matrices(&WinogradMatrices::input), tiles_ * conv_.depth, load, store});
   }
 
   void multiply() {
@@ -62,55 +76,41 @@ class WinogradStages {
     };
     const auto store = [&](LoopBuilder& code, Expr point, Expr tile, Expr channel, Expr value, Expr mask) {
       code.store(products_, (point * tiles_ + tile) * conv_.outPerGroup + channel, value, mask);
+      return Stored{value, mask};
     };
     const GemmOperand weights = panelsOfWeights(
         kernel_, arithmetic_,
         [](Expr point, Expr panel, Expr k, Expr column) { return Exprs{panel, point, k, column}; });
     scheduleGemm(
         kernel_,
-        {conv_.points, tiles_, conv_.outPerGroup, conv_.depth, {true, conv_.depth, load}, weights, store},
+        {{conv_.points, tiles_, conv_.outPerGroup, store}, conv_.depth, {true, conv_.depth, load}, weights},
         arithmetic_);
   }
 
   void transformOutput() {
     const int64_t channels = conv_.outPerGroup;
     const auto load = [&](LoopBuilder& code, Expr item, const Exprs& point, Expr mask) {
-      return code.load(products_, flatPoint(point) * tiles_ * channels + item, mask);
+      return code.load(products_, places_.numberOf(point) * tiles_ * channels + item, mask);
     };
     const auto store = [&](LoopBuilder& code, Expr item, const Exprs& position, Expr value, Expr mask) {
-      const Exprs tile = locateTile(item / channels, mask);
-      Exprs index = {tile[0], item % channels};
-      for (int axis = 0; axis < conv_.window.rank(); ++axis) {
-        index.push_back(tile[axis + 1] * conv_.tiling.axes[axis].tile + position[axis]);
-        if (conv_.window.size[axis] % conv_.tiling.axes[axis].tile != 0)
-          mask = mask && index.back() < conv_.window.size[axis];
-      }
-      kernel_.ports.store(code, index, value, mask);
+      places_.storeOutput(code, firstTile_ + item / channels, item % channels, position, value * gain_,
+                          mask && exists(item / channels));
     };
     scheduleTileTransform(kernel_, "output",
-                          {matrices(&WinogradMatrices::output), tiles_ * channels, load, store});
+                          {places_.matrices(&WinogradMatrices::output), tiles_ * channels, load, store});
   }
 
  private:
   /// The last chunk may reach past the last tile.
-  Exprs locateTile(Expr inChunk, Expr& mask) const {
-    if (kernel_.rounds != 1) mask = mask && firstTile_ + inChunk < conv_.tiles();
-    return unflatten(firstTile_ + inChunk, conv_.grid);
-  }
-
-  Expr flatPoint(const Exprs& point) const { return flatten(point, toShape(conv_.tiling.points())); }
-
-  std::vector<Matrix> matrices(Matrix WinogradMatrices::* which) const {
-    std::vector<Matrix> all;
-    for (const WinogradAxis& axis : conv_.tiling.axes) {
-      all.push_back(axis.isTransformed() ? axis.matrices(DType::F32).*which : Matrix{{1}});
-    }
-    return all;
+  Expr exists(Expr inChunk) const {
+    return kernel_.rounds == 1 ? true : firstTile_ + inChunk < conv_.tiles();
   }
 
   Kernel& kernel_;
   Arithmetic arithmetic_;
-  WinogradShape conv_;
+  WinogradTiles places_;
+  const WinogradShape& conv_;
+  double gain_;  ///< Transformed halves are divided by it, so that they overflow only if the input would.
   Expr tiles_, firstTile_;  ///< Of a chunk.
   Buffer transformed_, products_;
 };
@@ -121,83 +121,99 @@ class WinogradConv : public WinogradImplementation {
       : WinogradImplementation(std::move(name), "conv"), engine_(engine) {}
 
   std::string refusal(const Node& node, const Target& target) const override {
-    if (node.output()->dtype() != DType::F32) return "it takes only f32";
     if (std::string reason = Arithmetic::refusal(engine_, node, target); !reason.empty()) return reason;
     return WinogradImplementation::refusal(node, target);
   }
 
   double seconds(const Node& node, const Config& config, const Target& target) const override {
     const WinogradShape conv(node, config);
-    const auto bytesOfTensor = [](const Value* tensor) {
-      return static_cast<double>(typicalValue(tensor->type.byteSize()));
+    const Round round = roundOf(node, conv, config.at("chunk"), target);
+    const auto transformSeconds = [&](const Value* tensor, double workspace) {
+      return streamSeconds(
+          {storedBytes(tensor, target) / round.count, workspace, round.gemm.traffic.workingSet}, target);
     };
-    return streamSeconds(bytesOfTensor(node.inputs[0]) + transformedBytes(conv, target), target) +
-           gemmSeconds(problemOf(conv, target), config, target) +
-           streamSeconds(productBytes(conv) + bytesOfTensor(node.output()), target);
+    return round.count *
+           (transformSeconds(node.inputs[0], round.transformedBytes) +
+            gemmSeconds(round.gemm, config, target) + transformSeconds(node.output(), round.productBytes));
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     const Val weight = transformedWeight(g, node, DType::F32, node.choice.config.at("tile_n"));
-    return withTransformedWeight(node, arithmeticOf(target).narrow(weight));
+    return withTransformedWeight(node, arithmeticOf(node, target).narrow(weight));
   }
 
   void schedule(Kernel& kernel) const override {
-    WinogradStages stages(kernel, arithmeticOf(kernel.target));
+    WinogradStages stages(kernel, arithmeticOf(kernel.node, kernel.target));
     stages.transformInput();
     stages.multiply();
     stages.transformOutput();
   }
 
  private:
-  Arithmetic arithmeticOf(const Target& target) const { return Arithmetic::of(engine_, DType::F32, target); }
+  struct Round {
+    double count, transformedBytes, productBytes;
+    GemmProblem gemm;
+  };
 
-  static int64_t usualChunk(const WinogradShape& conv) {
-    const uint64_t tiles =
-        kMostScratchBytes / (conv.points * (conv.depth + conv.outPerGroup) * sizeof(float));
+  Arithmetic arithmeticOf(const Node& node, const Target& target) const {
+    return Arithmetic::of(engine_, node, target);
+  }
+
+  /// The largest legal chunk whose two workspaces fit in `bytes`.
+  static int64_t chunkWithin(int64_t bytes, const WinogradShape& conv) {
+    const uint64_t tiles = bytes / (conv.points * (conv.depth + conv.outPerGroup) * sizeof(float));
     return std::max(static_cast<int64_t>(std::bit_floor(tiles)), kLeastChunk);
   }
 
   bool roundsOperands() const override { return engine_ != Engine::Fma; }
 
   bool suits(const WinogradShape& conv, const Target& target) const override {
-    return std::ranges::none_of(conv.tile, [](int64_t size) { return size > 1 && size % 2 == 1; }) &&
+    return hasEvenTile(conv) &&
            std::ranges::all_of(conv.tiling.points(),
                                [](int64_t points) { return points <= kMostWinogradPoints + 1; }) &&
            canTransformTiles(conv.tiling.points(), target.gpu);
   }
 
-  std::vector<Config> configsFor(const Node&, const WinogradShape& conv,
+  std::vector<Config> configsFor(const Node& node, const WinogradShape& conv,
                                  const Target& target) const override {
-    Config config = gemmConfigs(problemOf(conv, target), target).front();
-    config["chunk"] = usualChunk(conv);
-    return {config};
+    std::set<int64_t, std::greater<>> chunks = {chunkWithin(kMostScratchBytes, conv)};
+    for (const GpuCard& card : target.gpu.cards) {
+      const int64_t cached = chunkWithin(lastingCacheBytes(card), conv);
+      if (cached < typicalValue(conv.tiles())) chunks.insert(cached);
+    }
+    std::vector<Config> all;
+    for (const int64_t chunk : chunks)
+      all.emplace_back(gemmConfigs(roundOf(node, conv, chunk, target).gemm, target).front())["chunk"] = chunk;
+    return all;
   }
 
-  std::vector<Config> neighborsFor(const WinogradShape& conv, const Config& config,
+  std::vector<Config> neighborsFor(const Node& node, const WinogradShape& conv, const Config& config,
                                    const Target& target) const override {
-    std::vector<Config> all = gemmNeighbors(problemOf(conv, target), config, target);
-    for (int64_t chunk = kLeastChunk; chunk <= usualChunk(conv); chunk *= 2) {
+    std::vector<Config> all =
+        gemmNeighbors(roundOf(node, conv, config.at("chunk"), target).gemm, config, target);
+    for (int64_t chunk = kLeastChunk; chunk <= chunkWithin(kMostScratchBytes, conv); chunk *= 2) {
       if (chunk != config.at("chunk")) all.emplace_back(config)["chunk"] = chunk;
     }
     return all;
   }
 
-  double transformedBytes(const WinogradShape& conv, const Target& target) const {
-    return static_cast<double>(typicalValue(conv.tiles() * (conv.points * conv.depth))) *
-           bytesOf(arithmeticOf(target).staged);
-  }
-  static double productBytes(const WinogradShape& conv) {
-    return static_cast<double>(typicalValue(conv.tiles() * (conv.points * conv.outPerGroup))) * sizeof(float);
-  }
-
-  GemmProblem problemOf(const WinogradShape& conv, const Target& target) const {
-    const Arithmetic arithmetic = arithmeticOf(target);
-    const auto weightBytes =
-        static_cast<double>(conv.points * conv.depth * conv.outPerGroup * bytesOf(arithmetic.staged));
-    return {conv.points,      typicalValue(conv.tiles()),
-            conv.outPerGroup, conv.depth,
-            arithmetic,       transformedBytes(conv, target) + weightBytes + productBytes(conv),
-            conv.depth,       arithmetic.chunk()};
+  Round roundOf(const Node& node, const WinogradShape& conv, int64_t chunk, const Target& target) const {
+    const Arithmetic arithmetic = arithmeticOf(node, target);
+    const int64_t tiles = typicalValue(chunkSize(conv.tiles(), chunk)), staged = bytesOf(arithmetic.staged);
+    const auto transformed = static_cast<double>(conv.points * tiles * conv.depth * staged);
+    const auto products = static_cast<double>(conv.points * tiles * conv.outPerGroup * sizeof(float));
+    const auto weights = static_cast<double>(conv.points * conv.depth * conv.outPerGroup * staged);
+    return {static_cast<double>(typicalValue(ceilDiv(conv.tiles(), chunk))),
+            transformed,
+            products,
+            {conv.points,
+             tiles,
+             conv.outPerGroup,
+             conv.depth,
+             arithmetic,
+             {weights, transformed + products, transformed + products},
+             conv.depth,
+             arithmetic.chunk()}};
   }
 
   const Engine engine_;

@@ -1,0 +1,40 @@
+// The mean and the variance of each channel, from parts that are measured where their values are at hand.
+//
+// A part is a few values of one sample and channel, and leaves their count, their mean and their squared
+// distances from it. A last stage joins the parts. So a large mean never meets the variance in one sum.
+#pragma once
+
+#include "backends/gpu/schedules/team.h"
+#include "lib/kernel/kernel.h"
+
+namespace kiln::gpu {
+
+/// A value as a kernel has stored it, and whether it has.
+struct Stored {
+  Expr value, mask;
+};
+
+class MomentGatherer {
+ public:
+  /// Of the kernel's Ports::moments, with so many parts for each sample.
+  MomentGatherer(Kernel& kernel, Expr parts);
+
+  /// Measures a part whose values lie with the threads of `team`. Lanes are neighbouring channels.
+  void add(LoopBuilder& code, const Team& team, const std::vector<Stored>& values, Expr sample, Expr part,
+           Expr channel, Expr exists) const;
+  /// Adds the stage that stores the moments.
+  void finish() const;
+
+ private:
+  Expr offsetOf(Expr sample, Expr channel, Expr part) const;
+
+  Kernel& kernel_;
+  Shape shape_;
+  Expr parts_;
+  Buffer sums_;
+};
+
+/// Whether the GEMM under this node's knobs stores whole sums, and so can measure them.
+inline bool canGatherMoments(const Node& node) { return node.choice.config.at("split_k") == 1; }
+
+}  // namespace kiln::gpu

@@ -1,0 +1,54 @@
+// Where the tiles of a Winograd conv lie in its input and its output.
+#pragma once
+
+#include <algorithm>
+
+#include "lib/kernel/winograd_policy.h"
+
+namespace kiln::gpu {
+
+/// A `tile` is a number below `conv.tiles()`, and a `position` an index within it.
+struct WinogradTiles {
+  Kernel& kernel;
+  WinogradShape conv{kernel.node, kernel.node.choice.config};
+
+  /// `k` runs over the taps of the axes that are not transformed, and within each over the channels.
+  Expr loadInput(LoopBuilder& code, Expr tile, Expr k, const Exprs& position, Expr mask) const {
+    const Exprs at = unflatten(tile, conv.grid),
+                tap = unflatten(k / conv.inPerGroup, toShape(conv.tiling.taps()));
+    Exprs index = {at[0], k % conv.inPerGroup};
+    for (int axis = 0; axis < conv.window.rank(); ++axis) {
+      index.push_back(conv.window.source(axis, at[axis + 1] * conv.tile[axis], tap[axis]) + position[axis]);
+      mask = mask && index.back() >= 0 && index.back() < conv.input[axis + 2];
+    }
+    return kernel.ports.load(code, 0, index, mask);
+  }
+
+  void storeOutput(LoopBuilder& code, Expr tile, Expr channel, const Exprs& position, Expr value,
+                   Expr mask) const {
+    const Exprs at = unflatten(tile, conv.grid);
+    Exprs index = {at[0], channel};
+    for (int axis = 0; axis < conv.window.rank(); ++axis) {
+      index.push_back(at[axis + 1] * conv.tile[axis] + position[axis]);
+      if (conv.window.size[axis] % conv.tile[axis] != 0) mask = mask && index.back() < conv.window.size[axis];
+    }
+    kernel.ports.store(code, index, value, mask);
+  }
+
+  Expr numberOf(const Exprs& point) const { return flatten(point, toShape(conv.tiling.points())); }
+
+  /// One for each axis.
+  std::vector<Matrix> matrices(Matrix WinogradMatrices::* which) const {
+    std::vector<Matrix> all;
+    for (const WinogradAxis& axis : conv.tiling.axes)
+      all.push_back(axis.isTransformed() ? axis.matrices(DType::F32).*which : Matrix{{1}});
+    return all;
+  }
+};
+
+/// The GPU offers only these, which keeps its search short.
+inline bool hasEvenTile(const WinogradShape& conv) {
+  return std::ranges::none_of(conv.tile, [](int64_t size) { return size > 1 && size % 2 == 1; });
+}
+
+}  // namespace kiln::gpu
