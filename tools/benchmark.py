@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Times Kiln against ONNX Runtime and OpenVINO, in fp32, on ONNX test cases such as models/export.py writes.
+"""Times Kiln against ONNX Runtime and OpenVINO on ONNX test cases such as models/export.py writes.
+
+The speed-up is over the faster of the two in fp32. OpenVINO also runs with its default precision, which is
+bf16 on a processor that has it, and each engine's error stands beside its time.
 
 A machine's speed drifts and an engine's idle workers spin, so the engines take turns, each in a fresh
 process. A figure is the median over the rounds. `tools/bootstrap python` makes the environment this needs.
@@ -31,12 +34,13 @@ import onnx
 
 KILN = "Kiln"
 GENERIC = "Generic"
+FP32_PEERS = ("ONNX Runtime", "OpenVINO")
 MEGABYTE = 1e6
 MINIMUM_RUNS = 3
 
 T = TypeVar("T")
 Tensors: TypeAlias = dict[str, np.ndarray]
-Inference: TypeAlias = Callable[[Tensors], object]
+Inference: TypeAlias = Callable[[Tensors], Sequence[np.ndarray]]
 
 
 class BenchmarkError(Exception):
@@ -59,23 +63,31 @@ class Timing:
     load_ms: float
     # For a peer, the growth of its resident memory during inference.
     activation_bytes: int
+    relative_error: float
+
+
+@dataclass(frozen=True)
+class Build:
+    module: Path
+    seconds: float
+    peak_bytes: int
+    module_bytes: int
+    relative_error: float
 
 
 @dataclass(frozen=True)
 class Result:
     name: str
-    compile_seconds: float
-    compile_peak_bytes: int
     model_bytes: int
-    module_bytes: int
-    relative_error: float
+    builds: dict[str, Build]
     rounds: dict[str, list[Timing]]
 
     def median(self, engine: str, figure: str = "median_ms") -> float:
         return statistics.median(float(getattr(timing, figure)) for timing in self.rounds[engine])
 
-    def speedup(self) -> float:
-        return min(self.median(rival) for rival in self.rounds if rival != KILN) / self.median(KILN)
+    def speedup(self, engine: str = KILN) -> float:
+        rivals = [GENERIC] if GENERIC in self.rounds else FP32_PEERS
+        return min(self.median(rival) for rival in rivals) / self.median(engine)
 
 
 def in_fresh_process(function: Callable[[], T]) -> T:
@@ -120,26 +132,30 @@ def import_onnx_runtime() -> Callable[[Path, int], Inference]:
     return create_session
 
 
-def import_openvino() -> Callable[[Path, int], Inference]:
+def import_openvino(precision: Mapping[str, str]) -> Callable[[Path, int], Inference]:
     # Importing OpenVINO reports usage over the network unless this package is unavailable.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
     def create_session(model: Path, threads: int) -> Inference:
         settings = {
-            "INFERENCE_PRECISION_HINT": "f32",
+            **precision,
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": threads,
             # Otherwise it uses fewer threads than asked where two share a core.
             "ENABLE_HYPER_THREADING": threads > physical_core_count(),
         }
         request = openvino.Core().compile_model(str(model), "CPU", settings).create_infer_request()
-        return lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)
+        return lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
 
     return create_session
 
 
-PEERS = {"ONNX Runtime": import_onnx_runtime, "OpenVINO": import_openvino}
+PEERS: dict[str, Callable[[], Callable[[Path, int], Inference]]] = {
+    "ONNX Runtime": import_onnx_runtime,
+    "OpenVINO": partial(import_openvino, {"INFERENCE_PRECISION_HINT": "f32"}),
+    "OpenVINO default": partial(import_openvino, {}),
+}
 
 
 def physical_core_count() -> int:
@@ -158,6 +174,17 @@ def elapsed_ms(action: Callable[[], object]) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
+def relative_error(case: Case, outputs: Sequence[np.ndarray]) -> float:
+    """The largest relative L2 error among the outputs."""
+    errors = []
+    for actual, (name, expected) in zip(outputs, load_tensors(case.outputs).items(), strict=True):
+        if actual.shape != expected.shape:
+            raise BenchmarkError(f"output '{name}' has shape {actual.shape}, not {expected.shape}")
+        difference = np.subtract(actual, expected, dtype=np.float64)
+        errors.append(np.linalg.norm(difference) / (np.linalg.norm(expected.astype(np.float64)) or 1.0))
+    return float(np.max(errors))
+
+
 def time_peer(peer: str, case: Case, threads: int, seconds: float) -> Timing:
     create_session = PEERS[peer]()
     inputs = load_tensors(case.inputs)
@@ -169,24 +196,34 @@ def time_peer(peer: str, case: Case, threads: int, seconds: float) -> Timing:
     ctypes.CDLL(None).malloc_trim(0)
     resident_before = resident_bytes()
     # ONNX Runtime plans its memory in the first run and allocates that plan in the second.
-    infer()
+    error = relative_error(case, infer())
+    ctypes.CDLL(None).malloc_trim(0)
     infer()
     samples: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(samples) < MINIMUM_RUNS or time.perf_counter() < deadline:
         samples.append(elapsed_ms(infer))
-    return Timing(statistics.median(samples), load_ms, max(0, resident_bytes() - resident_before))
+    growth = max(0, resident_bytes() - resident_before)
+    return Timing(statistics.median(samples), load_ms, growth, error)
 
 
-def compile_module(case: Case, module: Path, options: argparse.Namespace, *flags: str) -> tuple[float, int]:
-    """Returns the wall time in seconds and the peak resident bytes."""
-    command = [options.kiln, "compile", case.model, "-o", module, *flags, *shlex.split(options.kiln_flags)]
+def compile_module(case: Case, module: Path, options: argparse.Namespace, flags: str) -> Build:
+    command = [
+        options.kiln,
+        "compile",
+        case.model,
+        "-o",
+        module,
+        *shlex.split(f"{flags} {options.kiln_flags}"),
+    ]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=sys.stderr) as process:
         _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - start
     if status != 0:
         raise BenchmarkError("kiln compile failed")
-    return time.perf_counter() - start, usage.ru_maxrss * 1024
+    error = in_fresh_process(partial(measure_error, case, module, options))
+    return Build(module, seconds, usage.ru_maxrss * 1024, module.stat().st_size, error)
 
 
 def run_module(verb: str, case: Case, module: Path, options: argparse.Namespace, *flags: str) -> str:
@@ -200,64 +237,69 @@ def run_module(verb: str, case: Case, module: Path, options: argparse.Namespace,
 
 
 def measure_error(case: Case, module: Path, options: argparse.Namespace) -> float:
-    """The largest relative L2 error among the outputs."""
     archive = module.with_suffix(".npz")
     run_module("run", case, module, options, "-o", str(archive))
-    errors = []
     with np.load(archive) as outputs:
-        for name, expected in load_tensors(case.outputs).items():
-            actual = outputs[name].astype(np.float64)
-            if actual.shape != expected.shape:
-                raise BenchmarkError(f"output '{name}' has shape {actual.shape}, not {expected.shape}")
-            errors.append(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1.0))
-    return float(np.max(errors))
+        return relative_error(case, [outputs[name] for name in case.outputs])
 
 
-def time_engine(engine: str, case: Case, module: Path, options: argparse.Namespace) -> Timing:
-    if engine in PEERS:
-        return in_fresh_process(partial(time_peer, engine, case, options.threads, options.seconds))
+def time_module(case: Case, build: Build, options: argparse.Namespace) -> Timing:
     report = json.loads(
-        run_module("bench", case, module, options, "--json", "--seconds", str(options.seconds))
+        run_module("bench", case, build.module, options, "--json", "--seconds", str(options.seconds))
     )
-    return Timing(report["median_ms"], report["load_ms"], report["activation_bytes"])
+    return Timing(report["median_ms"], report["load_ms"], report["activation_bytes"], build.relative_error)
 
 
 def benchmark(folder: Path, options: argparse.Namespace) -> Result:
     # A child's peak memory starts from its parent's, so this process must never hold a model.
     case = in_fresh_process(partial(load_case, folder))
+    flags = {KILN: "", **{f"{KILN} {extra}": extra for extra in options.also}}
+    if options.against_generic:
+        flags[GENERIC] = "--force-impl generic"
     with tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as scratch:
-        engines = [KILN, GENERIC] if options.against_generic else [KILN, *PEERS]
-        modules = {engine: Path(scratch) / f"{engine}.so" for engine in engines}
-        module = modules[KILN]
-        if options.against_generic:
-            compile_module(case, modules[GENERIC], options, "--force-impl", "generic")
-        compile_seconds, compile_peak_bytes = compile_module(case, module, options)
-        error = in_fresh_process(partial(measure_error, case, module, options))
+        builds = {
+            engine: compile_module(case, Path(scratch) / f"module{index}.so", options, flags[engine])
+            for index, engine in enumerate(flags)
+        }
+        engines = [*builds] if options.against_generic else [*builds, *PEERS]
         rounds: dict[str, list[Timing]] = {engine: [] for engine in engines}
         for index in range(options.rounds):
             first = index % len(engines)
             for engine in engines[first:] + engines[:first]:
-                rounds[engine].append(time_engine(engine, case, modules[engine], options))
+                rounds[engine].append(
+                    time_module(case, builds[engine], options)
+                    if engine in builds
+                    else in_fresh_process(partial(time_peer, engine, case, options.threads, options.seconds))
+                )
             times = ", ".join(f"{engine} {rounds[engine][-1].median_ms:.2f} ms" for engine in engines)
             print(f"{case.name}, round {index + 1}: {times}", file=sys.stderr)
-        sizes = case.model.stat().st_size, module.stat().st_size
-    return Result(case.name, compile_seconds, compile_peak_bytes, *sizes, error, rounds)
+    return Result(case.name, case.model.stat().st_size, builds, rounds)
 
 
 def speed_cells(result: Result) -> dict[str, str]:
     return {
         **{f"{engine} (ms)": f"{result.median(engine):.2f}" for engine in result.rounds},
-        "Speed-up": f"{result.speedup():.2f}x",
-        "Error": f"{result.relative_error:.1e}",
+        **{
+            f"{engine} speed-up": f"{result.speedup(engine):.2f}x"
+            for engine in result.builds
+            if engine != GENERIC
+        },
     }
+
+
+def error_cells(result: Result) -> dict[str, str]:
+    return {f"{engine} error": f"{result.median(engine, 'relative_error'):.1e}" for engine in result.rounds}
 
 
 def compilation_cells(result: Result) -> dict[str, str]:
     return {
-        "Compile (s)": f"{result.compile_seconds:.1f}",
-        "Compile peak (MB)": f"{result.compile_peak_bytes / MEGABYTE:.0f}",
+        "Compile (s)": f"{result.builds[KILN].seconds:.1f}",
+        "Compile peak (MB)": f"{result.builds[KILN].peak_bytes / MEGABYTE:.0f}",
         "Model (MB)": f"{result.model_bytes / MEGABYTE:.1f}",
-        "Module (MB)": f"{result.module_bytes / MEGABYTE:.1f}",
+        **{
+            f"{engine} module (MB)": f"{build.module_bytes / MEGABYTE:.1f}"
+            for engine, build in result.builds.items()
+        },
     }
 
 
@@ -278,7 +320,7 @@ def markdown_table(results: Sequence[Result], cells: Callable[[Result], dict[str
 def save_figures(results: Sequence[Result], options: argparse.Namespace) -> None:
     settings = {key: getattr(options, key) for key in ("threads", "seconds", "kiln_flags")}
     cases = [{**asdict(result), "speedup": result.speedup()} for result in results]
-    options.json.write_text(json.dumps({**settings, "cases": cases}, indent=2) + "\n")
+    options.json.write_text(json.dumps({**settings, "cases": cases}, indent=2, default=str) + "\n")
 
 
 def draw_chart(results: Sequence[Result], path: Path) -> None:
@@ -300,7 +342,9 @@ def draw_chart(results: Sequence[Result], path: Path) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.12)
     axes.spines[["top", "right"]].set_visible(False)
-    rival = "the generic kernels" if GENERIC in results[0].rounds else f"the faster of {' and '.join(PEERS)}"
+    rival = (
+        "the generic kernels" if GENERIC in results[0].rounds else f"the faster of {' and '.join(FP32_PEERS)}"
+    )
     axes.set_xlabel(f"Speed-up over {rival}")
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
@@ -315,8 +359,17 @@ def parse_options() -> argparse.Namespace:
         "--kiln", type=Path, default=Path(__file__).resolve().parent.parent / "build/bin/kiln"
     )
     parser.add_argument("--kiln-flags", default="", help="for kiln compile, as in --kiln-flags='-O 2'")
+    parser.add_argument(
+        "--also",
+        action="append",
+        default=[],
+        metavar="FLAGS",
+        help="time another module too, as in --also='--precision fp16'",
+    )
     parser.add_argument("--against-generic", action="store_true", help="instead of the other engines")
-    parser.add_argument("--max-error", type=float, default=1e-4, help="fail above this (default: 1e-4)")
+    parser.add_argument(
+        "--max-error", type=float, default=1e-4, help="fail if the first module is above this (default: 1e-4)"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every round's figures")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speed-ups")
     options = parser.parse_args()
@@ -339,14 +392,14 @@ def main() -> int:
             failures.append(f"{folder}: {error}")
             continue
         results.append(result)
-        if math.isnan(result.relative_error) or result.relative_error > options.max_error:
-            failures.append(
-                f"{folder}: relative error {result.relative_error:.1e} is above {options.max_error}"
-            )
+        own_error = result.builds[KILN].relative_error
+        if math.isnan(own_error) or own_error > options.max_error:
+            failures.append(f"{folder}: relative error {own_error:.1e} is above {options.max_error}")
 
     if results:
         tables = (
-            markdown_table(results, cells) for cells in (speed_cells, compilation_cells, footprint_cells)
+            markdown_table(results, cells)
+            for cells in (speed_cells, error_cells, compilation_cells, footprint_cells)
         )
         print("\n\n".join(tables))
         if options.json:

@@ -7,24 +7,32 @@
 namespace kiln {
 namespace {
 
+std::vector<const Implementation*> strategiesFor(const Target& target) {
+  // The others trade memory for speed, which a microcontroller cannot afford.
+  if (target.cpu.isBareMetal()) {
+    return {cpu::directConv(),        cpu::depthwiseConv(),        cpu::packedMatmul(),
+            cpu::integerDirectConv(), cpu::integerDepthwiseConv(), cpu::integerMatmul()};
+  }
+  std::vector<const Implementation*> all = {
+      cpu::directConv(),          cpu::winogradConv(),  cpu::depthwiseConv(),     cpu::sparseConv(),
+      cpu::packedMatmul(),        cpu::sparseMatmul(),  cpu::integerDirectConv(), cpu::integerDepthwiseConv(),
+      cpu::integerWinogradConv(), cpu::integerMatmul(), cpu::planarConv(),        cpu::fusedAttention(),
+      cpu::channelMoments(),      cpu::lowBitMatmul(),
+  };
+  if (target.precision == Precision::Fp32) return all;
+  all.push_back(cpu::roundedPlanarConv());
+  for (const DType operand : {DType::I16, target.precision == Precision::Bf16 ? DType::BF16 : DType::F16})
+    all.insert(all.end(), {cpu::roundedDirectConv(operand), cpu::roundedWinogradConv(operand),
+                           cpu::roundedMatmul(operand)});
+  return all;
+}
+
 class CpuBackend : public Backend {
  public:
-  CpuBackend(const Target& target, KernelCache cache) : Backend(target), cache_(std::move(cache)) {}
+  CpuBackend(const Target& target, KernelCache cache)
+      : Backend(target), strategies_(strategiesFor(target)), cache_(std::move(cache)) {}
 
-  const std::vector<const Implementation*>& implementations() const override {
-    static const std::vector<const Implementation*> strategies = {
-        cpu::directConv(),        cpu::winogradConv(),         cpu::depthwiseConv(),
-        cpu::sparseConv(),        cpu::packedMatmul(),         cpu::sparseMatmul(),
-        cpu::integerDirectConv(), cpu::integerDepthwiseConv(), cpu::integerWinogradConv(),
-        cpu::integerMatmul(),     cpu::planarConv(),           cpu::fusedAttention(),
-        cpu::channelMoments(),    cpu::lowBitMatmul(),
-    };
-    // The others trade memory for speed, which a microcontroller cannot afford.
-    static const std::vector<const Implementation*> frugal = {
-        cpu::directConv(),        cpu::depthwiseConv(),        cpu::packedMatmul(),
-        cpu::integerDirectConv(), cpu::integerDepthwiseConv(), cpu::integerMatmul()};
-    return target.cpu.isBareMetal() ? frugal : strategies;
-  }
+  const std::vector<const Implementation*>& implementations() const override { return strategies_; }
 
   void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const MapBody& body) const override {
     cpu::emitMap(kernel, domain, vectorize, body);
@@ -41,6 +49,7 @@ class CpuBackend : public Backend {
   }
 
  private:
+  std::vector<const Implementation*> strategies_;
   KernelCache cache_;
 };
 

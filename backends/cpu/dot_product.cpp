@@ -29,15 +29,17 @@ const DotProduct::Native* DotProduct::nativeOn(const CpuSpec& cpu) const {
   const auto found = std::ranges::find_if(natives, [&](const Native& native) {
     const bool present =
         native.feature == "sse2" ? cpu.isX86() : cpu.has(native.feature);  // Every x86-64 has it.
-    return present && native.vectorBits == cpu.vectorBytes * 8;
+    return present && native.vectorBits == cpu.vectorBytes * 8 && cpu.name.starts_with(native.family);
   });
   return found == natives.end() ? nullptr : &*found;
 }
 
 double DotProduct::perCycle(const CpuSpec& cpu) const {
   // Two units in every core that matters. An expansion takes a multiplication and an addition for each term.
-  if (isFloat(sum)) return 2;
-  return nativeOn(cpu) != nullptr ? nativeOn(cpu)->perCycle : 1.0 / depth;
+  if (this == &floatDot()) return 2;
+  if (nativeOn(cpu) != nullptr) return nativeOn(cpu)->perCycle;
+  // Narrow floats are widened first, which takes as long again.
+  return 1.0 / (depth * (takesTiles() ? rows * steps : 1) * (isFloat(sum) ? 2 : 1));
 }
 
 Expr DotProduct::multiplyAdd(LoopBuilder& code, Expr total, Expr left, Expr right) const {
@@ -45,6 +47,13 @@ Expr DotProduct::multiplyAdd(LoopBuilder& code, Expr total, Expr left, Expr righ
   const Expr result = makeVar("sum", sum, total->lanes);
   code.emit(stmt::Intrinsic{
       .name = std::string(kDotPrefix) += name, .results = {result}, .args = {total, left, right}});
+  return result;
+}
+
+Expr DotProduct::loadTile(LoopBuilder& code, const Access& first, Expr stride, int count) const {
+  const Expr result = makeVar("tile", first.buffer->dtype, first.lanes * count);
+  code.emit(stmt::Intrinsic{
+      .name = std::string(kTilePrefix) += name, .results = {result}, .args = {stride}, .reads = {first}});
   return result;
 }
 

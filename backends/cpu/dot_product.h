@@ -23,6 +23,7 @@ struct DotProduct {
     int vectorBits;
     double perCycle;
     llvm::Value* (*emit)(DotEmitter&);
+    std::string_view family;  ///< What the processor's name starts with, where rates differ by maker.
   };
 
   std::string_view name;
@@ -32,7 +33,11 @@ struct DotProduct {
   /// Registers that it needs beside its operands.
   int temporaries;
   std::span<const Native> natives;
+  /// Above 1, it works on tiles, as AMX does: it takes this many steps of the sum at once, with registers of
+  /// its own that hold `rows` rows of a whole vector each.
+  int steps = 1;
 
+  bool takesTiles() const { return steps > 1; }
   /// A microcontroller's integer sums share the general registers with addresses and widened operands.
   int registersOn(const CpuSpec& cpu) const {
     return cpu.isBareMetal() && !isFloat(sum) ? 7 : cpu.vectorRegisters;
@@ -46,6 +51,8 @@ struct DotProduct {
 
   /// `left` is one row for all lanes or one for each, in whatever integer type has the bits; or `rows` rows.
   Expr multiplyAdd(LoopBuilder& code, Expr total, Expr left, Expr right) const;
+  /// An operand of one that takes tiles: `count` rows that lie `stride` apart, of which `first` is the first.
+  Expr loadTile(LoopBuilder& code, const Access& first, Expr stride, int count) const;
 };
 
 /// A place in this table is the value of the knob "dot". The first is f32's, which needs no knob.

@@ -8,8 +8,8 @@
 namespace kiln::cpu {
 
 constexpr const char* kPrefetch = "prefetch";
-/// Followed by the name of a DotProduct.
-constexpr std::string_view kDotPrefix = "dot.";
+/// Followed by the name of a DotProduct: that product, and a load of one of its tiles.
+constexpr std::string_view kDotPrefix = "dot.", kTilePrefix = "tile.";
 
 /// The values are LLVM's degrees of locality.
 enum class Cache : uint8_t { L2 = 2, L1 = 3 };

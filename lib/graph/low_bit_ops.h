@@ -14,7 +14,9 @@ namespace kiln {
 ///   zeros    Like the scales, or one number of rank 3. The weight is (code - zero) * scale.
 inline constexpr OpName kLowBitProduct = "packed_matmul";
 
-inline bool isLowBitProduct(const Node& node) { return node.is(kLowBitProduct) && node.inputs.size() == 4; }
+inline bool isLowBitProduct(const Node& node) {
+  return node.is(kLowBitProduct) && node.attrs.contains("bits");
+}
 
 /// The geometry of such a product, and how to read its weight.
 struct LowBitWeight {

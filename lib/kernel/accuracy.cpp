@@ -22,6 +22,8 @@ Precision precisionUsedBy(const Plan& plan, const Target& target) {
   if (target.precision == Precision::Fp32) return Precision::Fp32;
   const std::string_view type = target.precision == Precision::Fp16 ? "f16" : nameOf(target.precision);
   const bool isUsed =
+      std::ranges::any_of(
+          plan.kernels, [](const auto& kernel) { return kernel.impl.find(".int16") != std::string::npos; }) ||
       (!plan.images.empty() && imageType(target) != DType::F32) ||
       std::ranges::any_of(plan.functions, [&](const Function& kernel) { return uses(kernel, type); });
   return isUsed ? target.precision : Precision::Fp32;

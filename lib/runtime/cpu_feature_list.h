@@ -9,7 +9,7 @@ namespace kiln::runtime {
 struct X86Feature {
   enum Register : uint8_t { kEax, kEbx, kEcx, kEdx };
   /// The registers that the operating system must save, as bits of XCR0.
-  enum State : uint32_t { kXmm = 0, kYmm = 0x06, kZmm = 0xe6 };
+  enum State : uint32_t { kXmm = 0, kYmm = 0x06, kZmm = 0xe6, kTiles = 0x60000 };
 
   const char* name;  ///< LLVM's.
   unsigned leaf, subleaf;
@@ -20,8 +20,11 @@ struct X86Feature {
 
 /// Sorted by name, as are Arm's.
 inline constexpr X86Feature kX86Features[] = {
+    {"amx-bf16", 7, 0, X86Feature::kEdx, 22, X86Feature::kTiles},
+    {"amx-tile", 7, 0, X86Feature::kEdx, 24, X86Feature::kTiles},
     {"avx", 1, 0, X86Feature::kEcx, 28, X86Feature::kYmm},
     {"avx2", 7, 0, X86Feature::kEbx, 5, X86Feature::kYmm},
+    {"avx512bf16", 7, 1, X86Feature::kEax, 5, X86Feature::kZmm},
     {"avx512bw", 7, 0, X86Feature::kEbx, 30, X86Feature::kZmm},
     {"avx512dq", 7, 0, X86Feature::kEbx, 17, X86Feature::kZmm},
     {"avx512f", 7, 0, X86Feature::kEbx, 16, X86Feature::kZmm},
@@ -48,8 +51,8 @@ struct ArmFeature {
 };
 
 inline constexpr ArmFeature kArmFeatures[] = {
-    {"dotprod", ArmFeature::kHwcap, 20},
-    {"i8mm", ArmFeature::kHwcap2, 13},
+    {"bf16", ArmFeature::kHwcap2, 14},   {"dotprod", ArmFeature::kHwcap, 20},
+    {"fp16fml", ArmFeature::kHwcap, 23}, {"i8mm", ArmFeature::kHwcap2, 13},
     {"neon", ArmFeature::kHwcap, 1},
 };
 

@@ -24,10 +24,17 @@ uint32_t savedState() {
   return low;
 }
 
+// Linux lets a process use AMX's tiles only once it has asked (Documentation/arch/x86/xstate.rst).
+bool mayUseTiles() {
+  constexpr long kArchPrctl = 158, kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(kArchPrctl, kRequestPermission, kTileData) == 0;
+}
+
 bool cpuHas(const char* name) {
   for (const X86Feature& feature : kX86Features) {
     if (strcmp(feature.name, name) != 0) continue;
-    return isReported(feature) && (savedState() & feature.state) == feature.state;
+    return isReported(feature) && (savedState() & feature.state) == feature.state &&
+           (feature.state != X86Feature::kTiles || mayUseTiles());
   }
   return false;
 }

@@ -100,6 +100,11 @@ CpuSpec cortexM7() {
 }
 
 CpuSpec namedCpu(const std::string& name) {
+  if (name.ends_with(kWithAmx)) {
+    CpuSpec spec = namedCpu(name.substr(0, name.size() - kWithAmx.size()));
+    if (!spec.has("amx-bf16")) fail("--arch {}: that processor has no AMX; try sapphirerapids+amx", name);
+    return spec;
+  }
   if (constexpr std::string_view kAndroid = "-android"; name.ends_with(kAndroid)) {
     CpuSpec spec = namedCpu(name.substr(0, name.size() - kAndroid.size()));
     if (spec.isX86()) fail("--arch {}: Android modules are for AArch64 only; use aarch64-android", name);

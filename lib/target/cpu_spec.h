@@ -10,8 +10,10 @@ CpuSpec hostCpu(int threads = 0);
 /// The oldest processor of the host's family.
 CpuSpec baselineCpu();
 CpuSpec cortexM7();
-/// `name` is an LLVM CPU name, or "aarch64" or "x86-64" for the oldest of that family. An AArch64 name
-/// may end in "-android".
+/// AMX code has run on no processor, so a target has it only if its --arch ends in this.
+constexpr std::string_view kWithAmx = "+amx";
+/// `name` is an LLVM CPU name, or "aarch64" or "x86-64" for the oldest of that family. It may end in
+/// `kWithAmx`, or for AArch64 in "-android".
 CpuSpec namedCpu(const std::string& name);
 
 }  // namespace kiln

@@ -41,6 +41,12 @@ Target makeTarget(const std::string& name, const std::string& arch, const std::s
   if (name == "cpu") {
     target.cpu = arch.empty() ? hostCpu(threads) : namedCpu(arch);
     if (threads > 0) target.cpu.threads = threads;
+    // A module asks a processor for nothing that it cannot have used.
+    std::erase_if(target.cpu.features, [&](const std::string& feature) {
+      if (feature.starts_with("amx")) return !arch.ends_with(kWithAmx);
+      return feature.ends_with("bf16") ? target.precision != Precision::Bf16
+                                       : feature == "fp16fml" && target.precision == Precision::Fp32;
+    });
   } else if (name == "cuda") {
     std::vector<std::string> names = split(arch, ',');
     std::erase(names, "");

@@ -1,4 +1,5 @@
-// Walks the steps in order, giving each temporary the tightest free place when it is born.
+// Temporaries whose lives do not overlap share memory. Those of fixed sizes lie in one arena, placed from the
+// largest down. The others take turns in slots, which grow as needed.
 #include <algorithm>
 #include <map>
 #include <set>
@@ -67,31 +68,40 @@ class Liveness {
 
 class Arena {
  public:
-  int64_t allocate(int64_t bytes, int alignment) {
-    bytes = std::max<int64_t>(roundUp(bytes, alignment).value(), alignment);
+  /// The tightest place that is free for all of `life`.
+  int64_t allocate(int64_t bytes, Lifetime life) {
     int64_t end = 0;
     std::optional<std::pair<int64_t, int64_t>> tightest;  // Size and offset of a gap.
-    const auto consider = [&](int64_t gap) {
+    for (const Tenant& other : tenants_) {
+      if (other.life.first > life.last || other.life.last < life.first) continue;
+      const int64_t gap = other.offset - end;
       if (gap >= bytes && (!tightest || gap < tightest->first)) tightest = {gap, end};
-    };
-    for (const auto& [offset, length] : taken_) {
-      consider(offset - end);
-      end = offset + length;
+      end = std::max(end, other.offset + other.bytes);
     }
-    consider(size - end);
     const int64_t offset = tightest ? tightest->second : end;
-    taken_[offset] = bytes;
+    tenants_.insert(std::ranges::upper_bound(tenants_, offset, {}, &Tenant::offset), {offset, bytes, life});
     size = std::max(size, offset + bytes);
     return offset;
   }
 
-  void release(int64_t offset) { taken_.erase(offset); }
-
   int64_t size = 0;
 
  private:
-  std::map<int64_t, int64_t> taken_;
+  struct Tenant {
+    int64_t offset, bytes;
+    Lifetime life;
+  };
+  std::vector<Tenant> tenants_;  ///< By offset.
 };
+
+int64_t fillArena(std::vector<std::pair<Storage*, Lifetime>> fixed, int alignment) {
+  std::ranges::sort(fixed, {},
+                    [](const auto& each) { return std::pair(-each.first->bytes.value(), each.first); });
+  Arena arena;
+  for (const auto& [storage, life] : fixed)
+    storage->arenaOffset = arena.allocate(roundUp(max(storage->bytes, 1), alignment).value(), life);
+  return arena.size;
+}
 
 class Slots {
  public:
@@ -149,23 +159,26 @@ void planMemory(Plan& plan, int alignment) {
   const Liveness liveness(plan);
   std::vector<std::vector<Storage*>> born(liveness.now + 1);
   std::vector<std::vector<Storage*>> dying(liveness.now + 1);
+  std::vector<std::pair<Storage*, Lifetime>> fixed;
   for (size_t i = 0; i < plan.storages.size(); ++i) {
     if (plan.storages[i].kind != Storage::Kind::Temporary) continue;
     const Lifetime life = liveness.lifetimes[i];
     if (life.first < 0) plan.storages[i].bytes = 0;
+    if (!plan.storages[i].image && plan.storages[i].bytes.isConst()) {
+      fixed.emplace_back(&plan.storages[i], life);
+      continue;
+    }
     born[std::max(life.first, 0)].push_back(&plan.storages[i]);
     dying[std::max(life.last, 0)].push_back(&plan.storages[i]);
   }
 
-  Arena arena;
+  plan.arenaBytes = fillArena(std::move(fixed), alignment);
   Slots slots;
   Images images;
   for (int now = 0; now <= liveness.now; ++now) {
     for (Storage* storage : born[now]) {
       if (storage->image) {
         storage->imageSlot = images.allocate(*storage->image);
-      } else if (storage->bytes.isConst()) {
-        storage->arenaOffset = arena.allocate(storage->bytes.value(), alignment);
       } else {
         storage->slot = slots.allocate(typicalValue(storage->bytes));
       }
@@ -173,7 +186,6 @@ void planMemory(Plan& plan, int alignment) {
     for (const Storage* storage : dying[now]) {
       if (storage->image) images.release(storage->imageSlot);
       if (storage->slot) slots.release(*storage->slot);
-      if (storage->arenaOffset) arena.release(*storage->arenaOffset);
     }
   }
   plan.images = images.sizes;
@@ -182,7 +194,6 @@ void planMemory(Plan& plan, int alignment) {
     storage.imageSlot = static_cast<int>(plan.images.size());
     plan.images.push_back(*storage.image);
   }
-  plan.arenaBytes = arena.size;
   plan.slotCount = static_cast<int>(slots.sizes.size());
 }
 

@@ -9,6 +9,7 @@
 #include "lib/support/error.h"
 #include "test/harness/emulator.h"
 #include "test/harness/quantized.h"
+#include "test/harness/rounded.h"
 
 namespace kiln::test {
 namespace {
@@ -97,6 +98,16 @@ TEST_F(AArch64, WinogradIsRightOnFloatsAndExactOnBytes) {
                     cast(c.weight({9, 10, 3, 3}, DType::I8), DType::I32)));
   EXPECT_TRUE(c.matches(with("winograd")));
   EXPECT_EQ(c.kernelsUsing("winograd"), 2);
+}
+
+struct NeoverseV1 : Emulated {
+  NeoverseV1() : Emulated({.arch = "neoverse-v1"}) {}
+};
+
+TEST_F(NeoverseV1, RoundedProductsAreWithinTheirBounds) {
+  expectRoundedProducts({.arch = options.arch, .precision = "fp16"}, "int16.i16");
+  expectRoundedProducts({.arch = options.arch, .precision = "fp16"}, "fp16.f16");
+  expectRoundedProducts({.arch = options.arch, .precision = "bf16"}, "bf16.bf16x4x2");
 }
 
 struct CortexM7 : Emulated {

@@ -180,7 +180,9 @@ void warn(const std::string& message) { fmt::print(stderr, "warning: {}\n", mess
 std::vector<CompileOptions> runnableVariants(const CompileFlags& flags) {
   std::vector<CompileOptions> runnable;
   for (const CompileOptions& options : toVariants(flags)) {
-    if (runnable.empty() || std::ranges::includes(hostCpu().features, namedCpu(options.arch).features)) {
+    if (runnable.empty() ||
+        std::ranges::includes(hostCpu().features,
+                              makeTarget("cpu", options.arch, options.precision).cpu.features)) {
       runnable.push_back(options);
     } else {
       warn(fmt::format("this CPU cannot run the code for {}, which stays unchecked", options.arch));

@@ -2,7 +2,9 @@
 #include "backends/cpu/codegen/dots.h"
 
 #include <fmt/core.h>
+#include <llvm/Analysis/VectorUtils.h>
 #include <llvm/IR/InlineAsm.h>
+#include <llvm/IR/IntrinsicsX86.h>
 #include <llvm/IR/Module.h>
 
 #include <algorithm>
@@ -28,6 +30,10 @@ class DotEmitter {
 
   int bits() const { return bitsIn(total); }
   Value* asWords(Value* operand) { return ir.CreateBitCast(operand, total->getType()); }
+  Value* asFloats(Value* operand) {
+    return ir.CreateBitCast(operand, operand->getType()->getWithNewType(
+                                         dot_.left == DType::F16 ? ir.getHalfTy() : ir.getBFloatTy()));
+  }
 
   Value* call(const std::string& intrinsic, llvm::ArrayRef<Value*> args) {
     llvm::SmallVector<llvm::Type*> types;
@@ -38,21 +44,20 @@ class DotEmitter {
   }
 
   Value* expansion() {
-    const int columns = lanes_ / dot_.rows;
-    const auto widened = [&](Value* operand, bool isSigned) {
-      return ir.CreateIntCast(operand, operand->getType()->getWithNewBitWidth(bitsOf(dot_.sum)), isSigned);
-    };
-    Value* wideLeft = widened(left, isSignedInt(dot_.left));
-    Value* wideRight = widened(right, true);
+    const int columns = lanes_ / dot_.rows, terms = dot_.depth * dot_.steps;
+    Value* wideLeft = widened(left, dot_.left);
+    Value* wideRight = widened(right, dot_.right);
     Value* sum = total;
-    for (int term = 0; term < dot_.depth; ++term) {
+    for (int term = 0; term < terms; ++term) {
       llvm::SmallVector<int> fromLeft, fromRight;
       for (int lane = 0; lane < lanes_; ++lane) {
-        fromLeft.push_back((dot_.rows == 1 ? lane : lane / columns) * dot_.depth + term);
-        fromRight.push_back(lane % columns * dot_.depth + term);
+        fromLeft.push_back((dot_.rows == 1 ? lane : lane / columns) * terms + term);
+        fromRight.push_back((term / dot_.depth * columns + lane % columns) * dot_.depth + term % dot_.depth);
       }
-      sum = ir.CreateAdd(sum, asWords(ir.CreateMul(ir.CreateShuffleVector(wideLeft, fromLeft),
-                                                   ir.CreateShuffleVector(wideRight, fromRight))));
+      Value* a = ir.CreateShuffleVector(wideLeft, fromLeft);
+      Value* b = ir.CreateShuffleVector(wideRight, fromRight);
+      sum = isFloat(dot_.sum) ? ir.CreateFAdd(sum, ir.CreateFMul(a, b))
+                              : ir.CreateAdd(sum, asWords(ir.CreateMul(a, b)));
     }
     return sum;
   }
@@ -63,6 +68,16 @@ class DotEmitter {
  private:
   static int bitsIn(const Value* value) {
     return static_cast<int>(value->getType()->getPrimitiveSizeInBits());
+  }
+  Value* widened(Value* operand, DType dtype) {
+    Value* words = ir.CreateIntCast(operand, operand->getType()->getWithNewBitWidth(bitsOf(dot_.sum)),
+                                    !isUnsignedInt(dtype));
+    if (!isFloat(dtype)) return words;
+    llvm::Type* floats = words->getType()->getWithNewType(ir.getFloatTy());
+    if (dtype == DType::BF16) return ir.CreateBitCast(ir.CreateShl(words, 16), floats);
+    // Operands are finite. So a half's fields move into a float's, and a product mends the exponent's bias.
+    Value* fields = ir.CreateBitCast(ir.CreateAnd(ir.CreateShl(words, 13), 0x8fffffff), floats);
+    return ir.CreateFMul(fields, llvm::ConstantFP::get(floats, 0x1p112));
   }
   Value* asElements(Value* operand, DType dtype) {
     return ir.CreateBitCast(
@@ -92,6 +107,45 @@ Value* vpdpbusd(DotEmitter& e) {
                 {e.total, e.asWords(e.left), e.asWords(e.right)});
 }
 
+Value* vpdpwssd(DotEmitter& e) {
+  return e.call(fmt::format("x86.avx512.vpdpwssd.{}", e.bits()),
+                {e.total, e.asWords(e.left), e.asWords(e.right)});
+}
+
+Value* vdpbf16ps(DotEmitter& e) {
+  return e.call("x86.avx512bf16.dpbf16ps.512", {e.total, e.asFloats(e.right), e.asFloats(e.left)});
+}
+
+// Every AMX tile has its full size. LLVM removes the casts, assigns the tile registers and configures them.
+constexpr int kTileRows = 16, kTileRowBytes = 64;
+
+Value* fromTile(llvm::IRBuilder<>& ir, Value* tile, llvm::Type* vector) {
+  return ir.CreateIntrinsic(llvm::Intrinsic::x86_cast_tile_to_vector, {vector}, {tile});
+}
+
+Value* tdpbf16ps(DotEmitter& e) {
+  const auto tile = [&](Value* vector) {
+    return e.ir.CreateIntrinsic(llvm::Intrinsic::x86_cast_vector_to_tile, {vector->getType()}, {vector});
+  };
+  Value* rowBytes = e.ir.getInt16(kTileRowBytes);
+  const std::array<Value*, 6> args = {
+      e.ir.getInt16(kTileRows), rowBytes, rowBytes, tile(e.total), tile(e.left), tile(e.right)};
+  return fromTile(e.ir, e.ir.CreateIntrinsic(llvm::Intrinsic::x86_tdpbf16ps_internal, {}, args),
+                  e.total->getType());
+}
+
+// It reads the lower half of each operand.
+Value* fmlal(DotEmitter& e) {
+  const auto whole = [&](Value* half) {
+    return e.ir.CreateShuffleVector(e.asFloats(half), llvm::createSequentialMask(0, 4, 4));
+  };
+  return e.call("aarch64.neon.fmlal.v4f32.v8f16", {e.total, whole(e.right), whole(e.left)});
+}
+
+Value* bfmmla(DotEmitter& e) {
+  return e.call("aarch64.neon.bfmmla", {e.total, e.asFloats(e.left), e.asFloats(e.right)});
+}
+
 // LLVM finds it in the expansion.
 Value* smlal(DotEmitter& e) { return e.expansion(); }
 Value* sdot(DotEmitter& e) { return e.call("aarch64.neon.sdot.v4i32.v16i8", {e.total, e.right, e.left}); }
@@ -115,17 +169,23 @@ Value* twoSmlads(DotEmitter& e) {
 // Rates are those of a core with two vector multipliers, and of the Cortex-M7 with its one.
 using Native = DotProduct::Native;
 constexpr Native kSingles[] = {{"neon", 128, 2, smlal}};
-constexpr Native kPairs[] = {{"avx512bw", 512, 2, pmaddwd},
-                             {"avx2", 256, 2, pmaddwd},
-                             {"sse2", 128, 2, pmaddwd},
-                             {"dsp", 32, 1, smlad}};
+// Without VNNI, AVX-512 means Skylake, where the addition after a pmaddwd takes a multiplier's turn.
+constexpr Native kPairs[] = {{"avx512vnni", 512, 2, vpdpwssd}, {"avxvnni", 256, 2, vpdpwssd},
+                             {"avx512bw", 512, 1, pmaddwd},    {"avx2", 256, 2, pmaddwd},
+                             {"sse2", 128, 2, pmaddwd},        {"dsp", 32, 1, smlad}};
 constexpr Native kUnsignedQuads[] = {{"avx512vnni", 512, 2, vpdpbusd}, {"avxvnni", 256, 2, vpdpbusd}};
 constexpr Native kSignedQuads[] = {{"dotprod", 128, 2, sdot}, {"dsp", 32, 0.5, twoSmlads}};
 constexpr Native kByteMatrices[] = {{"i8mm", 128, 2, smmla}};
+constexpr Native kHalves[] = {{"fp16fml", 128, 2, fmlal}};
+// From the peaks that the cpufp project publishes for Zen 4, Zen 5 and Sapphire Rapids.
+constexpr Native kBrainPairs[] = {{"avx512bf16", 512, 2, vdpbf16ps, "znver"},
+                                  {"avx512bf16", 512, 0.5, vdpbf16ps}};
+constexpr Native kBrainTiles[] = {{"amx-bf16", 512, 1.0 / 16, tdpbf16ps}};
+constexpr Native kBrainMatrices[] = {{"bf16", 128, 2, bfmmla}};
 
 // Tuning records hold places in this table, so new rows go last. None saturates, as x86's pmaddubsw would.
 constexpr DotProduct kDotProducts[] = {
-    // name, left, right, sum, depth, rows, temporaries
+    // name, left, right, sum, depth, rows, temporaries, natives, steps
     {"f32", DType::F32, DType::F32, DType::F32, 1, 1, 0},
     {"i16", DType::I16, DType::I16, DType::I32, 1, 1, 0, kSingles},
     {"i16x2", DType::I16, DType::I16, DType::I32, 2, 1, 1, kPairs},
@@ -133,12 +193,17 @@ constexpr DotProduct kDotProducts[] = {
     {"u8x4", DType::U8, DType::I8, DType::I32, 4, 1, 0, kUnsignedQuads},
     {"i8x4", DType::I8, DType::I8, DType::I32, 4, 1, 0, kSignedQuads},
     {"i8x8x2", DType::I8, DType::I8, DType::I32, 8, 2, 0, kByteMatrices},
+    {"f16", DType::F16, DType::F16, DType::F32, 1, 1, 0, kHalves},
+    {"bf16x2", DType::BF16, DType::BF16, DType::F32, 2, 1, 0, kBrainPairs},
+    {"bf16x4x2", DType::BF16, DType::BF16, DType::F32, 4, 2, 0, kBrainMatrices},
+    {"amx", DType::BF16, DType::BF16, DType::F32, 2, kTileRows, 0, kBrainTiles, 16},
 };
 
 bool isConsistent(const DotProduct& dot) {
   const auto fillsItsRegisters = [&](const Native& native) {
     const int lanes = native.vectorBits / bitsOf(dot.sum);
-    return lanes % dot.rows == 0 && lanes / dot.rows * dot.depth * bitsOf(dot.left) <= native.vectorBits &&
+    const int stepsOrColumns = dot.takesTiles() ? dot.steps : lanes / dot.rows;
+    return lanes % dot.rows == 0 && stepsOrColumns * dot.depth * bitsOf(dot.left) <= native.vectorBits &&
            native.perCycle > 0;
   };
   return isFloat(dot.left) == isFloat(dot.sum) && bitsOf(dot.right) <= bitsOf(dot.left) &&
@@ -157,6 +222,23 @@ Value* emitDotProduct(llvm::IRBuilder<>& ir, const DotProduct& dot, const CpuSpe
                       Value* left, Value* right) {
   DotEmitter emitter(ir, dot, total, left, right);
   return dot.nativeOn(cpu) != nullptr ? dot.nativeOn(cpu)->emit(emitter) : emitter.expansion();
+}
+
+Value* emitTileLoad(llvm::IRBuilder<>& ir, const DotProduct& dot, const CpuSpec& cpu, llvm::Type* row,
+                    int rows, Value* address, Value* stride) {
+  Value* bytes = ir.CreateMul(stride, ir.getInt64(row->getScalarSizeInBits() / 8));
+  if (dot.nativeOn(cpu) != nullptr) {
+    Value* tile = ir.CreateIntrinsic(llvm::Intrinsic::x86_tileloadd64_internal, {},
+                                     {ir.getInt16(kTileRows), ir.getInt16(kTileRowBytes), address, bytes});
+    const unsigned lanes = llvm::cast<llvm::FixedVectorType>(row)->getNumElements();
+    return fromTile(ir, tile, llvm::FixedVectorType::get(row->getScalarType(), lanes * rows));
+  }
+  llvm::SmallVector<Value*> loaded;
+  for (int i = 0; i < rows; ++i) {
+    loaded.push_back(ir.CreateAlignedLoad(row, ir.CreatePtrAdd(address, ir.CreateMul(bytes, ir.getInt64(i))),
+                                          llvm::Align(1)));
+  }
+  return llvm::concatenateVectors(ir, loaded);
 }
 
 }  // namespace kiln::cpu

@@ -1,4 +1,4 @@
-// The integer dot products of dot_product.h, as the CPU's own instruction or as a portable expansion.
+// The dot products of dot_product.h, as the CPU's own instruction or as a portable expansion.
 #pragma once
 
 #include <llvm/IR/IRBuilder.h>
@@ -9,5 +9,9 @@ namespace kiln::cpu {
 
 llvm::Value* emitDotProduct(llvm::IRBuilder<>& ir, const DotProduct& dot, const CpuSpec& cpu,
                             llvm::Value* total, llvm::Value* left, llvm::Value* right);
+
+/// `rows` vectors of the type `row`, which lie `stride` elements apart, as one.
+llvm::Value* emitTileLoad(llvm::IRBuilder<>& ir, const DotProduct& dot, const CpuSpec& cpu, llvm::Type* row,
+                          int rows, llvm::Value* address, llvm::Value* stride);
 
 }  // namespace kiln::cpu

@@ -129,9 +129,18 @@ class BodyEmitter {
     return registers.size() == 1 ? registers[0] : llvm::concatenateVectors(ir, registers);
   }
 
+  void loadTile(const DotProduct& dot, const stmt::Intrinsic& s) {
+    const Access& first = s.reads[0];
+    Value* address = memory.addressOf(first.buffer, first.offset);
+    values.bind(s.results[0],
+                emitTileLoad(ir, dot, cpu_, values.typeOf(first.buffer->dtype, first.lanes),
+                             s.results[0]->lanes / first.lanes, address, values.emit(s.args[0])));
+  }
+
   void emit(const stmt::Intrinsic& s) {
     for (const DotProduct& dot : dotProducts()) {
-      if (!s.name.starts_with(kDotPrefix) || s.name.substr(kDotPrefix.size()) != dot.name) continue;
+      if (s.name == (std::string(kTilePrefix) += dot.name)) return loadTile(dot, s);
+      if (s.name != (std::string(kDotPrefix) += dot.name)) continue;
       const std::array args = {values.emit(s.args[0]), values.emit(s.args[1]), values.emit(s.args[2])};
       return values.bind(s.results[0], emitDotProduct(ir, dot, cpu_, args[0], args[1], args[2]));
     }

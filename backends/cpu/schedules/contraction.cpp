@@ -41,7 +41,9 @@ class ContractionSchedule {
         panels_(ceilDiv(problem.columns, tile_.columns())),
         blockTiles_(min(rowTiles_.count(), kernel.knob("block_tiles"))),
         blockPanels_(min(panels_, kernel.knob("block_panels"))),
-        copiesLeft_(isFloat(dot_.sum) ? problem.leftIsPadded || !leftIsStrided() : problem.leftIsBytes) {
+        sumType_(problem.operand ? DType::F32 : dot_.sum),
+        copiesLeft_(problem.operand ||
+                    (isFloat(dot_.sum) ? problem.leftIsPadded || !leftIsStrided() : problem.leftIsBytes)) {
     cutDepth();
     shareWork();
   }
@@ -99,13 +101,14 @@ class ContractionSchedule {
     const int64_t taps = elementCount(problem_.taps);
     const int64_t depth = kernel_.knob("depth");
     const bool tapsInPlace = taps > 1 && !copiesLeft_;
-    channelChunks_ =
-        tapsInPlace ? Chunks{channels_, channels_} : Chunks::evenly(channels_, depth, tile_.lanes);
+    channelChunks_ = tapsInPlace ? Chunks{channels_, channels_}
+                                 : Chunks::evenly(channels_, depth, std::max(tile_.lanes, dot_.steps));
     const bool wholeChannels = channelChunks_.count() == 1 && channels_.isConst();
     tapChunks_ = Chunks::evenly(taps, tapsInPlace     ? taps
                                       : wholeChannels ? std::max<int64_t>(1, depth / channels_.value())
                                                       : 1);
-    leftStride_ = oddLines(tapChunks_.size * channelChunks_.size);
+    leftStride_ = oddLines(tapChunks_.size * channelChunks_.size,
+                           std::max(kFloatsPerLine, kLineBytes / (dot_.depth * bytesOf(dot_.left))));
   }
 
   // Cuts the larger operand into a multiple of the thread count, and the other only if threads would idle.
@@ -141,7 +144,7 @@ class ContractionSchedule {
     LoopBuilder trial;
     ports_.store(trial,
                  problem_.output(batch_, makeVar("row", DType::Index), makeVar("column", DType::Index)),
-                 makeVar("sum", dot_.sum));
+                 makeVar("sum", sumType_));
     int budget = 12;  // A bias, a residual and a clamp, or a requantization.
     return isPlainArithmetic(std::get<stmt::Store>(trial.finish().back()).value, budget);
   }
@@ -169,11 +172,14 @@ class ContractionSchedule {
     const auto scratch = [&](const char* name, DType dtype, Expr size) {
       return code_->allocate(name, dtype, Scope::Shared, size);
     };
-    sums_ = scratch("sums", dot_.sum,
+    sums_ = scratch("sums", sumType_,
                     (cutsDepth() ? blockPanels_ * blockTiles_ : 1) * tile_.rows * tile_.columns());
-    if (copiesLeft_)
-      left_ =
-          scratch("left", dot_.left, (rowsOuter() ? 1 : blockTiles_) * tile_.rows * leftStride_ * dot_.depth);
+    const Expr rows = (rowsOuter() ? 1 : blockTiles_) * tile_.rows + (dot_.takesTiles() ? dot_.rows : 0);
+    if (copiesLeft_) left_ = scratch("left", dot_.left, rows * leftStride_ * dot_.depth);
+    if (problem_.operand) {
+      unrounded_ = scratch("unrounded", DType::F32, leftStride_ * dot_.depth);
+      rowSteps_ = scratch("row_steps", DType::F32, rows);
+    }
     if (!problem_.rightIsPacked)
       right_ = scratch("right", dot_.right,
                        panelDepth(tapChunks_.size * channelChunks_.size, tile_.lanes) * tile_.columns());
@@ -214,36 +220,73 @@ class ContractionSchedule {
   void copyLeft(Depth depth, Expr firstRow, Expr rows) {
     LoopBuilder& code = *code_;
     code.comment("copy the left operand, with its prologue and padding");
+    code.loop("row", rows, [&](Expr local) {
+      const Expr row = code.let("row", firstRow + local);
+      if (problem_.operand) return roundRow(depth, row, local);
+      readRow(depth, row, tile_.lanes * dot_.depth, [&](Expr k, Expr value, const Exprs&, Expr) {
+        code.store(left_, local * leftStride_ * dot_.depth + k, value);
+      });
+    });
+  }
+
+  void roundRow(Depth depth, Expr row, Expr local) {
+    LoopBuilder& code = *code_;
+    const Rounding rounding = problem_.rounding();
+    // Two registers at a time, which halves the chain of additions and fills one register with operands.
+    const int lanes = 2 * tile_.lanes;
+    const Register squares = code.declare("squares", constant(DType::F32, 0), lanes);
+    readRow(depth, row, lanes, [&](Expr k, Expr value, const Exprs& index, Expr mask) {
+      const Exprs channel = broadcastIndex(index, kernel_.node.inputs[kGainsInput]->shape());
+      const Expr x = code.let("x", value * ports_.load(code, kGainsInput, channel, mask));
+      code.assign(squares, fma(x, x, code.read(squares)));
+      code.store(unrounded_, k, x);
+    });
+    const Expr total = code.let("total", acrossLanes(code.read(squares), std::plus()));
+    const Expr step = code.let("step", rounding.rowStep(total, total));
+    const Expr factor = code.let("factor", 1 / step);
+    code.store(rowSteps_, local, step);
+    code.loop(
+        "k", ceilDiv(steps(depth) * dot_.depth, lanes),
+        [&](Expr vector) {
+          const Expr k = vector * lanes + laneIndex(lanes);
+          code.store(left_, local * leftStride_ * dot_.depth + k,
+                     rounding.rounded(code.load(unrounded_, k), factor));
+        },
+        2);
+  }
+
+  /// Takes a vector of a row, with its place in the block of k and in the left operand.
+  using RowSink = std::function<void(Expr k, Expr value, const Exprs& index, Expr mask)>;
+
+  // A tap's last, partial vector may be stored whole: the next overwrites the excess, and a row has room.
+  void readRow(Depth depth, Expr row, int lanes, const RowSink& sink) {
+    LoopBuilder& code = *code_;
     const Expr first = channelChunks_.begin(depth.channels) * dot_.depth;
     const Expr room = channelChunks_.length(depth.channels) * dot_.depth;
     const Expr channels = problem_.channels % dot_.depth == 0 ? room : min(room, problem_.channels - first);
     const int perLine = problem_.leftIsBytes ? kLineBytes : kFloatsPerLine;
-    code.loop("row", rows, [&](Expr local) {
-      const Expr row = code.let("row", firstRow + local);
-      code.loop("tap", tapChunks_.length(depth.taps), [&](Expr tap) {
-        const Exprs position = unflatten(tapChunks_.begin(depth.taps) + tap, toShape(problem_.taps));
-        const auto sourceOf = [&](Expr r, Expr channel) {
-          return problem_.left(batch_, r, position, first + channel);
-        };
-        code.loop(
-            "line", ceilDiv(channels, perLine),
-            [&](Expr line) {
-              prefetchMoving(code, ports_.loadsBehind(0, sourceOf(row + tile_.rows, line * perLine).index),
-                             row, Cache::L2);
+    code.loop("tap", tapChunks_.length(depth.taps), [&](Expr tap) {
+      const Exprs position = unflatten(tapChunks_.begin(depth.taps) + tap, toShape(problem_.taps));
+      const auto sourceOf = [&](Expr r, Expr channel) {
+        return problem_.left(batch_, r, position, first + channel);
+      };
+      code.loop(
+          "line", ceilDiv(channels, perLine),
+          [&](Expr line) {
+            prefetchMoving(code, ports_.loadsBehind(0, sourceOf(row + tile_.rows, line * perLine).index), row,
+                           Cache::L2);
+          },
+          4);
+      const auto copy = [&](bool inside) {
+        vectorLoop(
+            code, "channel", channels, lanes,
+            [&](Expr channel, Expr mask) {
+              const Exprs index = sourceOf(row, channel).index;
+              sink(tap * room + channel, loadLeft(index, inside, mask), index, mask);
             },
             4);
-        // A last, partial vector is stored whole: the next tap overwrites the excess, and the row has room.
-        const auto copy = [&](bool inside) {
-          vectorLoop(
-              code, "channel", channels, tile_.lanes * dot_.depth,
-              [&](Expr channel, Expr mask) {
-                const Expr value = loadLeft(sourceOf(row, channel).index, inside, mask);
-                code.store(left_, local * leftStride_ * dot_.depth + tap * room + channel, value);
-              },
-              4);
-        };
-        code.when(sourceOf(row, 0).inside, [&] { copy(true); }, [&] { copy(false); });
-      });
+      };
+      code.when(sourceOf(row, 0).inside, [&] { copy(true); }, [&] { copy(false); });
     });
   }
 
@@ -312,6 +355,7 @@ class ContractionSchedule {
               return code.load(left_, ((local + r) * leftStride_ + k) * dot_.depth + laneIndex(dot_.depth));
             },
             right(0), lookaheads);
+        if (problem_.operand) scale(sums, local, height, panel);
       } else {
         forEachTap([&](const Exprs& tap) {
           const auto left = [&](int r, Expr k) {
@@ -326,6 +370,16 @@ class ContractionSchedule {
       sums.spill(sums_, slot, tile_.columns(), firstStep(depth) > 0);
     });
     code.when(isLast && !inRegisters, [&] { finishTile(row, rowTiles_.height(tile), panel, slot); });
+  }
+
+  void scale(RegisterTile& sums, Expr localRow, int height, Expr panel) {
+    Exprs rowSteps, columnSteps;
+    for (int r = 0; r < height; ++r) rowSteps.push_back(code_->load(rowSteps_, localRow + r));
+    for (int v = 0; v < tile_.vectors; ++v) {
+      const Exprs columns = problem_.right(batch_, panel, 0, v * tile_.lanes + laneIndex(tile_.lanes));
+      columnSteps.push_back(ports_.load(*code_, kColumnStepsInput, columns));
+    }
+    sums.scaleBy(rowSteps, columnSteps);
   }
 
   // The lines then arrive during the multiplying, and the epilogue does not wait for them.
@@ -378,6 +432,7 @@ class ContractionSchedule {
   const Expr channels_;  ///< Counted in steps of k.
   const RowTiles rowTiles_;
   const Expr panels_, blockTiles_, blockPanels_;
+  const DType sumType_;  ///< Once out of the registers.
   const bool copiesLeft_;
   Chunks tapChunks_, channelChunks_;
   Shares rowShares_, panelShares_;
@@ -387,7 +442,7 @@ class ContractionSchedule {
   LoopBuilder* code_ = nullptr;
   Exprs batch_;
   Expr firstTile_, tileCount_, firstPanel_, panelCount_;
-  Buffer left_, right_, sums_;
+  Buffer left_, right_, sums_, unrounded_, rowSteps_;
 };
 
 }  // namespace

@@ -7,19 +7,20 @@
 // scratch, if that needs padding or a prologue, and runs register tiles over it. The last block of k hands
 // each finished tile to the epilogue.
 //
-// Integers differ only in the instruction, and in that one step of k takes several channels.
+// Integers differ only in the instruction, and in that one step of k takes several channels. So do rounded
+// floats, whose rows are scaled as they are copied, and whose sums are scaled back: see rounding.h.
 //
 // Knobs:
 //   rows, vectors    the register tile
 //   block_tiles      register tiles down a task's block, at most
 //   block_panels     panels across it, at most
 //   depth            the length of a block of k, at most
-//   dot              for integers, the instruction: see dot_product.h
+//   dot              unless it is f32's, the instruction: see dot_product.h
 //   rows_outer       1 keeps a tile's rows in cache while the panels pass; 0 keeps a panel
 #pragma once
 
 #include "backends/cpu/schedules/register_tile.h"
-#include "lib/kernel/implementation.h"
+#include "backends/cpu/schedules/rounding.h"
 
 namespace kiln::cpu {
 
@@ -38,12 +39,17 @@ class Contraction {
   virtual Exprs output(const Exprs& batch, Expr row, Expr column) const = 0;
 
   /// The steps of k for each tap.
-  Expr steps(const DotProduct& dot) const { return leftIsBytes ? ceilDiv(channels, dot.depth) : channels; }
+  Expr steps(const DotProduct& dot) const {
+    return leftIsBytes || operand ? ceilDiv(channels, dot.depth) : channels;
+  }
+  /// A row's largest square is bounded by nothing finer than their sum, so it can use only 15 bits.
+  Rounding rounding() const { return {operand.value(), channels.value() * elementCount(taps), 0.5}; }
 
   Shape batch;
   Expr rows, columns, channels;
   Ints taps;
-  bool leftIsBytes = false;  ///< Which are always copied, to become the instruction's operands.
+  bool leftIsBytes = false;      ///< Which are always copied, to become the instruction's operands.
+  std::optional<DType> operand;  ///< What floats are rounded to, if they are. They too are always copied.
   bool leftIsPadded = false;
   bool rightIsPacked = true;
 };
@@ -51,7 +57,8 @@ class Contraction {
 /// The part of an Implementation that convolutions and matrix products share.
 class ContractionImplementation : public Implementation {
  public:
-  using Implementation::Implementation;
+  ContractionImplementation(std::string name, OpName op, std::optional<DType> operand = {})
+      : Implementation(std::move(name), op), operand_(operand) {}
 
   std::vector<Config> configs(const Node& node, const Target& target) const override;
   double seconds(const Node& node, const Config& config, const Target& target) const override;
@@ -63,6 +70,10 @@ class ContractionImplementation : public Implementation {
   /// Of the node before or after `alter`. With `bySample`, no row tile may span two samples of a conv's
   /// batch, which is then the first axis of `batch`.
   virtual std::unique_ptr<Contraction> contractionOf(const Node& node, bool bySample = false) const = 0;
+  /// Why the node's floats cannot be computed, rounded or not.
+  std::string refuseArithmetic(const Node& node, const Target& target) const;
+
+  const std::optional<DType> operand_;  ///< See Contraction::operand.
 };
 
 }  // namespace kiln::cpu

@@ -15,6 +15,8 @@ constexpr int64_t kFloat = sizeof(float);
 constexpr double kRowCycles = 4, kTapCycles = 12;
 // To read a vector from L2 and write it to scratch, with no multiplying to hide behind.
 constexpr double kCopyCycles = 4;
+// To find a row's step: a sum across lanes, a root and a division.
+constexpr double kRowStepCycles = 20;
 // A block of k is long enough that spilling its sums is a few percent of its work, and a panel of it, 32 KB
 // to 128 KB, leaves room in L2. A block for all rows may be shorter, down to where tuning found the spills to
 // tell.
@@ -68,16 +70,27 @@ Config defaultConfig(const Contraction& problem, TileShape tile, const CpuSpec& 
 
 }  // namespace
 
+std::string ContractionImplementation::refuseArithmetic(const Node& node, const Target& target) const {
+  if (!operand_) return refuseUnlessSingle(node);
+  const auto problem = contractionOf(node);
+  if (std::string why = refuseRounding(node, problem->channels, *operand_, target); !why.empty()) return why;
+  return problem->rounding().refuseUnlessAccurate(target);
+}
+
 std::vector<Config> ContractionImplementation::configs(const Node& node, const Target& target) const {
   const auto problem = contractionOf(node);
   // A symbolic number of rows is planned for as many, since one module also serves larger inputs.
   const int64_t rows = problem->rows->range.max;
   std::vector<Config> configs;
-  const DotProduct& dot =
-      isIntegerProduct(node) ? byteDot(target.cpu, plannedRows(problem->rows)) : floatDot();
-  for (const TileShape tile : TileShape::candidates(target, rows, dot)) {
-    if (problem->rows.isConst() || tile.rows >= std::min<int64_t>(rows, 4))
-      configs.push_back(defaultConfig(*problem, tile, target.cpu));
+  const std::vector<const DotProduct*> dots =
+      operand_ ? dotsOf(*operand_, problem->channels.value())
+               : std::vector{isIntegerProduct(node) ? &byteDot(target.cpu, plannedRows(problem->rows))
+                                                    : &floatDot()};
+  for (const DotProduct* dot : dots) {
+    for (const TileShape tile : TileShape::candidates(target, rows, *dot)) {
+      if (problem->rows.isConst() || tile.rows >= std::min<int64_t>(rows, 4))
+        configs.push_back(defaultConfig(*problem, tile, target.cpu));
+    }
   }
   return configs;
 }
@@ -92,26 +105,31 @@ double ContractionImplementation::seconds(const Node& node, const Config& config
   const auto rows = static_cast<double>(sizes.rows);
 
   const double multiplying = panels * depth * tile.cyclesPerStep(sizes.rows, target.cpu);
-  const double spilling =
-      panels * rows * (2.0 * tile.vectors + kRowCycles) * divideUp(sizes.depth, config.at("depth"));
-  const double copies =
-      problem->leftIsPadded || problem->leftIsBytes ? std::ceil(panels / config.at("block_panels")) : 0;
-  const double copying =
-      copies * rows * (kCopyCycles * depth / tile.lanes + kTapCycles * elementCount(problem->taps));
+  const double blocks = divideUp(sizes.depth, config.at("depth"));
+  const double spilling = panels * rows * ((operand_ ? 3.0 : 2.0) * tile.vectors + kRowCycles) * blocks;
+  const double copies = problem->leftIsPadded || problem->leftIsBytes || operand_
+                            ? std::ceil(panels / config.at("block_panels"))
+                            : 0;
+  const double perVector =
+      operand_ ? (kCopyCycles + roundingCycles(*operand_)) * tile.dot->depth : kCopyCycles;
+  const double copying = copies * rows *
+                         (perVector * depth / tile.lanes + kTapCycles * elementCount(problem->taps) +
+                          (operand_ ? kRowStepCycles * blocks : 0));
   const double weightBytes = panels * tile.columns() * depth * tile.dot->rightBytes();
   return sizes.batch *
          overlapped(multiplying + spilling + copying, weightBytes / memoryBytesPerCycle(target.cpu)) /
          kCyclesPerSecond;
 }
 
-std::vector<Config> ContractionImplementation::neighbors(const Node&, const Config& config,
+std::vector<Config> ContractionImplementation::neighbors(const Node& node, const Config& config,
                                                          const Target& target) const {
   std::map<std::string, Ints> knobs = {{"block_tiles", {1, 2, 4, 8, 12, 16, 24, 36, 64}},
                                        {"block_panels", {1, 2, 4, 8, 16, 32, 64, 256}},
                                        {"depth", {16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096}},
                                        {"rows_outer", {0, 1}}};
-  for (int dot = 1; dot < std::ssize(dotProducts()) && config.contains("dot"); ++dot)
-    knobs["dot"].push_back(dot);
+  for (int dot = 0; dot < std::ssize(dotProducts()) && isIntegerProduct(node); ++dot) {
+    if (!isFloat(dotProducts()[dot].sum)) knobs["dot"].push_back(dot);
+  }
   return variedWithinRegisters(config, knobs, target);
 }
 

@@ -46,7 +46,9 @@ Val withPaddedInput(GraphBuilder& g, const Node& node, Val weight, const DotProd
 
 class ConvContraction : public Contraction {
  public:
-  ConvContraction(const Node& node, bool bySample) : conv_(node), bySample_(bySample) {
+  ConvContraction(const Node& node, bool bySample, std::optional<DType> roundedTo)
+      : conv_(node), bySample_(bySample) {
+    operand = roundedTo;
     batch = bySample ? Shape{conv_.positions[0], conv_.groups} : Shape{conv_.groups};
     rows = product(bySample ? conv_.window.size : conv_.positions);
     columns = conv_.outPerGroup;
@@ -84,13 +86,23 @@ class DirectConv : public ContractionImplementation {
  public:
   using ContractionImplementation::ContractionImplementation;
 
-  std::string refusal(const Node& node, const Target&) const override {
-    return ConvShape::isKnown(node) ? refuseUnlessSingle(node) : "the weight's shape is symbolic";
+  std::string refusal(const Node& node, const Target& target) const override {
+    if (!ConvShape::isKnown(node)) return "the weight's shape is symbolic";
+    return operand_ && hasFewChannels(node) ? "the input has too few channels"
+                                            : refuseArithmetic(node, target);
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     const TileShape tile = TileShape::of(node.choice.config, target);
     const DotProduct& dot = *tile.dot;
+    if (operand_) {
+      const auto [even, gains] = evenConvWeight(g, node);
+      const auto [operands, steps] =
+          contractionOf(node, false)
+              ->rounding()
+              .roundColumns(ops::packConvWeight(even, node.integer("groups"), tile.columns()), dot.depth);
+      return withRoundedWeight("packed_conv", node, operands, gains, steps);
+    }
     Val weight =
         ops::packConvWeight(g.wrap(node.inputs[1]), node.integer("groups"), tile.columns(), dot.depth);
     if (isIntegerProduct(node)) weight = ops::cast(weight, dot.right);
@@ -119,7 +131,7 @@ class DirectConv : public ContractionImplementation {
 
  private:
   std::unique_ptr<Contraction> contractionOf(const Node& node, bool bySample) const override {
-    return std::make_unique<ConvContraction>(node, bySample);
+    return std::make_unique<ConvContraction>(node, bySample, operand_);
   }
 };
 
@@ -128,6 +140,10 @@ class DirectConv : public ContractionImplementation {
 const Implementation* directConv() {
   static const DirectConv implementation("cpu.conv.direct", "conv");
   return &implementation;
+}
+
+const Implementation* roundedDirectConv(DType operand) {
+  return roundedVariant<DirectConv>("cpu.conv.direct", "conv", operand);
 }
 
 const Implementation* integerDirectConv() {

@@ -22,7 +22,8 @@ bool isPacked(const Node& node) {
 
 class MatmulContraction : public Contraction {
  public:
-  explicit MatmulContraction(const Node& node) : node_(node) {
+  MatmulContraction(const Node& node, std::optional<DType> roundedTo) : node_(node) {
+    operand = roundedTo;
     const Shape& shape = node.output()->shape();
     leftIsBytes = isIntegerProduct(node);
     rightIsPacked = isPacked(node);
@@ -61,11 +62,23 @@ class PackedMatmul : public ContractionImplementation {
  public:
   using ContractionImplementation::ContractionImplementation;
 
-  std::string refusal(const Node& node, const Target&) const override { return refuseUnlessSingle(node); }
+  std::string refusal(const Node& node, const Target& target) const override {
+    return operand_ && !isPacked(node) ? "the right operand is not one constant matrix"
+                                       : refuseArithmetic(node, target);
+  }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     if (!isPacked(node)) return {};
     const TileShape tile = TileShape::of(node.choice.config, target);
+    if (operand_) {
+      const Val matrix = g.wrap(node.inputs[1]);
+      const auto [even, gains] = withEvenChannels(matrix, {matrix.rank() - 1});
+      const auto [operands, steps] =
+          contractionOf(node, false)
+              ->rounding()
+              .roundColumns(ops::packMatrix(even, tile.columns()), tile.dot->depth);
+      return withRoundedWeight("packed_matmul", node, operands, ops::reshape(gains, {matrix.dim(-2)}), steps);
+    }
     Val weight = ops::packMatrix(g.wrap(node.inputs[1]), tile.columns(), tile.dot->depth);
     if (isIntegerProduct(node)) weight = ops::cast(weight, tile.dot->right);
     return ops::withoutZeroPoint(ops::withPreparedWeight("packed_matmul", node, weight), node,
@@ -78,7 +91,7 @@ class PackedMatmul : public ContractionImplementation {
 
  private:
   std::unique_ptr<Contraction> contractionOf(const Node& node, bool) const override {
-    return std::make_unique<MatmulContraction>(node);
+    return std::make_unique<MatmulContraction>(node, operand_);
   }
 };
 
@@ -87,6 +100,10 @@ class PackedMatmul : public ContractionImplementation {
 const Implementation* packedMatmul() {
   static const PackedMatmul implementation("cpu.matmul.packed", "matmul");
   return &implementation;
+}
+
+const Implementation* roundedMatmul(DType operand) {
+  return roundedVariant<PackedMatmul>("cpu.matmul.packed", "matmul", operand);
 }
 
 const Implementation* integerMatmul() {

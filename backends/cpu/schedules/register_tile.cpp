@@ -18,6 +18,9 @@ constexpr double kFmaLatency = 4;
 // For each vector of the right operand, which streams from a slower cache than the left. Measured on Zen 3.
 constexpr double kStreamingCycles = 0.15;
 constexpr double kWideningCycles = 0.25;
+// AMX's, and the cycles to load one from L2, by Intel's optimization manual.
+constexpr int kTileRegisters = 8;
+constexpr double kTileLoadCycles = 16;
 
 // Lanes `begin` up to `end` of a vector.
 Exprs lanesOf(Expr vector, int begin, int end) {
@@ -46,6 +49,10 @@ Config TileShape::withKnobs(Config config) const {
 }
 
 bool TileShape::fits(const Target& target) const {
+  if (dot->takesTiles()) {
+    const int64_t down = divideUp(rows, dot->rows);
+    return rows >= 1 && vectors >= 1 && down * vectors + down + vectors <= kTileRegisters;
+  }
   const int operands = (rows == 1 ? 2 : vectors * dot->rows + 1) + dot->temporaries;
   return rows >= 1 && vectors >= 1 && lanes % dot->rows == 0 &&
          wholeInstructions(rows, *dot) * vectors + operands <= dot->registersOn(target.cpu);
@@ -54,6 +61,7 @@ bool TileShape::fits(const Target& target) const {
 std::vector<TileShape> TileShape::candidates(const Target& target, int64_t rows, const DotProduct& dot,
                                              int mostRows) {
   std::vector<TileShape> shapes;
+  if (dot.takesTiles()) mostRows = 2 * dot.rows;
   for (const int vectors : {2, 4, 3, 1, 8}) {
     TileShape shape{static_cast<int>(std::clamp<int64_t>(rows, 1, mostRows)), vectors, floatLanes(target),
                     &dot};
@@ -66,6 +74,11 @@ std::vector<TileShape> TileShape::candidates(const Target& target, int64_t rows,
 double TileShape::cyclesPerStep(int64_t total, const CpuSpec& cpu) const {
   const auto tiles = static_cast<double>(divideUp(total, rows));
   const double height = static_cast<double>(total) / std::max(tiles, 1.0);
+  if (dot->takesTiles()) {
+    const double down = std::ceil(height / dot->rows);
+    return tiles * std::max(down * vectors / dot->perCycle(cpu), (down + vectors) * kTileLoadCycles) /
+           dot->steps;
+  }
   if (lanes == 1) return tiles * (height * vectors + height + vectors);  // One instruction at a time.
   return tiles * (std::max({height * vectors / dot->perCycle(cpu), (height + vectors) / kLoadsPerCycle,
                             kFmaLatency}) +
@@ -123,8 +136,34 @@ void RowTiles::forPaddedHeight(LoopBuilder& code, Expr tile, const std::function
 }
 
 RegisterTile::RegisterTile(LoopBuilder& code, TileShape shape) : code_(code), shape_(shape) {
-  for (int i = 0; i < wholeInstructions(shape.rows, *shape.dot) * shape.vectors; ++i)
-    sums_.push_back(code.declare("sum", constant(shape.dot->sum, 0), shape.lanes));
+  const int vectorsInEach = shape.dot->takesTiles() ? shape.dot->rows : 1;
+  for (int i = 0; i < wholeInstructions(shape.rows, *shape.dot) * shape.vectors / vectorsInEach; ++i)
+    sums_.push_back(code.declare("sum", constant(shape.dot->sum, 0), shape.lanes * vectorsInEach));
+}
+
+// The last tile of the left operand reads past its rows, where the schedule must leave room.
+void RegisterTile::stepByTiles(Expr k, const Operand& left, const Operand& right) {
+  const DotProduct& dot = *shape_.dot;
+  const auto locate = [&](const Operand& operand, int rowOrVector, Expr step) {
+    const Block loads = code_.collect([&] { operand(rowOrVector, step); });
+    KILN_CHECK(loads.size() == 1);
+    return std::get<stmt::Load>(loads[0]).from;
+  };
+  Exprs columns;
+  for (int v = 0; v < shape_.vectors; ++v) {
+    const Access first = locate(right, v, k);
+    columns.push_back(dot.loadTile(code_, first, locate(right, v, k + 1).offset - first.offset, dot.steps));
+  }
+  auto sum = sums_.begin();
+  for (int row = 0; row < shape_.rows; row += dot.rows) {
+    Access first = locate(left, row, k);
+    first.lanes *= dot.steps;
+    const Expr factor = dot.loadTile(code_, first, locate(left, row + 1, k).offset - first.offset, dot.rows);
+    for (const Expr column : columns) {
+      code_.assign(*sum, dot.multiplyAdd(code_, code_.read(*sum), factor, column));
+      ++sum;
+    }
+  }
 }
 
 void RegisterTile::step(Expr k, const Operand& left, const Operand& right) {
@@ -149,8 +188,23 @@ void RegisterTile::step(Expr k, const Operand& left, const Operand& right) {
   }
 }
 
+void RegisterTile::scaleBy(Exprs rowSteps, Exprs columnSteps) {
+  rowSteps_ = std::move(rowSteps);
+  columnSteps_ = std::move(columnSteps);
+}
+
 Expr RegisterTile::sum(int row, int vector) {
+  const Expr value = unscaledSum(row, vector);
+  return rowSteps_.empty() ? value : cast(DType::F32, value) * columnSteps_[vector] * rowSteps_[row];
+}
+
+Expr RegisterTile::unscaledSum(int row, int vector) {
   const int rows = shape_.dot->rows, columns = shape_.lanes / rows;
+  if (shape_.dot->takesTiles()) {
+    const int first = row % rows * shape_.lanes;
+    return pack(
+        lanesOf(code_.read(sums_[row / rows * shape_.vectors + vector]), first, first + shape_.lanes));
+  }
   if (rows == 1) return code_.read(sums_[row * shape_.vectors + vector]);
   Exprs lanes;
   for (int part = 0; part < rows; ++part) {
@@ -162,14 +216,18 @@ Expr RegisterTile::sum(int row, int vector) {
 
 void RegisterTile::accumulate(Expr depth, const Operand& left, const Operand& right,
                               const std::vector<Lookahead>& lookaheads) {
-  code_.loop("k", depth / kUnroll, [&](Expr group) {
+  const bool byTiles = shape_.dot->takesTiles();
+  const int together = byTiles ? shape_.dot->steps : kUnroll;
+  code_.loop("k", depth / together, [&](Expr group) {
     for (const Lookahead& ahead : lookaheads) {
-      const auto stride = static_cast<int64_t>(std::ceil(ahead.perStep * kUnroll));
+      const auto stride = static_cast<int64_t>(std::ceil(ahead.perStep * together));
       for (int64_t at = 0; at < stride; at += kLineBytes / bytesOf(ahead.buffer->dtype))
         prefetch(code_, ahead.buffer, ahead.start + group * stride + at, ahead.into);
     }
+    if (byTiles) return stepByTiles(group * together, left, right);
     for (int i = 0; i < kUnroll; ++i) step(group * kUnroll + i, left, right);
   });
+  if (byTiles) return;  // They are chosen only where they leave nothing over.
   const Expr done = depth / kUnroll * kUnroll;
   if (!depth.isConst()) return code_.loop("k", depth % kUnroll, [&](Expr i) { step(done + i, left, right); });
   for (int64_t k = done.value(); k < depth.value(); ++k) step(k, left, right);

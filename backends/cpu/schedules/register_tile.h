@@ -18,7 +18,7 @@ struct TileShape {
   int rows, vectors, lanes;
   const DotProduct* dot = &floatDot();
 
-  /// From the knobs "rows", "vectors" and, for integers, "dot".
+  /// From the knobs "rows", "vectors" and, unless it is f32's, "dot".
   static TileShape of(const Config& config, const Target& target);
   /// The tallest tile of each width that fits the registers, `rows` and `mostRows`.
   static std::vector<TileShape> candidates(const Target& target, int64_t rows,
@@ -75,18 +75,23 @@ class RegisterTile {
   /// Adds left(row, k) * right(vector, k) for each k below `depth`.
   void accumulate(Expr depth, const Operand& left, const Operand& right,
                   const std::vector<Lookahead>& lookaheads = {});
+  /// From here on, a sum is read as a float, times the steps of its row and its columns: see rounding.h.
+  void scaleBy(Exprs rowSteps, Exprs columnSteps);
   Expr sum(int row, int vector);
   /// Writes the rows, `stride` apart, from `offset` on; with `add`, adds to what is there.
   void spill(const Buffer& buffer, Expr offset, Expr stride, Expr add = false);
 
  private:
   void step(Expr k, const Operand& left, const Operand& right);
+  void stepByTiles(Expr k, const Operand& left, const Operand& right);
+  Expr unscaledSum(int row, int vector);
 
   LoopBuilder& code_;
   TileShape shape_;
   /// By row and vector. The rows of one matrix instruction share their registers, each of which has some
   /// columns.
   std::vector<Register> sums_;
+  Exprs rowSteps_, columnSteps_;
 };
 
 }  // namespace kiln::cpu

@@ -19,6 +19,11 @@ const Implementation* integerDirectConv();
 const Implementation* integerDepthwiseConv();
 const Implementation* integerWinogradConv();
 const Implementation* integerMatmul();
+// `operand` is I16, F16 or BF16: see rounding.h.
+const Implementation* roundedDirectConv(DType operand);
+const Implementation* roundedWinogradConv(DType operand);
+const Implementation* roundedMatmul(DType operand);
+const Implementation* roundedPlanarConv();
 
 void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const Backend::MapBody& body);
 void emitRows(Kernel& kernel);

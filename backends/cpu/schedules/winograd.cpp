@@ -25,13 +25,14 @@ Shape rowsOf(const Shape& extents) { return {extents.begin(), extents.end() - 1}
 
 class WinogradSchedule {
  public:
-  explicit WinogradSchedule(Kernel& kernel)
+  WinogradSchedule(Kernel& kernel, bool rounds)
       : kernel_(kernel),
         ports_(kernel.ports),
         conv_(kernel.node, kernel.node.choice.config),
         tile_(TileShape::of(kernel.node.choice.config, kernel.target)),
-        dot_(*tile_.dot),
-        box_(conv_, kernel.knob("block_tiles") * tile_.rows),
+        box_(conv_, kernel.knob("block_tiles") * tile_.rows, rounds),
+        inputType_(box_.inputType(*tile_.dot)),
+        outputType_(box_.outputType(*tile_.dot)),
         outer_(box_.along(box_.outer)),
         slabConv_(kernel, box_, tile_),
         last_(conv_.window.rank()),
@@ -46,11 +47,11 @@ class WinogradSchedule {
     if (ports_.moments() != nullptr) moments_.emplace(kernel_, product({boxes_.begin() + 1, boxes_.end()}));
     kernel_.stage("winograd", product(boxes_) * panels.count, 1, [&](LoopBuilder& code, Expr task, Expr) {
       beginTask(code, task / panels.count, panels, task % panels.count);
-      const Buffer inputs = code.allocate("slabs", dot_.left, Scope::Shared, boxRoom_);
+      const Buffer inputs = code.allocate("slabs", inputType_, Scope::Shared, boxRoom_);
       slabConv_.placeSlabs(task_, inputs,
                            slabConv_.mayOverwriteInput()
                                ? inputs
-                               : code.allocate("output_slabs", dot_.sum, Scope::Shared, boxRoom_),
+                               : code.allocate("output_slabs", outputType_, Scope::Shared, boxRoom_),
                            0);
       code.loops("row", rowsOf(box_.inputExtents(task_.tiles)),
                  [&](const Exprs& row) { transformInputRow(row); });
@@ -62,8 +63,8 @@ class WinogradSchedule {
 
   void emitStaged() {
     const Expr boxes = product(boxes_);
-    const Buffer inputs = kernel_.workspace("input_slabs", dot_.left, boxes * boxRoom_);
-    const Buffer outputs = kernel_.workspace("output_slabs", dot_.sum, boxes * boxRoom_);
+    const Buffer inputs = kernel_.workspace("input_slabs", inputType_, boxes * boxRoom_);
+    const Buffer outputs = kernel_.workspace("output_slabs", outputType_, boxes * boxRoom_);
     const auto begin = [&](LoopBuilder& code, Expr box, const Shares& panels, Expr share) {
       beginTask(code, box, panels, share);
       slabConv_.placeSlabs(task_, inputs, outputs, box * boxRoom_);
@@ -146,7 +147,11 @@ class WinogradSchedule {
 
   Expr loadSample(const Exprs& index, Expr inside, Expr mask) {
     const Expr x = ports_.load(*code_, 0, index, inside && mask);
-    return isFloat(dot_.sum) ? x : select(inside, asOperand(x, ports_.load(*code_, 2, {}), dot_.left), 0);
+    return isFloat(outputType_) ? x : select(inside, asOperand(x, ports_.load(*code_, 2, {}), inputType_), 0);
+  }
+
+  Expr gainOf(Expr channel, Expr mask) {
+    return ports_.load(*code_, kGainsInput, withDim(Exprs(last_ + 2, 0), 1, channel), mask);
   }
 
   void transformInputRow(const Exprs& row) {
@@ -161,8 +166,8 @@ class WinogradSchedule {
 
   void transformInputPlace(const Exprs& place, bool nearEdge) {
     LoopBuilder& code = *code_;
-    const int lanes = kernel_.target.cpu.vectorBytes / bytesOf(dot_.left),
-              perLine = kLineBytes / bytesOf(dot_.left);
+    const int lanes = kernel_.target.cpu.vectorBytes / bytesOf(inputType_),
+              perLine = kLineBytes / bytesOf(inputType_);
     code.loop("line", divideUp(conv_.inPerGroup, perLine), [&](Expr line) {
       for (int64_t step = 0; step < box_.slabs() && last_ > 1; ++step)
         prefetchMoving(code, ports_.loadsBehind(0, inputAt(rowBelow(place), step, line * perLine)),
@@ -175,10 +180,11 @@ class WinogradSchedule {
             samples.push_back(
                 code.let("sample", loadSample(index, !nearEdge || isInside(index), channels.masks[v])));
           }
-          const Exprs points = applyMatrix(outer_.matrices(dot_.sum).input, samples);
+          const Exprs points = applyMatrix(outer_.matrices(outputType_).input, samples);
+          const Expr gain = box_.rounds ? gainOf(channels.indices[v], channels.masks[v]) : 1;
           for (int64_t slab = 0; slab < box_.slabs(); ++slab)
             code.store(task_.inputs.buffer, task_.inputs.offsetOf(slab, place, channels.indices[v]),
-                       points[slab]);
+                       points[slab] * gain);
         }
       });
     });
@@ -218,12 +224,12 @@ class WinogradSchedule {
     Exprs points;
     for (int64_t slab = 0; slab < box_.slabs(); ++slab)
       points.push_back(code.load(task_.outputs.buffer, task_.outputs.offsetOf(slab, place, channel)));
-    const Exprs values = applyMatrix(outer_.matrices(dot_.sum).output, points);
+    const Exprs values = applyMatrix(outer_.matrices(outputType_).output, points);
     const Expr size = conv_.positions[box_.outer];
     for (int64_t step = 0; step < outer_.tile; ++step) {
       const Exprs index = outputAt(place, step, channel);
       const Expr value =
-          isFloat(dot_.sum) ? values[step] : divideExactly(values[step], conv_.tiling.integerDivisor());
+          isFloat(outputType_) ? values[step] : divideExactly(values[step], conv_.tiling.integerDivisor());
       code.when(step == 0 || size % outer_.tile == 0 ? Expr(true) : index[box_.outer + 1] < size,
                 [&] { ports_.store(code, index, value, mask); });
     }
@@ -249,8 +255,8 @@ class WinogradSchedule {
   Ports& ports_;
   const WinogradShape conv_;
   const TileShape tile_;
-  const DotProduct& dot_;
   const WinogradBox box_;
+  const DType inputType_, outputType_;
   const WinogradAxis& outer_;
   SlabConv slabConv_;
   const int last_;  ///< The last axis, numbered as the box's are.
@@ -267,8 +273,8 @@ class WinogradSchedule {
 
 }  // namespace
 
-void scheduleWinograd(Kernel& kernel) {
-  WinogradSchedule schedule(kernel);
+void scheduleWinograd(Kernel& kernel, bool rounds) {
+  WinogradSchedule schedule(kernel, rounds);
   kernel.knob("staged") != 0 ? schedule.emitStaged() : schedule.emitFused();
 }
 

@@ -15,20 +15,21 @@
 // On bytes it is exact. The matrices hold whole numbers, transformed operands have 16 bits, and the sums wrap
 // modulo 2^32, which does no harm to a result that is known to fit.
 //
+// Where floats may be rounded, only the operands and the weights have 16 bits. The transforms stay in F32.
+//
 // Knobs:
 //   tile0, tile1...  the outputs in a tile along each spatial axis; 1 leaves the axis untransformed
 //   rows, vectors    the register tile, whose rows are Winograd tiles
 //   block_tiles      register tiles in a box, at most
-//   dot              for integers, the instruction: see dot_product.h
+//   dot              unless it is f32's, the instruction: see dot_product.h
 //   staged           1 makes each slab a task, so that a thread reads only its part of the weights: for
-//   layers
-//                    with few tiles and many channels
+//                    layers with few tiles and many channels
 #pragma once
 
 #include "lib/kernel/kernel.h"
 
 namespace kiln::cpu {
 
-void scheduleWinograd(Kernel& kernel);
+void scheduleWinograd(Kernel& kernel, bool rounds);
 
 }  // namespace kiln::cpu

@@ -1,6 +1,7 @@
 #include "backends/cpu/schedules/winograd_box.h"
 
 #include <cmath>
+#include <numeric>
 
 namespace kiln::cpu {
 namespace {
@@ -10,8 +11,8 @@ constexpr double kPlacesPerRowStart = 2;
 
 }  // namespace
 
-WinogradBox::WinogradBox(const WinogradShape& conv, int64_t mostTiles)
-    : conv(conv), size(conv.grid.size(), 1) {
+WinogradBox::WinogradBox(const WinogradShape& conv, int64_t mostTiles, bool rounds)
+    : conv(conv), rounds(rounds), size(conv.grid.size(), 1) {
   const int axes = static_cast<int>(size.size());
   for (int axis = 0; axis < axes; ++axis) {
     grid.push_back(static_cast<int64_t>(typical(conv.grid[axis])));
@@ -46,7 +47,21 @@ bool WinogradBox::isFlat() const {
   for (int axis = 1; axis < std::ssize(size); ++axis) {
     if (axis != outer && (along(axis).filter > 1 || along(axis).stride > 1)) return false;
   }
-  return true;
+  return !rounds;
+}
+
+// The bound counts every input of a tile, where a typical operand is the size of one.
+Rounding WinogradBox::rounding(DType operand) const {
+  return {operand, conv.depth, std::sqrt(static_cast<double>(conv.points) / static_cast<double>(slabs()))};
+}
+
+double WinogradBox::inputGain(const Exprs& point) const {
+  double gain = 1;
+  for (const int64_t axis : inner) {
+    const std::vector<double>& row = along(axis).matrices(DType::F32).input[point[axis].value()];
+    gain *= std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0));
+  }
+  return gain;
 }
 
 Shape WinogradBox::inputExtents(Exprs tiles) const {

@@ -5,6 +5,7 @@
 #include "backends/cpu/schedules/schedules.h"
 #include "backends/cpu/schedules/winograd.h"
 #include "backends/cpu/schedules/winograd_box.h"
+#include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
 
 namespace kiln::cpu {
@@ -21,18 +22,20 @@ constexpr double kStagingCycles = 20000;
 struct Blocking {
   TileShape tile;
   int64_t blockTiles;
-  bool staged;
+  bool staged, rounds;
 };
 
 /// One box of average size. Amounts are in vectors.
 struct BoxWork {
-  double boxes = 1, tiles = 1, slabs, panels;
+  double boxes = 1, tiles = 1, slabs, panels, steps;
   double inputSlabs, outputSlabs, operands, sums, weights;
+  double transformed;  ///< The operands before they are rounded, if they are.
 
   BoxWork(const WinogradBox& box, TileShape tile, const CpuSpec& cpu)
       : slabs(box.slabs()), panels(divideUp(box.conv.outPerGroup, tile.columns())) {
     const WinogradShape& conv = box.conv;
-    const double inputVectors = divideUp(conv.inPerGroup * bytesOf(tile.dot->left), cpu.vectorBytes);
+    const double inputVectors =
+        divideUp(conv.inPerGroup * bytesOf(box.inputType(*tile.dot)), cpu.vectorBytes);
     inputSlabs = slabs * inputVectors;
     outputSlabs = slabs * panels * tile.vectors;
     for (int axis = 0; axis < std::ssize(box.grid); ++axis) {
@@ -42,9 +45,11 @@ struct BoxWork {
       inputSlabs *= box.inputExtent(axis, along);
       outputSlabs *= box.outputExtent(axis, along);
     }
-    operands = tiles * conv.points * inputVectors * elementCount(conv.tiling.taps());
+    transformed = tiles * conv.points * inputVectors * elementCount(conv.tiling.taps());
+    operands = box.rounds ? transformed / 2 : transformed;
     sums = tiles * conv.points * panels * tile.vectors;
-    weights = panels * tile.vectors * conv.points * divideUp(conv.depth, tile.dot->depth);
+    steps = panels * conv.points * divideUp(conv.depth, tile.dot->depth);
+    weights = steps * tile.columns() * tile.dot->rightBytes() / cpu.vectorBytes;
   }
 };
 
@@ -64,6 +69,8 @@ constexpr StepCycles kOuterInput{2.5, 0, 3}, kInnerInput{0.5, 1, 3}, kInnerOutpu
 constexpr StepCycles kRereading{0, 0, 2.5};
 // To clear a register tile, and to enter and leave its loop.
 constexpr double kRegisterTileCycles = 12;
+// To find a tile's step across the lanes, and to scale a vector of sums. From the instructions generated.
+constexpr double kTileStepCycles = 20, kScalingCycles = 0.75;
 // Of the time that the transforms' data takes to come from beyond L2, prefetching leaves this much. From
 // sweeps over the box's size on Skylake.
 constexpr double kUnhiddenShare = 0.4;
@@ -72,19 +79,23 @@ constexpr double kUnhiddenShare = 0.4;
 double spilled(double bytes, double room) { return std::clamp(bytes / room * 2 - 1, 0.0, 1.0); }
 
 double secondsOf(const WinogradShape& conv, const Blocking& blocking, const CpuSpec& cpu) {
-  const auto& [tile, blockTiles, staged] = blocking;
-  const WinogradBox box(conv, blockTiles * tile.rows);
+  const auto& [tile, blockTiles, staged, rounds] = blocking;
+  const WinogradBox box(conv, blockTiles * tile.rows, rounds);
   const BoxWork work(box, tile, cpu);
   const auto tasks = static_cast<int64_t>(staged ? work.boxes * work.slabs : work.boxes);
   const double groups = panelGroups(static_cast<int64_t>(work.panels), tasks, cpu.threads, staged).value();
 
   const double inner = box.isFlat() ? 0
-                                    : work.operands * groups * kInnerInput.of(box, cpu) +
+                                    : work.transformed * groups * kInnerInput.of(box, cpu) +
                                           work.sums * kInnerOutput.of(box, cpu);
+  const double rounding = !rounds ? 0
+                                  : groups * (work.transformed * roundingCycles(tile.dot->left) +
+                                              work.tiles * work.slabs * kTileStepCycles) +
+                                        work.sums * kScalingCycles;
   const double transforming = work.inputSlabs * (staged ? 1 : groups) * kOuterInput.of(box, cpu) + inner +
-                              work.outputSlabs * kOuterOutput.of(box, cpu);
+                              rounding + work.outputSlabs * kOuterOutput.of(box, cpu);
   const double multiplying =
-      work.weights / tile.vectors * tile.cyclesPerStep(std::lround(work.tiles), cpu) +
+      work.steps * tile.cyclesPerStep(std::lround(work.tiles), cpu) +
       conv.points * work.panels * std::ceil(work.tiles / tile.rows) * kRegisterTileCycles +
       (work.operands * work.panels + work.weights) * kRereading.of(box, cpu);
 
@@ -118,24 +129,32 @@ double secondsOf(const WinogradShape& conv, const Blocking& blocking, const CpuS
 
 class WinogradConv : public WinogradImplementation {
  public:
-  using WinogradImplementation::WinogradImplementation;
+  /// `operand` is what floats are rounded to, if they are.
+  WinogradConv(std::string name, OpName op, std::optional<DType> operand = {})
+      : WinogradImplementation(std::move(name), op), operand_(operand) {}
 
   std::string refusal(const Node& node, const Target& target) const override {
-    if (isIntegerProduct(node) && node.inputs[1]->shape()[1] % 2 != 0)
-      return "the input channels do not pair up";
-    if (!isIntegerProduct(node) && node.output()->dtype() != DType::F32)
+    const Expr channels = node.inputs[1]->shape()[1];
+    if (operand_) {
+      if (std::string why = refuseRounding(node, channels, *operand_, target); !why.empty()) return why;
+    } else if (isIntegerProduct(node)) {
+      if (channels % 2 != 0) return "the input channels do not pair up";
+    } else if (node.output()->dtype() != DType::F32) {
       return "transformed weights need the precision of f32";
+    }
     return WinogradImplementation::refusal(node, target);
   }
 
   double seconds(const Node& node, const Config& config, const Target& target) const override {
     return secondsOf({node, config},
-                     {TileShape::of(config, target), config.at("block_tiles"), config.at("staged") != 0},
+                     {TileShape::of(config, target), config.at("block_tiles"), config.at("staged") != 0,
+                      operand_.has_value()},
                      target.cpu);
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     const TileShape shape = TileShape::of(node.choice.config, target);
+    if (operand_) return withRoundedPoints(g, node, shape);
     const Val weight = transformedWeight(g, node, shape.dot->right, shape.columns());
     return withTransformedWeight(
         node, shape.dot->depth > 1 ? ops::interleaveRows(weight, shape.dot->depth) : weight);
@@ -145,22 +164,48 @@ class WinogradConv : public WinogradImplementation {
     return input == 0 ? Prologue::Movement : Prologue::Views;
   }
   bool gathersMoments(const Node& node) const override { return node.choice.config.at("staged") == 0; }
-  void schedule(Kernel& kernel) const override { scheduleWinograd(kernel); }
+  void schedule(Kernel& kernel) const override { scheduleWinograd(kernel, operand_.has_value()); }
 
  private:
   bool knobsSuitAnyTile() const override { return true; }
 
+  bool suits(const WinogradShape& conv, const Target& target) const override {
+    return !operand_ || WinogradBox(conv, 1, true)
+                            .rounding(*operand_)
+                            .refuseUnlessAccurate(target, conv.tiling.errorGrowth())
+                            .empty();
+  }
+
+  static Val withRoundedPoints(GraphBuilder& g, const Node& node, TileShape shape) {
+    const WinogradShape conv(node, node.choice.config);
+    const WinogradBox box(conv, 1, true);
+    const auto [even, gains] = evenConvWeight(g, node);
+    const auto [operands, steps] =
+        box.rounding(shape.dot->right)
+            .roundColumns(ops::winogradWeightTransform(even, conv.tile, conv.window.strides, shape.columns()),
+                          shape.dot->depth);
+    // The columns' steps give back what each point of the input was divided by.
+    std::vector<double> pointGains(conv.points);
+    for (int64_t point = 0; point < conv.points; ++point)
+      pointGains[point] = box.inputGain(unflatten(point, joined({1}, toShape(conv.tiling.points()))));
+    const Val restored = ops::binary(
+        Op::Mul, steps, g.constant(Tensor::ofDoubles(DType::F32, {conv.points, 1, 1}, pointGains)));
+    return withRoundedWeight("winograd_conv", node, operands, gains, restored, {{"tile", conv.tile}});
+  }
+
   // A 3-D conv has some two hundred tiles, so each offers only its best blocking, staged and not.
   std::vector<Config> configsFor(const Node& node, const WinogradShape& conv,
                                  const Target& target) const override {
-    const DotProduct& dot = isIntegerProduct(node) ? halfwordDot(target.cpu) : floatDot();
+    const DotProduct& dot = operand_                 ? fastestDot(*operand_, conv.inPerGroup, target.cpu)
+                            : isIntegerProduct(node) ? halfwordDot(target.cpu)
+                                                     : floatDot();
     std::vector<Config> configs;
     for (const bool staged : {false, true}) {
       std::vector<std::pair<double, Blocking>> all;
       for (const TileShape shape : TileShape::candidates(target, INT32_MAX, dot, kMostRows)) {
         if (shape.rows < 4) continue;
         for (const int64_t blockTiles : {1, 2, 3, 4, 6, 9, 16}) {
-          const Blocking blocking{shape, blockTiles, staged};
+          const Blocking blocking{shape, blockTiles, staged, operand_.has_value()};
           all.emplace_back(secondsOf(conv, blocking, target.cpu), blocking);
         }
       }
@@ -175,6 +220,8 @@ class WinogradConv : public WinogradImplementation {
     return variedWithinRegisters(
         config, {{"block_tiles", {1, 2, 3, 4, 5, 6, 9, 12, 16, 32}}, {"staged", {0, 1}}}, target, kMostRows);
   }
+
+  const std::optional<DType> operand_;
 };
 
 }  // namespace
@@ -182,6 +229,10 @@ class WinogradConv : public WinogradImplementation {
 const Implementation* winogradConv() {
   static const WinogradConv implementation("cpu.conv.winograd", "conv");
   return &implementation;
+}
+
+const Implementation* roundedWinogradConv(DType operand) {
+  return roundedVariant<WinogradConv>("cpu.conv.winograd", "conv", operand);
 }
 
 const Implementation* integerWinogradConv() {

@@ -20,12 +20,13 @@ SlabConv::SlabConv(Kernel& kernel, const WinogradBox& box, TileShape tile)
       conv_(box.conv),
       tile_(tile),
       dot_(*tile.dot),
+      outputType_(box.outputType(dot_)),
       points_(conv_.points / box.slabs()),
       panels_(divideUp(conv_.outPerGroup, tile.columns())),
-      inputLanes_(kernel.target.cpu.vectorBytes / bytesOf(dot_.left)),
-      inputsPerLine_(kLineBytes / bytesOf(dot_.left)),
+      inputLanes_(kernel.target.cpu.vectorBytes / bytesOf(box.inputType(dot_))),
+      operandsPerLine_(kLineBytes / bytesOf(dot_.left)),
       // Rows that lie a multiple of 1 KB apart would share a few sets of L1.
-      operandStride_(roundUp(conv_.depth, inputLanes_) + (conv_.depth % 256 == 0 ? inputsPerLine_ : 0)),
+      operandStride_(roundUp(conv_.depth, inputLanes_) + (conv_.depth % 256 == 0 ? operandsPerLine_ : 0)),
       sumStride_((box.isFlat() ? panels_ : 1) * tile.columns()),
       inputLayout_(box.inputExtents(toShape(box.size))),
       outputLayout_(box.outputExtents(toShape(box.size))) {
@@ -36,15 +37,17 @@ SlabConv::SlabConv(Kernel& kernel, const WinogradBox& box, TileShape tile)
 
 // For the rows of a box, and those that a padded register tile adds.
 Expr SlabConv::roomFor(Expr rowStride) const {
-  return oddLines((elementCount(box_.size) + tile_.rows) * rowStride, inputsPerLine_);
+  return oddLines((elementCount(box_.size) + std::max(tile_.rows, dot_.rows)) * rowStride, operandsPerLine_);
 }
 
 Expr SlabConv::slabStride() const {
   return box_.isFlat() ? roomFor(max(operandStride_, sumStride_))
-                       : oddLines(max(product(inputLayout_), product(outputLayout_)), inputsPerLine_);
+                       : oddLines(max(product(inputLayout_), product(outputLayout_)), operandsPerLine_);
 }
 
-bool SlabConv::mayOverwriteInput() const { return box_.isFlat() ? sumsReplaceOperands() : isFloat(dot_.sum); }
+bool SlabConv::mayOverwriteInput() const {
+  return box_.isFlat() ? sumsReplaceOperands() : isFloat(outputType_);
+}
 
 void SlabConv::placeSlabs(SlabTask& task, Buffer inputs, Buffer outputs, Expr start) const {
   // The places of a flat slab are the rows of the product, which must have no gaps.
@@ -74,7 +77,8 @@ void SlabConv::emit(LoopBuilder& code, const SlabTask& task, Expr slab) {
                     roomFor(rowStride)};
   };
   operands_ = allocate("operands", dot_.left, operandStride_);
-  sums_ = sumsReplaceOperands() ? operands_ : allocate("sums", dot_.sum, sumStride_);
+  sums_ = sumsReplaceOperands() ? operands_ : allocate("sums", outputType_, sumStride_);
+  if (box_.rounds) steps_ = code.allocate("steps", DType::F32, Scope::Shared, elementCount(box_.size));
   code.comment("transform the input along the inner axes");
   code.loops("tile", task.tiles, [&](const Exprs& tile) { transformInputTile(tile); });
   code.loop("panel", task.firstPanel, task.endPanel, [&](Expr panel) {
@@ -100,7 +104,7 @@ void SlabConv::transformTile(Matrix WinogradMatrices::* which, const std::functi
   std::map<Ints, Expr> held;
   for (auto axis = box_.inner.rbegin(); axis != box_.inner.rend(); ++axis) {
     const bool isFirst = *axis == box_.inner.back(), isLast = *axis == box_.inner.front();
-    const Matrix& matrix = box_.along(*axis).matrices(dot_.sum).*which;
+    const Matrix& matrix = box_.along(*axis).matrices(outputType_).*which;
     const Shape lines = withDim(extents, *axis, 1);
     for (int64_t line = 0; line < product(lines).value(); ++line) {
       const auto at = [&](size_t i) { return withDim(unflatten(line, lines), *axis, i); };
@@ -117,29 +121,63 @@ void SlabConv::transformTile(Matrix WinogradMatrices::* which, const std::functi
   }
 }
 
+Expr SlabConv::loadInput(const Exprs& tile, const Exprs& tap, const Exprs& point, Expr channel) {
+  Exprs place = tile;
+  for (int axis = 1; axis < std::ssize(place); ++axis) {
+    if (axis != box_.outer)
+      place[axis] = tile[axis] * box_.step(axis) + tap[axis] * conv_.window.dilations[axis - 1] + point[axis];
+  }
+  return code_->load(task_->inputs.buffer, task_->inputs.offsetOf(slab_, place, channel));
+}
+
+// An operand comes from one channel and one tap, so its square is bounded by theirs alone.
+Expr SlabConv::findStep(const Exprs& tile, const Shape& taps) {
+  constexpr int kChains = 4;  // Of additions, to hide their latency.
+  LoopBuilder& code = *code_;
+  const Expr zero = constant(DType::F32, 0);
+  const Register total = code.declare("total", zero, inputLanes_),
+                 largest = code.declare("largest", zero, inputLanes_);
+  code.loops("tap", taps, [&](const Exprs& tap) {
+    vectorLoop(code, "channel", inputLayout_.back(), inputLanes_, [&](Expr channel, Expr) {
+      Exprs chains(kChains, zero);
+      for (int64_t point = 0; point < points_; ++point) {
+        const Expr x = loadInput(tile, tap, unflatten(point, innerPoints()), channel);
+        Expr& chain = chains[point % kChains];
+        chain = code.let("squares", point < kChains ? x * x : fma(x, x, chain));
+      }
+      const Expr squares = code.let("squares", (chains[0] + chains[1]) + (chains[2] + chains[3]));
+      code.assign(total, code.read(total) + squares);
+      code.assign(largest, max(code.read(largest), squares));
+    });
+  });
+  const auto larger = [](Expr a, Expr b) { return max(a, b); };
+  return box_.rounding(dot_.left).rowStep(acrossLanes(code.read(total), std::plus()),
+                                          acrossLanes(code.read(largest), larger));
+}
+
 void SlabConv::transformInputTile(const Exprs& tile) {
   LoopBuilder& code = *code_;
   const Shape taps = joined({1}, toShape(conv_.tiling.taps()));
   const Expr row = code.let("row", flatten(tile, task_->tiles));
+  Expr factor;
+  if (box_.rounds) {
+    const Expr step = code.let("step", findStep(tile, taps));
+    code.store(steps_, row, step);
+    factor = code.let("factor", 1 / step);
+  }
   code.loops("tap", taps, [&](const Exprs& tap) {
     // Only a tap that another follows must leave alone what comes after its channels.
     const Expr channels = product(taps) == 1 ? inputLayout_.back() : conv_.inPerGroup;
     vectorLoop(code, "channel", channels, inputLanes_, [&](Expr channel, Expr mask) {
-      const auto read = [&](const Exprs& point) {
-        Exprs place = tile;
-        for (int axis = 1; axis < std::ssize(place); ++axis) {
-          if (axis != box_.outer)
-            place[axis] =
-                tile[axis] * box_.step(axis) + tap[axis] * conv_.window.dilations[axis - 1] + point[axis];
-        }
-        return code.load(task_->inputs.buffer, task_->inputs.offsetOf(slab_, place, channel));
-      };
+      const auto read = [&](const Exprs& point) { return loadInput(tile, tap, point, channel); };
       transformTile(&WinogradMatrices::input, read, [&](const Exprs& point, Expr value) {
         const Expr at = operands_.offsetOf(flatten(point, innerPoints()), row) +
                         flatten(tap, taps) * conv_.inPerGroup + channel;
         if (leavesL2(operands_))
-          prefetch(code, operands_.buffer, at - laneIndex(inputLanes_) + kLinesAhead * inputsPerLine_,
+          prefetch(code, operands_.buffer, at - laneIndex(inputLanes_) + kLinesAhead * operandsPerLine_,
                    Cache::L2);
+        if (box_.rounds)
+          value = box_.rounding(dot_.left).rounded(value, factor * (1 / box_.inputGain(point)));
         code.store(operands_.buffer, at, value, mask);
       });
     });
@@ -183,6 +221,15 @@ void SlabConv::multiply(Expr panel, Expr point, Expr firstColumn) {
     rowTiles.forPaddedHeight(code, rowTile, [&](int height) {
       RegisterTile sums(code, tile_.withRows(height));
       sums.accumulate(conv_.depth / dot_.depth, left, right, ahead);
+      if (box_.rounds) {
+        Exprs columnSteps;
+        for (int v = 0; v < tile_.vectors; ++v) {
+          const Exprs at = {panel, slab_ * points_ + point, 0, v * tile_.lanes + laneIndex(tile_.lanes)};
+          columnSteps.push_back(kernel_.ports.load(code, kColumnStepsInput, at));
+        }
+        // A row's step waits until after the transform, when there are fewer values.
+        sums.scaleBy(Exprs(height, 1), columnSteps);
+      }
       sums.spill(sums_.buffer, sums_.offsetOf(point, row) + firstColumn, sums_.rowStride);
     });
   });
@@ -191,6 +238,7 @@ void SlabConv::multiply(Expr panel, Expr point, Expr firstColumn) {
 void SlabConv::transformOutputTile(Expr panel, const Exprs& tile) {
   LoopBuilder& code = *code_;
   const Expr row = code.let("row", flatten(tile, task_->tiles));
+  const Expr step = box_.rounds ? code.load(steps_, row) : 1;
   vectorLoop(code, "column", tile_.columns(), tile_.lanes, [&](Expr column, Expr) {
     const auto read = [&](const Exprs& point) {
       const Expr at = sums_.offsetOf(flatten(point, innerPoints()), row) + column;
@@ -202,7 +250,7 @@ void SlabConv::transformOutputTile(Expr panel, const Exprs& tile) {
       Exprs place = box_.outputExtents(tile);
       std::ranges::transform(place, within, place.begin(), std::plus());
       code.store(task_->outputs.buffer,
-                 task_->outputs.offsetOf(slab_, place, panel * tile_.columns() + column), value);
+                 task_->outputs.offsetOf(slab_, place, panel * tile_.columns() + column), value * step);
     });
   });
 }

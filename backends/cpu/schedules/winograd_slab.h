@@ -46,12 +46,14 @@ class SlabConv {
   };
 
   Shape innerPoints() const;
-  bool sumsReplaceOperands() const { return panels_ == 1 && isFloat(dot_.sum); }
+  bool sumsReplaceOperands() const { return panels_ == 1 && dot_.left == DType::F32; }
   Expr roomFor(Expr rowStride) const;
   bool leavesL2(const Matrices& matrices) const;
 
   void transformTile(Matrix WinogradMatrices::* which, const std::function<Expr(const Exprs&)>& read,
                      const std::function<void(const Exprs&, Expr)>& write);
+  Expr loadInput(const Exprs& tile, const Exprs& tap, const Exprs& point, Expr channel);
+  Expr findStep(const Exprs& tile, const Shape& taps);
   void transformInputTile(const Exprs& tile);
   std::vector<Lookahead> lookaheads(Expr panel, Expr point, Expr rowTile, Expr row);
   void multiply(Expr panel, Expr point, Expr firstColumn);
@@ -62,8 +64,9 @@ class SlabConv {
   const WinogradShape& conv_;
   const TileShape tile_;
   const DotProduct& dot_;
+  const DType outputType_;
   const int64_t points_, panels_;
-  const int inputLanes_, inputsPerLine_;
+  const int inputLanes_, operandsPerLine_;
   Expr operandStride_, sumStride_;
   Shape inputLayout_, outputLayout_;
 
@@ -72,6 +75,7 @@ class SlabConv {
   const SlabTask* task_ = nullptr;
   Expr slab_;
   Matrices operands_, sums_;
+  Buffer steps_;  ///< By tile, if floats are rounded.
 };
 
 }  // namespace kiln::cpu

@@ -74,11 +74,11 @@ Val cutIntoPanels(Val x, int axis, int64_t panel) {
   return ops::reshape(ops::pad(x, x.builder().scalar(x.dtype(), 0), Exprs(x.rank(), 0), after), shape);
 }
 
-// An integer product has its zero point as a third operand.
+// An integer product has its zero point as a third operand. One of rounded floats has its gains and steps.
 OpDef packedProduct(OpName name, void (*rules)(const Node&), double (*flops)(const Node&)) {
   return {.name = name,
           .pattern = Pattern::Anchor,
-          .operands = {2, 3},
+          .operands = {2, 4},
           .infer = inferPackedProduct,
           .rules = rules,
           .flops = flops,
