@@ -12,8 +12,8 @@ inline constexpr std::string_view kOpNames[] = {
     "xor", "shl", "shr", "select", "sqrt", "floor", "ceil", "round", "exp", "log", "sin", "cos", "atan",
     "tanh", "erf", "pow", "cast", "bitcast", "copy",
     // movement.cpp, indexing.cpp
-    "constant", "dims", "iota", "reshape", "transpose", "slice", "broadcast", "repeat", "pad", "concat",
-    "gather", "scatter",
+    "constant", "dims", "iota", "reshape", "transpose", "slice", "broadcast", "repeat", "pad", "overlay",
+    "concat", "gather", "scatter",
     // rows.cpp, sequential.cpp
     "reduce", "arg_reduce", "softmax", "normalize", "moments", "cumulate", "arg_sort", "suppress",
     // contraction.cpp, attention.cpp, quantized.cpp

@@ -84,6 +84,9 @@ Val broadcast(Val x, Shape shape);
 Val repeat(Val x, Ints factors);
 /// "pad" {before, shape}: x lands at offset `before`, amid the one-element `fill`. Negative amounts crop.
 Val pad(Val x, Val fill, Exprs before, const Exprs& after);
+/// "overlay" {starts}: a copy of `data` with `patch` in place of the elements from `starts`, which it must
+/// have.
+Val overlay(Val data, Val patch, Exprs starts);
 Val concat(const Vals& parts, int64_t axis);
 
 /// In `from`: this axis of the data takes its index from the next of the index tensors.

@@ -107,6 +107,8 @@ struct While {
   Expr condition;
   Steps body;
   bool isOneKernel = false;  ///< Its results are whole only after the last trip.
+  /// For a loop that reports its progress to the caller, who may stop it: how many trips it will take.
+  std::optional<Expr> trips;
 };
 
 }  // namespace step

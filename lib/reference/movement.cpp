@@ -71,6 +71,15 @@ Tensors pad(const Call& call) {
   return {result};
 }
 
+Tensors overlay(const Call& call) {
+  const Tensor result = collect(call.inputs[0].shape(), View{call.inputs[0]});
+  const Ints starts = call.sizes("starts");
+  View to{result};
+  for (size_t axis = 0; axis < starts.size(); ++axis) to.offset += starts[axis] * to.strides[axis];
+  copyElements(call.inputs[1].shape(), View{call.inputs[1]}, to);
+  return {result};
+}
+
 Tensors concat(const Call& call) {
   const int64_t axis = call.node.integer("axis");
   const Tensor result(call.inputs[0].dtype(), call.shape());
@@ -151,7 +160,7 @@ Routines movementRoutines() {
           {"copy", reshape},      {"reshape", reshape},     {"transpose", transpose},
           {"slice", slice},       {"broadcast", broadcast}, {"repeat", repeat},
           {"pad", pad},           {"concat", concat},       {"gather", gather},
-          {"scatter", scatter}};
+          {"scatter", scatter},   {"overlay", overlay}};
 }
 
 }  // namespace kiln::reference

@@ -80,6 +80,16 @@ Expr padElement(const Node& node, Operands& in, const Exprs& index) {
   return select(inside, in.load(0, source, inside), fill);
 }
 
+Expr overlayElement(const Node& node, Operands& in, const Exprs& index) {
+  Exprs source;
+  Expr inside = true;
+  for (size_t axis = 0; axis < index.size(); ++axis) {
+    source.push_back(index[axis] - node.get<Exprs>("starts")[axis]);
+    inside = inside && source[axis] >= 0 && source[axis] < node.inputs[1]->shape()[axis];
+  }
+  return select(inside, in.load(1, source, inside), in.load(0, index));
+}
+
 Types inferConcat(const Node& node) {
   const int64_t axis = node.integer("axis");
   Shape shape = node.inputs[0]->shape();
@@ -192,6 +202,12 @@ OpDefs movementOps() {
        .infer = inferFromShapeAttr,
        .element = padElement,
        .rules = listsEachAxis({"shape", "before"})},
+      {.name = "overlay",
+       .pattern = Pattern::Movement,
+       .operands = 2,
+       .infer = inferLikeInput,
+       .element = overlayElement,
+       .rules = listsEachAxis({"starts"})},
       {.name = "concat",
        .pattern = Pattern::Movement,
        .operands = Arity::atLeast(1),
@@ -261,6 +277,11 @@ Val pad(Val x, Val fill, Exprs before, const Exprs& after) {
   if (shape == x.shape() && before == Exprs(x.rank(), 0)) return x;
   return x.builder().add("pad", {x, reshape(fill, {})},
                          {{"before", std::move(before)}, {"shape", std::move(shape)}});
+}
+
+Val overlay(Val data, Val patch, Exprs starts) {
+  requireSameDType({data, patch});
+  return data.builder().add("overlay", {data, patch}, {{"starts", std::move(starts)}});
 }
 
 Val concat(const Vals& parts, int64_t axis) {
