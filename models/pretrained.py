@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Checks Kiln on published models with their trained weights.
+"""Checks Kiln on models with trained weights.
 
-Each model comes from the Hugging Face Hub by name and is compiled once; one module runs every input.
+Each model but ct_unet, which is trained here, comes from the Hugging Face Hub by name. It is compiled once;
+one module runs every input.
 `tools/bootstrap python` makes the environment this needs.
 """
 
@@ -21,6 +22,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from matplotlib import cbook
+from networks import UNet3d
 from PIL import Image
 from torch import Tensor, nn
 
@@ -76,6 +78,41 @@ def check_classifier(name: str, kiln: Kiln) -> Results:
         logits, expected = kiln.run({"image": image.numpy()})["logits"], model(image.double()).numpy()
         classes = f"classes {logits.argmax(1)} for {expected.argmax(1)}"
         yield f"{what}, {classes}", relative_error(logits, expected)
+
+
+def check_vit(kiln: Kiln) -> Results:
+    """A photograph, against PyTorch in float64."""
+    name = "google/vit-base-patch16-224"
+    model = transformers.AutoModelForImageClassification.from_pretrained(name, return_dict=False).eval()
+    prepare = transformers.AutoImageProcessor.from_pretrained(name)
+    image = prepare(Image.open(cbook.get_sample_data("grace_hopper.jpg")), return_tensors="pt").pixel_values
+    kiln.compile_torch(model, {"image": image}, output_names=["logits"])
+    logits, expected = kiln.run({"image": image.numpy()})["logits"], model.double()(image.double())[0].numpy()
+    yield f"photograph, class {logits.argmax()} for {expected.argmax()}", relative_error(logits, expected)
+
+
+def synthetic_ct(size: int) -> tuple[Tensor, Tensor]:
+    """A noisy volume in Hounsfield units, not normalised, and its labels: air, fat, an organ and bone."""
+    field = nn.functional.interpolate(torch.randn(1, 1, *[size // 8 + 1] * 3), [size] * 3, mode="trilinear")
+    labels = torch.bucketize(field, torch.tensor([-0.5, 0, 0.5]))
+    return torch.tensor([-1000.0, -100, 50, 1200])[labels] + 40 * torch.randn(field.shape), labels[0]
+
+
+def check_ct_unet(kiln: Kiln) -> Results:
+    """A U-Net that is trained for a minute, against PyTorch in float64."""
+    model = UNet3d((16, 32, 64), channels=1, classes=4)
+    optimiser = torch.optim.Adam(model.parameters(), 3e-3)
+    with torch.enable_grad():
+        for _ in range(200):
+            volume, labels = synthetic_ct(24)
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(model(volume), labels).backward()
+            optimiser.step()
+    volume, labels = synthetic_ct(48)
+    kiln.compile_torch(model.eval(), {"volume": volume}, output_names=["logits"])
+    logits, expected = kiln.run({"volume": volume.numpy()})["logits"], model.double()(volume.double()).numpy()
+    right, kept = (np.mean(each == expected.argmax(1)) for each in (labels.numpy(), logits.argmax(1)))
+    yield f"{kept:.3%} of PyTorch's labels, of which {right:.0%} are right", relative_error(logits, expected)
 
 
 def check_minilm(kiln: Kiln) -> Results:
@@ -148,6 +185,8 @@ def check_distilgpt2(kiln: Kiln) -> Results:
 CHECKS: dict[str, Callable[[Kiln], Results]] = {
     "resnet18": partial(check_classifier, "resnet18.a1_in1k"),
     "resnet50": partial(check_classifier, "resnet50.a1_in1k"),
+    "vit": check_vit,
+    "ct_unet": check_ct_unet,
     "minilm": check_minilm,
     "distilgpt2": check_distilgpt2,
 }
