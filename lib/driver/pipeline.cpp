@@ -13,11 +13,16 @@ bool isDisabled(const std::string& name, const CompileOptions& options) {
   return std::ranges::count(options.disabledPasses, name) > 0;
 }
 
-// On a GPU with textures, the images hold the halves.
+// On a GPU with textures, the images hold the halves. A microcontroller would convert them one at a time.
 std::optional<DType> halfStorageOf(const Target& target) {
-  if (target.device == Device::Cpu || target.gpu.prefersTextures()) return std::nullopt;
+  if (target.cpu.isBareMetal() || target.gpu.prefersTextures()) return std::nullopt;
   if (target.precision == Precision::Fp16) return DType::F16;
   return target.precision == Precision::Bf16 ? std::optional(DType::BF16) : std::nullopt;
+}
+
+// Without F16C, each conversion of a half is a dozen instructions.
+bool convertsQuickly(const Target& target, DType half) {
+  return target.device != Device::Cpu || half != DType::F16 || !target.cpu.isX86() || target.cpu.has("f16c");
 }
 
 std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& options) {
@@ -80,8 +85,10 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
   if (backend.target.device != Device::Cpu && !backend.target.gpu.prefersTextures())
     passes.push_back({"extend-moments", 2, extendMoments});
   if (const std::optional<DType> half = halfStorageOf(backend.target)) {
-    passes.push_back(
-        {"narrow-storage", 2, [=](Graph& graph) { narrowStorage(graph, *half, selection.keptInFp32); }});
+    passes.push_back({"narrow-storage", 2, [&, half, selection](Graph& graph) {
+                        if (convertsQuickly(backend.target, *half))
+                          narrowStorage(graph, *half, selection.keptInFp32);
+                      }});
   }
   return passes;
 }

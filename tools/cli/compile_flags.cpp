@@ -94,9 +94,9 @@ CompileOptions optionsFor(const CompileFlags& flags) {
 }
 
 /// From the one with the fewest extensions to the one with the most.
-std::vector<std::string> listedCpus(const std::string& arch) {
+std::vector<std::string> listedCpus(const std::string& arch, const std::string& precision) {
   std::vector<std::string> names = split(arch, ',');
-  const auto cpuOf = [](const std::string& name) { return makeTarget("cpu", name).cpu; };
+  const auto cpuOf = [&](const std::string& name) { return makeTarget("cpu", name, precision).cpu; };
   std::ranges::sort(names, {},
                     [&](const std::string& name) { return std::pair(cpuOf(name).features.size(), name); });
   for (size_t i = 1; i < names.size(); ++i) {
@@ -120,7 +120,8 @@ std::vector<CompileOptions> toVariants(const CompileFlags& flags) {
     return {options};
   }
   std::vector<CompileOptions> variants;
-  for (const std::string& cpu : listedCpus(options.arch)) variants.emplace_back(options).arch = cpu;
+  for (const std::string& cpu : listedCpus(options.arch, options.precision))
+    variants.emplace_back(options).arch = cpu;
   return variants;
 }
 

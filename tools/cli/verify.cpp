@@ -129,7 +129,9 @@ void printDiagnosis(const Verdict& verdict, const Compilation& compiled, const V
     printKernels(leastAccurate(verdict.kernels), operations);
   }
   if (!verdict.passes() && isLowered)
-    fmt::print("\nTo exempt a conv or matmul from --precision, add --keep-fp32 NODE.\n");
+    fmt::print(
+        "\nTo exempt a conv or matmul from --precision, add --keep-fp32 NODE. To keep every tensor\n"
+        "between kernels in f32, as values beyond 65,504 need in fp16, add --disable-pass narrow-storage.\n");
   if (verdict.spill) fmt::print("\nwarning: {}.\n", describe(*verdict.spill, operations));
 }
 
