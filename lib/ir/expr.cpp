@@ -81,6 +81,13 @@ Expr applyToNumbers(Op op, DType dtype, const Exprs& args) {
   return intern(op, compares ? DType::Bool : dtype, args);
 }
 
+// Whether this is x < 0 ? x * slope : x with a slope between 0 and 1, and so the larger of the two.
+bool isLeak(Expr condition, Expr scaled, Expr x) {
+  if (!isFloat(x->dtype) || scaled->op != Op::Mul || scaled->args[0] != x) return false;
+  const Expr slope = scaled->args[1];
+  return slope.isConst() && slope->floatValue > 0 && slope->floatValue < 1 && condition == (x < 0);
+}
+
 }  // namespace
 
 bool Expr::isConst() const { return node_->op == Op::Const; }
@@ -103,6 +110,7 @@ Expr apply(Op op, Exprs args) {
     KILN_CHECK(args[0]->dtype == DType::Bool);
     const DType dtype = unify(op, args, 1);
     if (args[0].isConst()) return args[0].value() != 0 ? args[1] : args[2];
+    if (isLeak(args[0], args[1], args[2])) return max(args[1], args[2]);
     return args[1] == args[2] ? args[1] : intern(op, dtype, args);
   }
   const DType dtype = unify(op, args, 0);

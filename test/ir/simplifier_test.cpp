@@ -100,6 +100,13 @@ TEST(Simplifier, SeesThatTwoWaysOfHalvingAgree) {
   EXPECT_EQ(exactDiv(size * (size + 1) * 768, size * 64), 12 * size + 12);
 }
 
+TEST(Simplifier, TakesALeakyReluForAMaximumOnlyWhereThatIsExact) {
+  const Expr x = makeVar("x", DType::F32);
+  EXPECT_EQ(select(x < 0, x * 0.25, x), max(x * 0.25, x));
+  for (const double slope : {-0.25, 0.0, 1.5}) EXPECT_EQ(select(x < 0, x * slope, x)->op, Op::Select);
+  EXPECT_EQ(select(x < 1, x * 0.25, x)->op, Op::Select);
+}
+
 TEST(LoopVerifier, RefusesAVariableOutsideItsLoop) {
   const auto buffer = std::make_shared<BufferDecl>(BufferDecl{"out", DType::I32, Scope::Global, 4});
   LoopBuilder code;
