@@ -95,9 +95,11 @@ Value* pmaddwd(DotEmitter& e) {
                      : e.bits() == 256 ? "x86.avx2.pmadd.wd"
                                        : "x86.avx512.pmaddw.d.512";
   Value* sum = e.ir.CreateAdd(e.total, e.call(name, {e.left, e.right}));
-  // Hidden from LLVM, which would regroup a chain of integer sums into a tree that needs more registers.
+  // Hidden from LLVM, and fixed in its place. The register tile leaves nothing to spare, and LLVM would spill
+  // to regroup a chain of integer sums into a tree, or to load the next step's operands early.
   auto* type = llvm::FunctionType::get(sum->getType(), {sum->getType()}, false);
-  llvm::CallInst* same = e.ir.CreateCall(llvm::InlineAsm::get(type, "", "=v,0", false), {sum});
+  llvm::CallInst* same =
+      e.ir.CreateCall(llvm::InlineAsm::get(type, "", "=v,0", /*hasSideEffects=*/true), {sum});
   same->setDoesNotAccessMemory();
   return same;
 }
