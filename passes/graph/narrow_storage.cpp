@@ -22,6 +22,13 @@ bool isProduct(const Node& anchor) {
   return multiplies && !anchor.choice.impl.empty();
 }
 
+// An f32 conv of a few channels reads each where it lies. It would have to copy halves, one by one.
+bool readsSingleFloats(const Node& product) {
+  constexpr int64_t kFewChannels = 8;
+  return product.is("packed_conv") && product.inputs[1]->dtype() == DType::F32 &&
+         (product.inputs[0]->shape()[1] < kFewChannels) == true;
+}
+
 // Whether a small relative change to a member's input may change its result a great deal.
 bool magnifiesRounding(const std::unique_ptr<Node>& member) {
   const Node& node = *member;
@@ -97,7 +104,8 @@ class Analysis {
     const auto toleratesRounding = [&](size_t input) {
       const Node& anchor = anchorOf(node);
       if (anchor.is("attention") && isOperand(node, input, kAttentionMask)) return false;
-      if (isOperand(node, input, 0) || isOperand(node, input, 1)) return true;
+      if (isOperand(node, input, 0)) return !readsSingleFloats(anchor);
+      if (isOperand(node, input, 1)) return true;
       return std::ranges::none_of(node.regions[0].nodes, magnifiesRounding) &&
              (isProduct(anchor) || anchor.is("moments") || anchor.is("normalize") ||
               isNarrowed(node.output()));
