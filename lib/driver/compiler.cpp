@@ -5,6 +5,7 @@
 
 #include "backends/cpu/codegen/compile.h"
 #include "lib/driver/backends.h"
+#include "lib/driver/windows.h"
 #include "lib/dump/dump_folder.h"
 #include "lib/graph/text.h"
 #include "lib/kernel/firmware.h"
@@ -66,7 +67,7 @@ Compilation::~Compilation() = default;
 void Compilation::load(const std::string& path) {
   step("import", [&] {
     if (!hasExtension(path, ".txt")) {
-      model = importModel(path, options_.import);
+      model = importNetwork(path, options_);
       return;
     }
     const ImportOptions& import = options_.import;

@@ -7,6 +7,7 @@
 #include "lib/link/module_writer.h"
 #include "lib/onnx/importer.h"
 #include "passes/graph/passes.h"
+#include "passes/graph/window_options.h"
 
 namespace kiln {
 
@@ -28,6 +29,7 @@ struct CompileOptions {
   bool verifyEach = false;
   /// The folder of a KernelCache, or empty. It changes no byte of the result.
   std::string cacheDir;
+  std::optional<WindowOptions> windows;
 };
 
 }  // namespace kiln

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lib/driver/windows.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
 #include "passes/plan/passes.h"
@@ -69,6 +70,9 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       {fuses ? "fuse" : "group", 0, [&, fuses](Graph& graph) { fuse(graph, backend, fuses); }},
       {"gather-moments", 2, [&](Graph& graph) { gatherMoments(graph, backend); }},
   };
+  // First, so that every other pass sees the whole ensemble, and the blending after each network's head.
+  if (options.windows)
+    passes.insert(passes.begin(), {"slide-windows", 0, [&](Graph& graph) { applyWindows(graph, options); }});
   // Before the transforms would be folded.
   if (options.plainWeights) {
     passes.insert(

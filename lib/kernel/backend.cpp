@@ -76,8 +76,10 @@ void Backend::schedule(Kernel& kernel) const {
     MappedProcedure procedure(*this, kernel);
     op.procedure(kernel.node, procedure);
   } else {
-    KILN_CHECK(op.element);
-    emitMap(kernel, kernel.node.output()->type, true, [&](LoopBuilder& code, const Exprs& index, Expr mask) {
+    KILN_CHECK(op.element || kernel.node.is("overlay"));
+    TensorType domain = kernel.node.output()->type;
+    if (kernel.node.is("overlay")) domain.shape = kernel.node.inputs[1]->shape();
+    emitMap(kernel, domain, true, [&](LoopBuilder& code, const Exprs& index, Expr mask) {
       kernel.ports.emitElement(code, index, mask);
     });
   }

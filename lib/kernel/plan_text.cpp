@@ -62,7 +62,7 @@ struct StepPrinter {
     return fmt::format("if {}:{}\n{}else:{}", spell(s.condition), lines(s.then), indent, lines(s.otherwise));
   }
   std::string operator()(const step::While& s) const {
-    return fmt::format("while {}:{}", spell(s.condition), lines(s.body));
+    return fmt::format("while {}{}:{}", spell(s.condition), s.trips ? " watched" : "", lines(s.body));
   }
 };
 

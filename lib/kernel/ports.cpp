@@ -162,15 +162,18 @@ Expr Ports::store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask, 
     } else if (node->is("slice")) {
       for (size_t axis = 0; axis < at.size(); ++axis) {
         const Expr size = node->output()->shape()[axis];
-        at[axis] = at[axis] - node->get<Exprs>("starts")[axis];
+        // A step is 1 or -1, and so its own inverse.
+        at[axis] = (at[axis] - node->get<Exprs>("starts")[axis]) * node->get<Exprs>("steps")[axis];
         if (size != last->shape()[axis]) mask = mask && at[axis] >= 0 && at[axis] < size;
       }
-    } else {
+    } else if (!node->is("overlay")) {
       value = evaluation.valueAt(node->output(), at, mask);
     }
     last = node->output();
     evaluation.bind(last, value);
   }
+  if (const Node* overlay = last->producedBy("overlay"))
+    std::ranges::transform(at, overlay->get<Exprs>("starts"), at.begin(), std::plus());
   code.store(buffers_.at(last), offsetOf(last->type, at), toStorage(value, last->dtype()), mask);
   return value;
 }
@@ -178,7 +181,9 @@ Expr Ports::store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask, 
 void Ports::emitElement(LoopBuilder& code, const Exprs& index, Expr mask) {
   Evaluation evaluation(*this, code);
   NodeOperands in(*this, code, *anchor_, mask, hasLoops(*anchor_) ? nullptr : &evaluation);
-  store(code, index, anchor_->op->element(*anchor_, in, index), mask);
+  const Expr value =
+      anchor_->is("overlay") ? in.load(1, index, true) : anchor_->op->element(*anchor_, in, index);
+  store(code, index, value, mask);
 }
 
 std::unique_ptr<Operands> Ports::operands(LoopBuilder& code, Expr mask) {

@@ -1,7 +1,6 @@
 #include "lib/link/program.h"
 
 #include <algorithm>
-#include <span>
 #include <utility>
 
 #include "lib/support/error.h"
@@ -31,30 +30,10 @@ Opcode opcodeOf(Expr e) {
 
 int32_t lastOf(const auto& table) { return static_cast<int32_t>(table.size()) - 1; }
 
-/// For progress reports. An operation's launches take equal parts of its work, and a loop counts as one trip.
-void shareOutWork(const Plan& plan, std::span<format::Launch> launches) {
-  constexpr double kFlopsPerByte = 10;  // Roughly a processor's arithmetic over its bandwidth.
-  std::vector<int> counts(plan.kernels.size());
-  for (const format::Launch& launch : launches) ++counts[launch.operation];
-  std::vector<double> done = {0};
-  for (const format::Launch& launch : launches) {
-    const KernelSummary& operation = plan.kernels[launch.operation];
-    const double work = std::max(operation.flops + kFlopsPerByte * operation.bytes, 1.0);
-    done.push_back(done.back() + work / counts[launch.operation]);
-  }
-  const auto share = [&](size_t i) {
-    return static_cast<int32_t>(done[i] / done.back() * format::kWholeRun);
-  };
-  for (size_t i = 0; i < launches.size(); ++i) {
-    launches[i].workBefore = share(i);
-    launches[i].workAfter = share(i + 1);
-  }
-}
-
 }  // namespace
 
 ProgramEncoder::ProgramEncoder(const Plan& plan, TableWriter& tables)
-    : plan_(plan), tables_(tables), shapes_(plan) {
+    : plan_(plan), tables_(tables), shapes_(plan), work_(plan) {
   cellOf(threadCount());
   for (const Steps* steps : {&plan.setup, &plan.steps}) {
     walk(*steps, [&](const Step& step) {
@@ -67,11 +46,9 @@ void ProgramEncoder::encode(format::Header& header) {
   encodeSteps(plan_.setup);
   header.setupProgram = tables_.add(std::exchange(program_, {}));
   computed_.clear();
-  const size_t setupLaunches = launches_.size();
   header.shapeProgram = encodeShapeProgram();
   header.runProgram = encodeRunProgram();
   header.guards = tables_.add(guards_);
-  shareOutWork(plan_, std::span(launches_).subspan(setupLaunches));
   header.launches = tables_.add(launches_);
   header.addresses = tables_.add(addresses_);
   header.frame = tables_.add(frame_);
@@ -97,6 +74,8 @@ format::Table<format::Instruction> ProgramEncoder::encodeShapeProgram() {
 }
 
 format::Table<format::Instruction> ProgramEncoder::encodeRunProgram() {
+  if (const Expr repeated = work_.repeatedIn(plan_.steps); repeated != 0)
+    emit({Opcode::ExpectWork, compute(repeated)});
   for (const Step& step : plan_.steps) {
     if (!isShapeGuard(step)) std::visit([&](const auto& kind) { encodeStep(kind); }, step);
   }
@@ -124,7 +103,8 @@ void ProgramEncoder::encodeStep(const step::Launch& launch) {
   std::vector<format::Address> buffers;
   for (const Address& address : launch.buffers) buffers.push_back({address.storage, compute(address.offset)});
   launches_.push_back({tables_.add(buffers), tables_.add(compute(launch.scalars)), launch.function,
-                       launch.kernel, compute(launch.blocks), compute(launch.sharedBytes)});
+                       launch.kernel, compute(launch.blocks), compute(launch.sharedBytes),
+                       work_.of(launch).before, work_.of(launch).after});
   mostArguments_ = std::max(mostArguments_, launch.buffers.size() + launch.scalars.size());
   emit({Opcode::Launch, lastOf(launches_)});
   if (lastLaunchOf_.at(launch.kernel) == &launch) emit({Opcode::EndOperation, launch.kernel});
@@ -161,8 +141,10 @@ void ProgramEncoder::encodeStep(const step::While& loop) {
   const int32_t top = label();
   const int32_t toEnd = emit({Opcode::JumpUnless, 0, compute(loop.condition)});
   encodeSteps(loop.body);
+  if (loop.trips) emit({Opcode::EndTrip, work_.of(loop.body)});
   emit({Opcode::Jump, top});
   program_[toEnd].a = label();
+  if (loop.trips) emit({Opcode::EndTrips, work_.of(loop.body)});
   if (loop.isOneKernel) emit({Opcode::EndOperation, operation});
 }
 

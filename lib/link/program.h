@@ -10,6 +10,7 @@
 #include "lib/kernel/plan.h"
 #include "lib/link/endpoints.h"
 #include "lib/link/table_writer.h"
+#include "lib/link/work_shares.h"
 
 namespace kiln {
 
@@ -49,6 +50,7 @@ class ProgramEncoder {
   const Plan& plan_;
   TableWriter& tables_;
   ShapeKnowledge shapes_;
+  WorkShares work_;
 
   std::vector<int64_t> frame_;
   std::unordered_map<Expr, int32_t> cells_;

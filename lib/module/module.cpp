@@ -131,6 +131,14 @@ KilnStatus Inference::runWith(KilnRunOptions options) {
 
 void Inference::run() { module_.check(runWith({})); }
 
+void Inference::run(std::function<void(double)> progress) {
+  const KilnProgressCallback call = [](const KilnProgress* state) {
+    (*static_cast<std::function<void(double)>*>(state->user))(state->fraction);
+    return 0;
+  };
+  module_.check(runWith({.user = &progress, .progress = call}));
+}
+
 std::vector<KilnTiming> Inference::profile() {
   std::vector<KilnTiming> timings(module_.api().operation_count());
   module_.check(runWith({.timings = timings.data()}));

@@ -42,6 +42,8 @@ class Inference {
   Inference(Module& module, std::vector<Tensor> inputs);
 
   void run();
+  /// Runs, and now and then calls `progress`, which must not throw, with the fraction done.
+  void run(std::function<void(double)> progress);
   /// Runs, and returns the time of each of `info().kernels`.
   std::vector<KilnTiming> profile();
   /// Runs, and calls `observer` after each of `info().kernels`, with its number.

@@ -47,6 +47,10 @@ enum class Opcode : int32_t {
   Copy,          ///< frame[c] bytes to addresses[a] from addresses[b].
   Read,          ///< frame[a] = the c bytes at addresses[b].
   EndOperation,  ///< Operation a has its results.
+  // For progress reports, in the units of kWholeRun.
+  ExpectWork,  ///< Loops will add frame[a] to the run's work.
+  EndTrip,     ///< A loop goes back over a units of work.
+  EndTrips,    ///< It goes on past them.
 };
 
 struct Instruction {
@@ -70,7 +74,7 @@ struct Launch {
   Table<Address> buffers;
   Table<int32_t> scalarCells;
   int32_t kernel, operation, blocksCell, sharedBytesCell;
-  int32_t workBefore, workAfter;  ///< The estimated share of a run, out of kWholeRun, that is done by then.
+  int32_t workBefore, workAfter;  ///< The estimated share of kWholeRun that is done by then, in a first trip.
 };
 
 enum class Place : int64_t { Input, Output, Weights, Arena, Slot, Texture };

@@ -63,6 +63,12 @@ class Interpreter {
       case Opcode::Copy: return isSize(c) && (frame_[c] == 0 || copy(a, b, frame_[c]));
       case Opcode::Read: return read(frame_[a], b, c);
       case Opcode::EndOperation: return options_.observer == nullptr || observe(a);
+      case Opcode::ExpectWork: progress_.expect(frame_[a]); break;
+      case Opcode::EndTrip:
+        progress_.repeat(a);
+        // A GPU's queue would otherwise take the whole run at once, and leave nothing to report or to stop.
+        return options_.progress == nullptr || context_.device->finish(true);
+      case Opcode::EndTrips: progress_.repeat(-a); break;
       default: frame_[a] = calculate(opcode, frame_[b], frame_[c]);
     }
     return true;
@@ -137,8 +143,7 @@ class Interpreter {
       if (!isExact(cell)) return false;
       call.scalars[i] = frame_[cell];
     }
-    constexpr double kUnit = 1.0 / format::kWholeRun;
-    progress_.enter(step.operation, step.workBefore * kUnit, step.workAfter * kUnit);
+    progress_.enter(step.operation, step.workBefore, step.workAfter);
     const bool launched = options_.timings == nullptr ? context_.device->launch(call, nullptr)
                                                       : launchTimed(call, options_.timings[step.operation]);
     return launched && progress_.goesOn(1);

@@ -52,7 +52,10 @@ struct Binding {
 
   bool checkRank(const DLTensor& tensor) const {
     if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) return refuse("has no shape");
-    return tensor.ndim == port.dims.count || refuseShape(tensor);
+    if (tensor.ndim == port.dims.count) return true;
+    refuseShape(tensor);
+    context.error.message.format(", which has {} axes and not {}", port.dims.count, tensor.ndim);
+    return false;
   }
 
   bool measure(Span<const int64_t> shape) const {
@@ -79,9 +82,10 @@ struct Binding {
       if (cell == kUnbound && size >= dim.min && size <= dim.max) cell = size;
       if (cell == size && size >= 0) continue;
       refuseShape(tensor);
-      if (dim.name.count == 0) return false;
       Message& message = context.error.message;
-      if (cell != kUnbound) {
+      if (dim.name.count == 0) {
+        message.format(" where axis {} is {}", axis, dim.min);
+      } else if (cell != kUnbound) {
         message.format(" where {} is already {}", textOf(dim.name), cell);
       } else {
         message.format(" where {} is from {} to {}", textOf(dim.name), dim.min, dim.max);

@@ -19,6 +19,7 @@ void continueCaches(Graph& graph) {
     for (const Value* input : node->inputs) ++reads[input];
     if (node->op->pattern == Pattern::Control || node->op->pattern == Pattern::Effect)
       dense.insert(node->inputs.begin(), node->inputs.end());
+    if (node->is("overlay")) dense.insert(node->inputs[0]);
   }
   for (const auto& node : graph.nodes) {
     if (!node->is("concat") && !node->is("scatter")) continue;

@@ -33,7 +33,13 @@ bool isCrop(const Node& node) {
   return node.is("slice") && node.get<Exprs>("steps") == Exprs(node.output()->rank(), 1) &&
          2 * typical(node.output()->type.size()) > typical(node.inputs[0]->type.size());
 }
-bool isReordering(const Node& node) { return node.is("reshape") || node.is("transpose") || isCrop(node); }
+// A slice that keeps every element can only reverse axes.
+bool isFlip(const Node& node) {
+  return node.is("slice") && node.output()->shape() == node.inputs[0]->shape();
+}
+bool isReordering(const Node& node) {
+  return node.is("reshape") || node.is("transpose") || isCrop(node) || isFlip(node);
+}
 
 // A gather that reads each element about once, as padding by reflection or repetition does.
 bool isPadding(const Node& gather) {
@@ -108,7 +114,11 @@ class Partition {
   }
 
  private:
-  bool mustBeStored(const Value* value) const { return results_.contains(value) || isPlaced(value); }
+  bool mustBeStored(const Value* value) const {
+    const auto isOverlaid = [&](const Node* user) { return user->is("overlay") && user->inputs[0] == value; };
+    return results_.contains(value) || isPlaced(value) || value->producedBy("overlay") != nullptr ||
+           (users_.contains(value) && std::ranges::any_of(users_.at(value), isOverlaid));
+  }
 
   void claimEpilogue(const Node& anchor) {
     std::vector<const Node*> chain = {&anchor};
@@ -122,12 +132,13 @@ class Partition {
       const bool elementwise =
           patternOf(next) == Pattern::Elementwise && next.output()->shape() == last->shape();
       const bool reorders = isReordering(next) && pending.empty() && next.inputs[0] == last;
-      if (roots_.contains(&next) || !(elementwise || reorders)) break;
+      const bool overlays = next.is("overlay") && pending.empty();
+      if (roots_.contains(&next) || !(elementwise || reorders || overlays)) break;
       chain.push_back(&next);
       if (inputsOf(chain).size() > mostInputs_) break;
       // Bytes are cheaper to store than their real values, which the consumer can work out.
       const bool widens = next.is("dequantize") && !mustBeStored(next.output());
-      if (elementwise && pending.empty() && !widens) closed = chain.size();
+      if ((elementwise || overlays) && pending.empty() && !widens) closed = chain.size();
     }
     chain.resize(closed);
     for (const Node* member : chain) roots_[member] = chain.back();

@@ -101,7 +101,10 @@ class Analysis {
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (!isFree || i > 0 || anchorOf(node).is("moments")) narrowed_.erase(wholeOf(node.outputs[i].get()));
     }
+    const Node* overlay = isFree ? node.regions[0].results[0]->producedBy("overlay") : nullptr;
+    if (overlay != nullptr) narrowed_.erase(wholeOf(node.output()));
     const auto toleratesRounding = [&](size_t input) {
+      if (overlay != nullptr && overlay->inputs[0] == node.regions[0].params[input].get()) return false;
       const Node& anchor = anchorOf(node);
       if (anchor.is("attention") && isOperand(node, input, kAttentionMask)) return false;
       if (isOperand(node, input, 0)) return !readsSingleFloats(anchor);

@@ -20,7 +20,7 @@ bool isWorthPlacing(const Node& node) {
          typicalValue(whole.strides()[axis] * whole.shape[axis]) >= kShortRun * std::ssize(node.inputs);
 }
 
-// Values that something other than a kernel reads, and that must therefore be dense.
+// Values that something other than a kernel reads or copies, and that must therefore be dense.
 std::unordered_set<const Value*> denseValues(Graph& graph) {
   std::unordered_set<const Value*> dense;
   forEachGraph(graph, [&](Graph& each) {
@@ -28,6 +28,7 @@ std::unordered_set<const Value*> denseValues(Graph& graph) {
     for (const auto& node : each.nodes) {
       if (node->op->pattern == Pattern::Control || node->op->pattern == Pattern::Effect)
         dense.insert(node->inputs.begin(), node->inputs.end());
+      if (node->is("overlay")) dense.insert({node->inputs[0], node->output()});
     }
   });
   return dense;

@@ -68,6 +68,16 @@ Layout inheritedLayout(const Node& node) {
   return leader == nullptr ? Layout{} : Layout{leader->type.layout.order};
 }
 
+// Whether a loop builds `value` by overlays, and so can do it wherever the result is wanted.
+bool isOverlaid(const Value* value) {
+  const Node* loop = value->producedBy("loop");
+  if (loop == nullptr) return value->producedBy("overlay") != nullptr;
+  const auto output =
+      std::ranges::find(loop->outputs, value, &std::unique_ptr<Value>::get) - loop->outputs.begin();
+  return output < loop->integer("carried") && value->shape() == loop->inputs[output]->shape() &&
+         isOverlaid(loop->regions[0].results[output]);
+}
+
 class Propagation {
  public:
   explicit Propagation(const Backend& backend) : backend_(backend) {}
@@ -78,6 +88,9 @@ class Propagation {
       for (int i = 0; i < std::ssize(node.inputs); ++i) {
         if (isView(node.inputs[i]) || !node.inputs[i]->type.isPlain()) relayout(g, node, i, {});
       }
+    } else if (node.is("overlay")) {
+      const Value* data = node.inputs[0];
+      if (isView(data) || data->constant() != nullptr || !data->type.isPlain()) relayout(g, node, 0, {});
     } else if (const Implementation* impl = backend_.implementationOf(node)) {
       for (int i = 0; i < std::ssize(node.inputs); ++i) {
         const std::optional<Ints> order = impl->inputOrder(node, i);
@@ -99,8 +112,8 @@ class Propagation {
     std::unordered_set<const Value*> returned;
     for (Value*& result : graph.results) {
       const Node* producer = result->producer;
-      const bool computed =
-          producer != nullptr && !isView(result) && !producer->is("constant") && producer->regions.empty();
+      const bool computed = producer != nullptr && !isView(result) && !producer->is("constant") &&
+                            (producer->regions.empty() || isOverlaid(result));
       if (computed && result->type.isPlain() && returned.insert(result).second) continue;
       g.origins = producer != nullptr ? producer->origins : std::vector<std::string>{};
       const std::string name = result->name;

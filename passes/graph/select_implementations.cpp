@@ -81,6 +81,7 @@ class NeighborLayouts {
         wanted_.try_emplace(node.inputs[0], *order);
       return;
     }
+    if (node.is("overlay")) wanted_.try_emplace(node.inputs[1], Ints{});
     for (const Value* input : node.inputs) {
       // A reduction makes its result too small for its layout to matter.
       if (sharesLayout(node, input) && wanted_.contains(node.output()) &&

@@ -1,7 +1,9 @@
 // A region computes its results into storage of its own; copies then carry them out, or to the next trip.
+// Only what a loop changes by overlays stays where it is.
 #include <algorithm>
 
 #include "passes/plan/plan_builder.h"
+#include "passes/plan/updates_in_place.h"
 
 namespace kiln {
 namespace {
@@ -25,11 +27,7 @@ void carry(PlanBuilder& builder, const Node& node, const Values& from, size_t co
     }
   }
   if (!sizes.symbols.empty()) builder.emit(sizes);
-  for (int i = 0; i < static_cast<int>(count); ++i) {
-    const Address to = builder.addressOf(node.output(i));
-    builder.reserve(to.storage);
-    builder.emit(step::Copy{to, builder.addressOf(from[i]), node.output(i)->type.byteSize()});
-  }
+  for (int i = 0; i < static_cast<int>(count); ++i) builder.copy(node.output(i), from[i]);
 }
 
 Shape elementShape(const Value* stack) { return {stack->shape().begin() + 1, stack->shape().end()}; }
@@ -95,6 +93,9 @@ void lowerLoop(PlanBuilder& builder, const Node& node) {
     builder.setAddress(body.params[i].get(),
                        builder.addressOf(i < carried ? node.output(i) : node.inputs[i]));
   }
+  for (int i = 0; i < carried; ++i) {
+    if (isCarriedInPlace(node, i)) builder.setAddress(body.results[i], builder.addressOf(node.output(i)));
+  }
   // Counted apart from `iteration`, whose range may rule out the value that ends the loop.
   const Expr trips = makeVar("trips", DType::Index);
   builder.emit(step::Assign{{trips}, {0}});
@@ -106,7 +107,9 @@ void lowerLoop(PlanBuilder& builder, const Node& node) {
     builder.emit(step::Assign{{trips, iteration}, {trips + 1, trips + 1}});
     readFlag();
   };
-  builder.emit(step::While{condition, builder.collect(trip)});
+  step::While loop{condition, builder.collect(trip)};
+  if (node.attrs.contains("watched")) loop.trips = node.get<Expr>("limit");
+  builder.emit(std::move(loop));
 }
 
 }  // namespace kiln

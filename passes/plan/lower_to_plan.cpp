@@ -9,6 +9,7 @@
 #include "lib/support/text.h"
 #include "passes/loop/passes.h"
 #include "passes/plan/plan_builder.h"
+#include "passes/plan/updates_in_place.h"
 
 namespace kiln {
 namespace {
@@ -82,6 +83,11 @@ KernelSummary describe(const Node& group, const Backend& backend, size_t number)
     operation.bytes += static_cast<double>(typicalValue(input->type.byteSize()));
   for (const auto& output : group.outputs)
     operation.bytes += static_cast<double>(typicalValue(output->type.byteSize()));
+  if (overlaidInput(group)) {  // Of its data and its result, it touches only a box.
+    const TensorType& patch = group.regions[0].results[0]->producer->inputs[1]->type;
+    operation.bytes -=
+        2 * static_cast<double>(typicalValue(group.output()->type.byteSize() - patch.byteSize()));
+  }
   return operation;
 }
 
@@ -136,6 +142,13 @@ void PlanBuilder::reserve(int storage, bool keep) {
     emit(step::Reserve{storage, keep});
 }
 
+void PlanBuilder::copy(const Value* to, const Value* from) {
+  const Address address = addressOf(to), source = addressOf(from);
+  if (address.storage == source.storage) return;
+  reserve(address.storage);
+  emit(step::Copy{address, source, to->type.byteSize()});
+}
+
 Steps PlanBuilder::collect(const std::function<void()>& body) {
   Steps outer = std::exchange(plan.steps, {});
   body();
@@ -144,6 +157,7 @@ Steps PlanBuilder::collect(const std::function<void()>& body) {
 
 void PlanBuilder::lower(const Graph& graph) {
   placeParts(graph);
+  placeUpdates(graph);
   for (const auto& node : graph.nodes) {
     if (node->is("fused") && runsAtLoad(*node)) {
       std::ranges::move(collect([&] { lowerGroup(*node); }), std::back_inserter(plan.setup));
@@ -185,6 +199,18 @@ void PlanBuilder::placeParts(const Graph& graph) {
       setAddress(part, next);
       next.offset = abbreviated(next.offset +
                                 part->shape()[axis] * whole->type.strides()[axis] * bytesOf(whole->dtype()));
+    }
+  }
+}
+
+// Backwards, so that a chain of updates begins where its last one must end, such as in an output.
+void PlanBuilder::placeUpdates(const Graph& graph) {
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    for (const auto& output : (*node)->outputs) {
+      const Value* earlier = updatedInPlace(graph, output.get());
+      if (earlier == nullptr || addresses_.contains(earlier)) continue;
+      if (earlier->producedBy("fused") != nullptr || updatedInPlace(graph, earlier) != nullptr)
+        setAddress(earlier, addressOf(output.get()));
     }
   }
 }
@@ -239,6 +265,12 @@ void PlanBuilder::lowerGroup(const Node& group) {
     const Address address = addressOf(output.get());
     addresses[buffers.emplace_back(bufferFor(output.get())).get()] = address;
     if (!reserved_[address.storage]) reserve(address.storage);
+  }
+  if (const std::optional<size_t> data = overlaidInput(group)) {
+    copy(group.output(), group.inputs[*data]);
+    // A kernel takes it for granted that its buffers do not overlap.
+    if (addressOf(group.inputs[*data]).storage == addressOf(group.output()).storage)
+      buffers[*data] = buffers.back();
   }
   const Expr isEmpty = eq(group.output()->type.size(), 0);
   if (isEmpty == true) return;

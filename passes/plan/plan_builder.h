@@ -22,6 +22,9 @@ class PlanBuilder {
   /// Makes sure that a storage has room as the symbols stand now.
   void reserve(int storage, bool keep = false);
 
+  /// Gives `to` room and the contents of `from`, unless they lie in one place.
+  void copy(const Value* to, const Value* from);
+
   void emit(Step step) { plan.steps.push_back(std::move(step)); }
   /// The steps that `body` emits, kept out of the current list.
   Steps collect(const std::function<void()>& body);
@@ -35,6 +38,7 @@ class PlanBuilder {
 
  private:
   void placeParts(const Graph& graph);
+  void placeUpdates(const Graph& graph);
   bool runsAtLoad(const Node& group) const;
   void lowerGroup(const Node& group);
   void launch(Kernel::Stage& stage, const Substitution& parameters,

@@ -88,7 +88,7 @@ TEST(Runtime, RefusesWrongShapes) {
   const TestModule file(addBiasPlan());
   Module module(file.path);
   EXPECT_THAT([&] { module.run({rowsOf(2, 4)}); },
-              refuses("input 'x' has shape [2, 4], but the model expects [rows, 5]"));
+              refuses("input 'x' has shape [2, 4], but the model expects [rows, 5] where axis 1 is 5"));
   EXPECT_THAT([&] { module.run({Tensor(DType::F32, {5})}); }, refuses("has shape [5]"));
   EXPECT_THAT([&] { module.run({rowsOf(100001)}); }, refuses("rows is from 0 to 100000"));
   EXPECT_THAT([&] { module.run({rowsOf(7)}); }, refuses("7 rows of 5 are unlucky"));

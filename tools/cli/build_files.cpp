@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "lib/cache/sha256.h"
@@ -31,30 +32,47 @@ std::string escapedForMake(const std::string& path) {
   return escaped;
 }
 
-Json hashesOf(const Sources& sources) {
-  Json externalData = Json::array(), constants = Json::array();
-  for (const std::string& file : sources.externalData)
+Json hashesOf(const ModelFiles& model) {
+  Json externalData = Json::array();
+  for (const std::string& file : model.externalData)
     externalData.push_back({{"name", fs::path(file).filename()}, {"sha256", sha256OfFile(file)}});
+  return {{"sha256", sha256OfFile(model.path)}, {"external_data", externalData}};
+}
+
+Json hashesOf(const Sources& sources) {
+  Json constants = Json::array();
   for (const auto& [input, file] : sources.constants)
     constants.push_back({{"name", input}, {"sha256", sha256OfFile(file)}});
-  return {
-      {"model", {{"sha256", sha256OfFile(sources.model)}, {"external_data", externalData}}},
+  Json hashes = {
+      {"model", hashesOf(sources.model)},
       {"constants", constants},
       {"tuning_records", sources.records.empty() ? Json() : Json{{"sha256", sha256OfFile(sources.records)}}}};
+  for (const ModelFiles& member : sources.ensemble) hashes["ensemble"].push_back(hashesOf(member));
+  return hashes;
 }
 
 }  // namespace
 
-Sources::Sources(const CompileArguments& arguments)
-    : model(arguments.model), constants(constantFiles(arguments.flags)), records(arguments.records.path) {
-  if (hasExtension(model, ".txt"))
+ModelFiles::ModelFiles(const std::string& path) : path(path) {
+  if (hasExtension(path, ".txt"))
     fail("--depfile and --manifest apply to ONNX files, and not to a dumped graph");
-  externalData = summarizeModel(model).externalFiles;
+  externalData = summarizeModel(path).externalFiles;
 }
 
+Sources::Sources(const CompileArguments& arguments)
+    : model(arguments.model),
+      ensemble(arguments.flags.windows.ensemble.begin(), arguments.flags.windows.ensemble.end()),
+      constants(constantFiles(arguments.flags)),
+      records(arguments.records.path) {}
+
 std::string depfileFor(const std::string& module, const Sources& sources) {
-  std::vector<std::string> files = {sources.model};
-  files.insert(files.end(), sources.externalData.begin(), sources.externalData.end());
+  std::vector<std::string> files;
+  const auto add = [&](const ModelFiles& model) {
+    files.push_back(model.path);
+    files.insert(files.end(), model.externalData.begin(), model.externalData.end());
+  };
+  add(sources.model);
+  std::ranges::for_each(sources.ensemble, add);
   for (const auto& [input, file] : sources.constants) files.push_back(file);
   if (!sources.records.empty()) files.push_back(sources.records);
   return fmt::format("{}: {}\n", escapedForMake(module), join(files, " \\\n  ", escapedForMake));

@@ -7,12 +7,19 @@
 
 namespace kiln::cli {
 
+struct ModelFiles {
+  explicit ModelFiles(const std::string& path);
+
+  std::string path;
+  std::vector<std::string> externalData;
+};
+
 /// The files that a compile reads.
 struct Sources {
   explicit Sources(const CompileArguments& arguments);
 
-  std::string model;
-  std::vector<std::string> externalData;
+  ModelFiles model;
+  std::vector<ModelFiles> ensemble;
   std::map<std::string, std::string> constants;  ///< By input.
   std::string records;                           ///< Or empty.
 };

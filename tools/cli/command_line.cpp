@@ -60,6 +60,34 @@ void declareCompileFlags(CLI::App& command, CompileFlags& flags) {
       ->envname("KILN_CACHE_DIR");
 }
 
+void declareWindowFlags(CLI::App& command, WindowFlags& flags) {
+  auto* window =
+      command
+          .add_option("--window", flags.package,
+                      "Take a volume of any size, and slide the model over it as this package does")
+          ->check(CLI::IsMember({"nnunet", "monai"}));
+  command
+      .add_option("--overlap", flags.overlap,
+                  "The share of a window that the next one covers (default: 0.5 for nnunet, 0.25 for monai)")
+      ->needs(window);
+  command
+      .add_option("--blend", flags.blend,
+                  "How to weigh a window's logits (default: gaussian for nnunet, constant for monai)")
+      ->check(CLI::IsMember({"gaussian", "constant"}))
+      ->needs(window);
+  command.add_option("--mirror", flags.mirroredAxes, "Average over all flips of these spatial axes")
+      ->type_name("0,1,2")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->needs(window);
+  command.add_option("--ensemble", flags.ensemble, "Average with another model, such as a further fold")
+      ->type_name("OTHER.onnx")
+      ->allow_extra_args(false)
+      ->needs(window);
+  command.add_flag("--argmax", flags.argmax, "Return each position's label, in place of its logits")
+      ->needs(window);
+}
+
 void declareRecordFlags(CLI::App& command, RecordFlags& flags) {
   auto* records =
       command.add_option("--tuning-records", flags.path, "Follow what `kiln tune` found")->type_name("FILE");
@@ -114,11 +142,13 @@ void declare(CLI::App& command, CompileArguments& arguments) {
   });
   declareOutputFlags(command, arguments);
   declareCompileFlags(command, arguments.flags);
+  declareWindowFlags(command, arguments.flags.windows);
   declareRecordFlags(command, arguments.records);
   declarePassFlags(command, arguments);
   command.footer(R"(Examples:
   kiln compile unet.onnx --target cuda --arch sm_80,sm_90 --dim batch=1
   kiln compile unet.onnx --arch x86-64-v3,x86-64-v4 -o libunet.a --name unet
+  kiln compile fold0.onnx --window nnunet --ensemble fold1.onnx --argmax
   kiln compile resnet.onnx --target "llvm -mcpu=skylake-avx512" --input-shapes "x:[1,3,224,224]")");
 }
 
@@ -129,6 +159,7 @@ void declare(CLI::App& command, VerifyArguments& arguments) {
                   "their checksums")
       ->required();
   declareCompileFlags(command, arguments.flags);
+  declareWindowFlags(command, arguments.flags.windows);
   declareRecordFlags(command, arguments.records);
   command.add_option("--input", arguments.inputs, "An input, as for `kiln run`; the others are seeded")
       ->type_name("NAME=FILE")

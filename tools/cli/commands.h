@@ -1,12 +1,23 @@
 // The subcommands. Each has a file of its own, takes its parsed arguments, and returns an exit status.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace kiln::cli {
 
 enum ExitStatus { kSuccess = 0, kBadInput = 1, kBadUsage = 2, kBug = 70 };
+
+/// Of `compile` and `verify`.
+struct WindowFlags {
+  std::string package;  ///< Empty without --window.
+  std::optional<double> overlap;
+  std::string blend;
+  std::vector<int64_t> mirroredAxes;
+  std::vector<std::string> ensemble;
+  bool argmax = false;
+};
 
 /// What `compile`, `verify` and `tune` share.
 struct CompileFlags {
@@ -21,6 +32,7 @@ struct CompileFlags {
   int typicalThreads = 0;
   bool plainWeights = false;
   std::string dumpDir, cacheDir;
+  WindowFlags windows;
 };
 
 /// What `compile` and `verify` share.

@@ -57,6 +57,19 @@ ImportOptions importOptions(const CompileFlags& flags) {
   return options;
 }
 
+std::optional<WindowOptions> windowOptions(const WindowFlags& flags) {
+  using enum WindowOptions::Package;
+  using enum WindowOptions::Blend;
+  if (flags.package.empty()) return std::nullopt;
+  WindowOptions options{.package = flags.package == "nnunet" ? NnUnet : Monai,
+                        .overlap = flags.overlap,
+                        .mirroredAxes = flags.mirroredAxes,
+                        .ensemble = flags.ensemble,
+                        .argmax = flags.argmax};
+  if (!flags.blend.empty()) options.blend = flags.blend == "gaussian" ? Gaussian : Constant;
+  return options;
+}
+
 // For `kiln inspect`. Paths are left out, so that the module's bytes do not depend on them.
 std::vector<std::pair<std::string, std::string>> recordOf(const CompileFlags& flags) {
   std::vector<std::pair<std::string, std::string>> record = {{"-O", std::to_string(flags.level)}};
@@ -73,6 +86,13 @@ std::vector<std::pair<std::string, std::string>> recordOf(const CompileFlags& fl
   if (flags.typicalThreads > 0)
     record.emplace_back("--typical-threads", std::to_string(flags.typicalThreads));
   if (flags.plainWeights) record.emplace_back("--plain-weights", "");
+  const WindowFlags& windows = flags.windows;
+  if (!windows.package.empty()) record.emplace_back("--window", windows.package);
+  if (windows.overlap) record.emplace_back("--overlap", fmt::format("{}", *windows.overlap));
+  if (!windows.blend.empty()) record.emplace_back("--blend", windows.blend);
+  if (!windows.mirroredAxes.empty()) record.emplace_back("--mirror", join(windows.mirroredAxes, ","));
+  record.insert(record.end(), windows.ensemble.size(), {"--ensemble", ""});
+  if (windows.argmax) record.emplace_back("--argmax", "");
   return record;
 }
 
@@ -88,7 +108,8 @@ CompileOptions optionsFor(const CompileFlags& flags) {
                          .plainWeights = flags.plainWeights,
                          .module = {.buildOptions = recordOf(flags)},
                          .dumpDir = flags.dumpDir,
-                         .cacheDir = flags.cacheDir};
+                         .cacheDir = flags.cacheDir,
+                         .windows = windowOptions(flags.windows)};
   if (flags.maxWeightGrowth > 0) options.selection.maxWeightGrowth = flags.maxWeightGrowth;
   return options;
 }

@@ -9,6 +9,7 @@
 #include "lib/support/text.h"
 #include "tools/cli/display.h"
 #include "tools/cli/load.h"
+#include "tools/cli/status_line.h"
 
 namespace kiln::cli {
 namespace {
@@ -38,6 +39,17 @@ void checkOutputName(const std::string& path, const std::vector<PortInfo>& outpu
   }
 }
 
+std::vector<Tensor> runWithBar(Module& module, std::vector<Tensor> inputs) {
+  constexpr int kWidth = 40;
+  Inference inference(module, std::move(inputs));
+  StatusLine status;
+  inference.run([&](double fraction) {
+    const std::string bar(static_cast<size_t>(fraction * kWidth), '#');
+    status.set(fmt::format("[{:<{}}] {}%", bar, kWidth, static_cast<int>(fraction * 100)));
+  });
+  return inference.outputs();
+}
+
 }  // namespace
 
 int run(const RunArguments& arguments) {
@@ -46,8 +58,8 @@ int run(const RunArguments& arguments) {
   const ModuleInfo& info = module.info();
   const GivenInputs given = readInputs(info.inputs, arguments.module.inputs);
   checkOutputName(arguments.output, info.outputs);
-  const std::vector<Tensor> results =
-      withContext(arguments.module.path, [&] { return module.run(requireInputs(info.inputs, given)); });
+  const std::vector<Tensor> results = withContext(
+      arguments.module.path, [&] { return runWithBar(module, requireInputs(info.inputs, given)); });
 
   std::vector<NamedTensor> outputs;
   std::vector<Row> rows;

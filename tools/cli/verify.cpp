@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "lib/debug/verifier.h"
+#include "lib/driver/windows.h"
 #include "lib/kernel/accuracy.h"
 #include "lib/module/guessed_sizes.h"
 #include "lib/support/error.h"
@@ -238,8 +239,9 @@ class VerifyCommand {
     const auto records = followRecords(arguments_.records, options, warn);
     Compilation compiled(options);
     compiled.load(modelPath);
-    const Graph imported = clone(compiled.model.graph);
+    Graph imported = clone(compiled.model.graph);
     requireEvaluable(imported, path);
+    applyWindows(imported, options);
     compiled.runPasses();
     compiled.lower();
     compiled.write(folder.file("model.so"));

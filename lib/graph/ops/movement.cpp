@@ -80,16 +80,6 @@ Expr padElement(const Node& node, Operands& in, const Exprs& index) {
   return select(inside, in.load(0, source, inside), fill);
 }
 
-Expr overlayElement(const Node& node, Operands& in, const Exprs& index) {
-  Exprs source;
-  Expr inside = true;
-  for (size_t axis = 0; axis < index.size(); ++axis) {
-    source.push_back(index[axis] - node.get<Exprs>("starts")[axis]);
-    inside = inside && source[axis] >= 0 && source[axis] < node.inputs[1]->shape()[axis];
-  }
-  return select(inside, in.load(1, source, inside), in.load(0, index));
-}
-
 Types inferConcat(const Node& node) {
   const int64_t axis = node.integer("axis");
   Shape shape = node.inputs[0]->shape();
@@ -142,6 +132,11 @@ auto listsEachAxis(std::vector<const char*> attributes) {
     for (const char* name : attributes)
       requireOf(node, lengthOf<Exprs>(node, name) == node.inputs[0]->rank(), kEachAxis);
   };
+}
+
+void checkOverlay(const Node& node) {
+  listsEachAxis({"starts"})(node);
+  requireOf(node, node.inputs[1]->rank() == node.inputs[0]->rank(), "a patch of its data's rank");
 }
 
 void checkConcat(const Node& node) {
@@ -202,12 +197,13 @@ OpDefs movementOps() {
        .infer = inferFromShapeAttr,
        .element = padElement,
        .rules = listsEachAxis({"shape", "before"})},
+      // It has no `element`: a kernel stores only the patch, into memory that holds the data. See
+      // Ports::store.
       {.name = "overlay",
        .pattern = Pattern::Movement,
        .operands = 2,
        .infer = inferLikeInput,
-       .element = overlayElement,
-       .rules = listsEachAxis({"starts"})},
+       .rules = checkOverlay},
       {.name = "concat",
        .pattern = Pattern::Movement,
        .operands = Arity::atLeast(1),

@@ -69,6 +69,12 @@ def compile(
     dims: Mapping[str, int | tuple[int, int, int]] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
     tuning_records: File | None = None,
+    window: str | None = None,
+    overlap: float | None = None,
+    blend: str | None = None,
+    mirror: Sequence[int] = (),
+    ensemble: Sequence[File] = (),
+    argmax: bool = False,
     flags: Sequence[str] = (),
 ) -> Path:
     """Writes a module and its header as `kiln compile` does, and returns the module's path.
@@ -76,15 +82,25 @@ def compile(
     model: an ONNX file, its bytes, or an onnx.ModelProto.
     output: by default the file's name with .so, in the working folder.
     dims: for each symbol a size, or its least, typical and greatest.
+    window: "nnunet" or "monai", to slide the model over a volume. See docs/segmentation.md for it and for
+        overlap, blend, mirror, ensemble and argmax.
     flags: any other words for the command, such as ["-O", "2"].
     """
     if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview | ModelProto):
         raise CompileError(
             f"cannot compile a {type(model).__name__}; give an ONNX file, its bytes or an onnx.ModelProto "
-            "(for a PyTorch module, torch.onnx.export makes one)"
+            "(for a PyTorch module, torch.onnx.export makes one, or use kiln.torch.compile)"
         )
     options = {"target": target, "arch": arch, "precision": precision, "tuning-records": tuning_records}
     words = [f"--{name}={os.fspath(value)}" for name, value in options.items() if value]
+    windows = {
+        "window": window,
+        "overlap": overlap,
+        "blend": blend,
+        "mirror": ",".join(map(str, mirror)) or None,
+    }
+    words += [f"--{name}={value}" for name, value in windows.items() if value is not None]
+    words += [f"--ensemble={os.fspath(member)}" for member in ensemble] + ["--argmax"] * argmax
     for name, shape in (input_shapes or {}).items():
         words.append(f"--input-shape={name}={'x'.join(map(str, shape))}")
     for name, sizes in (dims or {}).items():
