@@ -1,5 +1,6 @@
 """kiln.load, and runs of what it returns."""
 
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -95,6 +96,17 @@ class Runs(Workbench):
             self.assertRaisesRegex(kiln.InputError, words, self.module.run, inputs, outputs)
         self.layer.check(self.module.run({"x": x})["y"])
 
+    def test_tells_an_outputs_shape_without_a_run(self) -> None:
+        self.assertEqual(self.module.output_shape({"x": (10**9, 64)}), (10**9, 48))
+        self.assertRaisesRegex(kiln.InputError, "axis 1 is 64", self.module.output_shape, {"x": (3, 5)})
+        self.assertRaisesRegex(
+            kiln.InputError, "no output 'z'", self.module.output_shape, {"x": (3, 64)}, "z"
+        )
+        model = parse("(float[n] x) => (float[n] y, int64[1, ?] z) { y = Neg(x)  z = NonZero(x) }")
+        two = kiln.load(kiln.compile(model, "two.so"))
+        self.assertEqual([two.output_shape({"x": [4]}, name) for name in "yz"], [(4,), (1, None)])
+        self.assertRaisesRegex(kiln.InputError, "name one of", two.output_shape, {"x": [4]})
+
     def test_threads_may_share_a_module(self) -> None:
         inputs = [noise(1 + seed % 7, 64, seed=seed) for seed in range(200)]
         with ThreadPoolExecutor(4) as pool:
@@ -153,6 +165,16 @@ class Loading(Workbench):
         modules = [kiln.load(kiln.compile(layer.model, "same.so")) for layer in layers]
         for layer, module in zip(layers, modules, strict=True):
             layer.check(module.run({"x": layer.x})["y"])
+
+    def test_a_pickle_needs_no_file(self) -> None:
+        for flags in ([], ["--separate-weights"]):
+            module = kiln.load(kiln.compile("model.onnx", flags=flags), threads=1)
+            kiln.compile(Layer(seed=2).model, "model.so", flags=flags)
+            pickled = pickle.dumps(module)
+            module.close()
+            self.assertRaisesRegex(kiln.KilnError, "closed", pickle.dumps, module)
+            twice = pickle.loads(pickle.dumps(pickle.loads(pickled)))
+            self.layer.check(twice.run({"x": self.layer.x})["y"])
 
     def test_a_module_is_unloaded_with_its_last_reference(self) -> None:
         module = kiln.load(path := kiln.compile("model.onnx").resolve())

@@ -3,14 +3,16 @@
 import ctypes
 import difflib
 import json
+import mmap
 import os
+import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from kiln import _abi
 from kiln._errors import InputError, KilnError, UnavailableError
@@ -61,9 +63,38 @@ def _require_known(given: Iterable[str], ports: Sequence[Port], role: str) -> No
             raise InputError(f"the model has no {role} {name!r} (its {role}s are {names}){hint}")
 
 
-def _release(library: Library, context: ctypes.c_void_p) -> None:
+def _require_inputs(given: Mapping[str, object], ports: Sequence[Port]) -> None:
+    if not isinstance(given, Mapping):
+        raise InputError(f"give the inputs as a dict with the keys {[port.name for port in ports]}")
+    _require_known(given, ports, "input")
+    if missing := [port.name for port in ports if port.name not in given]:
+        raise InputError(f"the inputs lack {missing}")
+
+
+def _release(library: Library, context: ctypes.c_void_p, files: Iterable[BinaryIO]) -> None:
     library.api.destroy(context)
     library.unload()
+    for file in files:
+        file.close()
+
+
+def _contents_of(file: BinaryIO) -> bytes:
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+        return mapped[:]
+
+
+def _unpickle(contents: Sequence[bytes], options: dict[str, Any]) -> "Module":
+    """The files have no names, so a process that is killed leaves nothing behind."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in contents]
+        for file, content in zip(files, contents, strict=True):
+            file.write(content)
+            file.flush()
+        path, *weights = (f"/proc/self/fd/{file.fileno()}" for file in files)
+        module = load(path, weights=weights[0] if weights else None, **options)
+        if weights:  # A forked child may need to open them again.
+            module._options.weights_path = b"/proc/self/fd/%d" % module._files[1].fileno()
+        return module
 
 
 _modules: "weakref.WeakSet[Module]" = weakref.WeakSet()
@@ -90,7 +121,9 @@ class Module:
         self._path, self._options = path, options
         self._lock = threading.Lock()
         self._watcher = Watcher()
-        self._release = weakref.finalize(self, _release, library, self._context)
+        # For pickling, by when their names may lead to other files or to none.
+        self._files: list[BinaryIO] = [path.open("rb")]
+        self._release = weakref.finalize(self, _release, library, self._context, self._files)
         # At exit, a daemon thread may still be running it.
         self._release.atexit = False  # type: ignore[misc]
 
@@ -106,7 +139,30 @@ class Module:
         except KilnError:
             self.close()
             raise
+        if self.metadata["requirements"].get("weights_file"):
+            self._files.append(self._find_weights().open("rb"))
         _modules.add(self)
+
+    def output_shape(
+        self, inputs: Mapping[str, Sequence[int]], name: str | None = None
+    ) -> tuple[int | None, ...]:
+        """The shape that an output has for inputs of these shapes, with None where only a run can tell.
+
+        name: may be left out if there is only one output.
+        """
+        names = [port.name for port in self.outputs]
+        if name is None and len(names) != 1:
+            raise InputError(f"name one of the outputs {names}")
+        _require_known([] if name is None else [name], self.outputs, "output")
+        _require_inputs(inputs, self.inputs)
+        index = 0 if name is None else names.index(name)
+        shapes = [(ctypes.c_int64 * len(inputs[port.name]))(*inputs[port.name]) for port in self.inputs]
+        tensors = (_abi.DLTensor * len(shapes))(
+            *(_abi.DLTensor(ndim=len(each), shape=each) for each in shapes)
+        )
+        with self._turn():
+            self._check(self._api.set_shapes(self._context, tensors))
+            return tuple(size if size >= 0 else None for size in self._output_shape(index))
 
     def run(
         self,
@@ -135,6 +191,24 @@ class Module:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[Callable[..., "Module"], tuple[list[bytes], dict[str, Any]]]:
+        """Carries the module's bytes, so that it needs no file where it arrives. A stream stays behind."""
+        if not self._release.alive:
+            raise KilnError("the module is closed")
+        options = {name: getattr(self._options, name) for name in ("threads", "device", "platform")}
+        return _unpickle, ([_contents_of(file) for file in self._files], options)
+
+    def _find_weights(self) -> Path:
+        if self._options.weights_path is not None:
+            return Path(os.fsdecode(self._options.weights_path))
+        beside_target = self._path.resolve().with_suffix(".weights")
+        return beside_target if beside_target.exists() else self._path.with_suffix(".weights")
+
+    def _output_shape(self, index: int) -> list[int]:
+        shape = (ctypes.c_int64 * len(self.outputs[index].shape))()
+        self._check(self._api.output_shape(self._context, index, shape))
+        return list(shape)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -176,14 +250,8 @@ class Binding:
     """A module with the tensors that it reads and writes. Each run overwrites the last one's arrays."""
 
     def __init__(self, module: Module, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
-        if not isinstance(inputs, Mapping):
-            raise InputError(
-                f"give the inputs as a dict with the keys {[port.name for port in module.inputs]}"
-            )
-        _require_known(inputs, module.inputs, "input")
+        _require_inputs(inputs, module.inputs)
         _require_known(outputs, module.outputs, "output")
-        if missing := [port.name for port in module.inputs if port.name not in inputs]:
-            raise InputError(f"the inputs lack {missing}")
         self._module = module
         self._views: list[View] = []
         self._arrays: dict[int, Array] = {}
@@ -216,9 +284,7 @@ class Binding:
                 raise InputError(f"output {port.name!r} has a shape that depends on data; leave it out")
             return
         if value is None:
-            shape = (ctypes.c_int64 * len(port.shape))()
-            self._module._check(self._module._api.output_shape(self._module._context, index, shape))
-            value = self._arrays[index] = new_array(list(shape), port.dtype)
+            value = self._arrays[index] = new_array(self._module._output_shape(index), port.dtype)
         self._outputs[index] = self._describe(value, f"output {port.name!r}", True)
 
     def _run(self, timings: Any, progress: ProgressFunction | None) -> dict[str, Array]:
