@@ -1,5 +1,8 @@
 """Compiles ONNX models ahead of time, and runs the modules. See docs/python.md."""
 
+import importlib
+from types import ModuleType
+
 from kiln._compiler import compile
 from kiln._decoder import Decoder
 from kiln._errors import CompileError, InputError, KilnError, UnavailableError
@@ -17,3 +20,10 @@ __all__ = [
     "compile",
     "load",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """PyTorch is optional and slow to import, so `kiln.torch` is loaded when it is first named."""
+    if name == "torch":
+        return importlib.import_module("kiln.torch")
+    raise AttributeError(f"module 'kiln' has no attribute {name!r}")

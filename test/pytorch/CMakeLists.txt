@@ -1,0 +1,1 @@
+kiln_python_tests()

@@ -1,0 +1,102 @@
+"""What the tests that need PyTorch share."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch import nn
+from workbench import Workbench
+
+PATCH = (16, 16, 24)
+
+
+class TorchBench(Workbench):
+    """Has a cache of its own, and counts the compiles."""
+
+    def setUp(self):
+        super().setUp()
+        torch.manual_seed(0)
+        self.enterContext(mock.patch.dict(os.environ, XDG_CACHE_HOME=os.getcwd()))
+        self.commands = self.enterContext(
+            mock.patch("kiln._compiler.subprocess", wraps=subprocess, PIPE=subprocess.PIPE)
+        ).run
+
+    def assert_close(self, actual, expected, bound=1e-4):
+        actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
+        self.assertEqual(actual.shape, expected.shape)
+        self.assertLess((actual.double() - expected.double()).norm() / expected.double().norm(), bound)
+
+
+def small_network(axes=3, classes=4):
+    conv, norm = {2: (nn.Conv2d, nn.InstanceNorm2d), 3: (nn.Conv3d, nn.InstanceNorm3d)}[axes]
+    return nn.Sequential(
+        conv(1, 8, 3, padding=1), norm(8, affine=True), nn.LeakyReLU(), conv(8, classes, 1)
+    ).eval()
+
+
+def write_nnunet_folder(folder, folds=2, classes=4):
+    """As nnU-Net's training leaves it, with random weights."""
+    from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
+
+    resampling = {
+        f"resampling_fn_{what}{part}": value
+        for what, is_seg, order in (("data", False, 3), ("seg", True, 1), ("probabilities", False, 1))
+        for part, value in (
+            ("", "resample_data_or_seg_to_shape"),
+            ("_kwargs", {"is_seg": is_seg, "order": order}),
+        )
+    }
+    architecture = {
+        "network_class_name": "dynamic_network_architectures.architectures.unet.PlainConvUNet",
+        "arch_kwargs": {
+            "n_stages": 2,
+            "features_per_stage": [8, 16],
+            "conv_op": "torch.nn.Conv3d",
+            "kernel_sizes": [[3, 3, 3]] * 2,
+            "strides": [[1, 1, 1], [2, 2, 2]],
+            "n_conv_per_stage": [1, 1],
+            "n_conv_per_stage_decoder": [1],
+            "conv_bias": True,
+            "norm_op": "torch.nn.InstanceNorm3d",
+            "norm_op_kwargs": {"eps": 1e-5, "affine": True},
+            "dropout_op": None,
+            "dropout_op_kwargs": None,
+            "nonlin": "torch.nn.LeakyReLU",
+            "nonlin_kwargs": {"inplace": True},
+        },
+        "_kw_requires_import": ["conv_op", "norm_op", "dropout_op", "nonlin"],
+    }
+    configuration = {
+        "preprocessor_name": "DefaultPreprocessor",
+        "patch_size": PATCH,
+        "spacing": [1.0, 1.0, 1.0],
+        "normalization_schemes": ["ZScoreNormalization"],
+        "use_mask_for_norm": [False],
+        "architecture": architecture,
+        **resampling,
+    }
+    plans = {
+        "dataset_name": "Dataset001_Noise",
+        "plans_name": "nnUNetPlans",
+        "image_reader_writer": "NibabelIO",
+        "transpose_forward": [0, 1, 2],
+        "transpose_backward": [0, 1, 2],
+        "foreground_intensity_properties_per_channel": {"0": {}},
+        "configurations": {"3d_fullres": configuration},
+    }
+    labels = {"background": 0, **{f"organ{i}": i for i in range(1, classes)}}
+    for fold in range(folds):
+        Path(folder, f"fold_{fold}").mkdir(parents=True)
+        checkpoint = {
+            "trainer_name": "nnUNetTrainer",
+            "init_args": {"configuration": "3d_fullres"},
+            "inference_allowed_mirroring_axes": (0, 1, 2),
+            "network_weights": get_network_from_plans(*architecture.values(), 1, classes).state_dict(),
+        }
+        torch.save(checkpoint, Path(folder, f"fold_{fold}", "checkpoint_final.pth"))
+    Path(folder, "plans.json").write_text(json.dumps(plans))
+    dataset = {"channel_names": {"0": "CT"}, "labels": labels, "file_ending": ".nii.gz"}
+    Path(folder, "dataset.json").write_text(json.dumps(dataset))

@@ -1,0 +1,67 @@
+"""A module that stands in for a network."""
+
+from typing import Any
+
+import torch
+
+from kiln._errors import CompileError, InputError
+from kiln.torch._runner import Options, Runner
+
+
+class CompiledNetwork(torch.nn.Module):
+    """What `compile` returns. Its weights, submodules, mode and attributes are the network's own, so a change
+    to either of the two is a change to both, and their state dicts have the same keys."""
+
+    def __init__(self, network: torch.nn.Module, options: Options) -> None:
+        super().__init__()
+        shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+        self.__dict__.update({name: vars(network)[name] for name in shared})
+        self.__dict__.update(_network=network, _runner=Runner(options))
+        del self.__dict__["training"]
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        for network in (self._network, *self._runner.options.ensemble):
+            for name, module in network.named_modules():
+                if module.training:
+                    what = f"the network's {name!r}" if name else "the network"
+                    raise InputError(f"{what} is in training mode, and Kiln only infers; call eval() on it")
+        return self._runner.run(self._network, args, kwargs)
+
+    def train(self, mode: bool = True) -> "CompiledNetwork":
+        for network in (self._network, *self._runner.options.ensemble):
+            network.train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._network.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._network.load_state_dict(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # Copying and unpickling ask an empty instance, and must not find the network's own methods.
+        if "_network" not in self.__dict__ or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._network, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__ or "_network" not in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            setattr(self._network, name, value)
+
+
+def _unwrapped(network: object) -> torch.nn.Module:
+    if not isinstance(network, torch.nn.Module):
+        raise CompileError(f"cannot compile a {type(network).__name__}; give a torch.nn.Module")
+    return network._network if isinstance(network, CompiledNetwork) else network
+
+
+def compile(network: torch.nn.Module, **options: Any) -> CompiledNetwork:
+    """Returns a module that infers as `network` does. It compiles when it meets new shapes or new weights.
+
+    The options are those of `kiln.compile` and those in docs/pytorch.md.
+    """
+    options["ensemble"] = [_unwrapped(member) for member in options.get("ensemble", ())]
+    return CompiledNetwork(_unwrapped(network), Options.parse(options))
