@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "backends/cpu/intrinsics.h"
+#include "lib/ir/conversion.h"
 
 namespace kiln::cpu {
 namespace {
@@ -44,6 +45,7 @@ double DotProduct::perCycle(const CpuSpec& cpu) const {
 
 Expr DotProduct::multiplyAdd(LoopBuilder& code, Expr total, Expr left, Expr right) const {
   if (this == &floatDot()) return fma(left, right, total);
+  right = toStorage(right, this->right);  // A port widens the halves that it loads.
   const Expr result = makeVar("sum", sum, total->lanes);
   code.emit(stmt::Intrinsic{
       .name = std::string(kDotPrefix) += name, .results = {result}, .args = {total, left, right}});

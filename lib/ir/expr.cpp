@@ -131,6 +131,8 @@ Expr cast(DType dtype, Expr x) {
   // Going through I64 loses nothing of an index, and dropping it lets the simplifier see through iota.
   if (x->op == Op::Cast && x->dtype == DType::I64 && x->args[0]->dtype == DType::Index)
     return cast(dtype, x->args[0]);
+  if (x->op == Op::Cast && x->dtype == DType::F32 && isNarrowFloat(dtype) && x->args[0]->dtype == dtype)
+    return x->args[0];
   return intern(Op::Cast, dtype, {x});
 }
 

@@ -144,7 +144,8 @@ class Verify(Workbench):
             )
 
         self.assertEqual(tolerance("--precision bf16 -O1"), 1e-4)
-        self.assertEqual(tolerance("--precision tf32"), 1e-4)
+        self.assertEqual(tolerance("--precision tf32 -O1"), 1e-4)
+        self.assertEqual(tolerance("--precision tf32 --force-impl int16"), 1e-2)
 
     def test_it_names_the_remedy_for_a_no_data_value_under_winograd(self) -> None:
         graph = """(float[1, 8, 8, 12, 12] x) => (float[1, 8, 8, 12, 12] y) {
