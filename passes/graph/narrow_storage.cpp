@@ -16,7 +16,7 @@ namespace kiln {
 namespace {
 
 bool isProduct(const Node& anchor) {
-  const bool multiplies = anchor.is("packed_conv") || anchor.is("winograd_conv") ||
+  const bool multiplies = anchor.is("conv") || anchor.is("packed_conv") || anchor.is("winograd_conv") ||
                           anchor.is("packed_matmul") || anchor.is("matmul") || anchor.is("attention") ||
                           anchor.is("sparse_product");
   return multiplies && !anchor.choice.impl.empty();

@@ -29,7 +29,7 @@ TEST_F(Dumps, AreTheSameOnEveryRunAndCompileBack) {
   ASSERT_THAT(kiln(compile + "a"), FieldsAre(0, "", _));
   ASSERT_THAT(kiln(compile + "b"), FieldsAre(0, "", _));
   EXPECT_THAT(shell("diff -rq a b"), FieldsAre(0, "", ""));
-  for (const char* stage : {"00-import", "17-alter-op-layout", "23-fuse"}) {
+  for (const char* stage : {"00-import", "*-alter-op-layout", "*-fuse"}) {
     ASSERT_THAT(kiln(fmt::format("compile a/{}.txt -o again.so", stage)), FieldsAre(0, "", _));
     EXPECT_THAT(shell("cmp model.so again.so"), FieldsAre(0, "", "")) << stage;
   }
@@ -46,7 +46,7 @@ TEST_F(Dumps, AnEditTakesEffect) {
 TEST_F(Dumps, SurviveAFailedCompile) {
   write("m.onnx", serialize(kLayers));
   EXPECT_EQ(kiln("compile m.onnx --force-impl winograd --dump-dir d").status, 1);
-  EXPECT_THAT(read("d/13-fold-constants.2.txt"), HasSubstr("matmul("));
+  EXPECT_THAT(shell("cat d/*-fold-constants.2.txt"), FieldsAre(0, HasSubstr("matmul("), ""));
   EXPECT_THAT(read("d/report.html"), HasSubstr("select-implementations failed"));
 }
 
