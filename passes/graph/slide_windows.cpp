@@ -128,15 +128,26 @@ Val zeros(GraphBuilder& g, const std::string& name, DType dtype, Shape shape) {
   return result;
 }
 
-/// Each element moved `distances` towards the start, with zeros behind. A channel at a time, so that only one
-/// of them is ever held twice.
+/// Each element moved `distances` towards the start, with zeros behind. Only one distance is not zero. It
+/// goes in small pieces, since each is held twice: parts of a channel, cut across an axis that does not move.
 Val shifted(Val slab, const Exprs& distances, Expr isNeeded) {
-  return repeatedly("channel", select(isNeeded, slab.dim(1), 0), {slab}, {}, [&](Expr channel, Vals state) {
+  constexpr int kParts = 8;
+  const Expr movesFirst = distances[0] > 0;
+  const Expr count = select(isNeeded, slab.dim(1) * kParts, 0);
+  return repeatedly("piece", count, {slab}, {}, [&](Expr piece, Vals state) {
+    Exprs starts = withDim(Exprs(slab.rank(), 0), 1, piece / kParts);
+    Shape size = withDim(slab.shape(), 1, 1);
+    for (const int axis : {2, 3}) {
+      const Expr isCut = axis == 2 ? !movesFirst : movesFirst;
+      const Expr length = abbreviated(select(isCut, ceilDiv(slab.dim(axis), kParts), slab.dim(axis)));
+      starts[axis] = abbreviated(select(isCut, min(piece % kParts * length, slab.dim(axis)), 0));
+      size[axis] = abbreviated(max(min(length, slab.dim(axis) - starts[axis]), 0));
+    }
     Exprs before = atSpatial(distances);
     std::ranges::transform(before, before.begin(), std::negate());
-    const Val moved = pad(sliceAxis(state[0], 1, channel, 1), state[0].builder().scalar(slab.dtype(), 0),
-                          before, atSpatial(distances));
-    return Vals{overlay(state[0], copy(moved), withDim(Exprs(slab.rank(), 0), 1, channel))};
+    const Val zero = state[0].builder().scalar(slab.dtype(), 0);
+    return Vals{overlay(state[0], copy(pad(box(state[0], starts, size), zero, before, atSpatial(distances))),
+                        starts)};
   })[0];
 }
 

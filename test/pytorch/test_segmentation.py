@@ -23,6 +23,14 @@ import kiln
 SHAPES = [(37, 25, 50), PATCH, (5, 41, 23)]
 
 
+def phantom(shape):
+    """Blocks of four tissues, each with an intensity of its own."""
+    labels = torch.randint(4, [size // 5 + 1 for size in shape])
+    for axis, size in enumerate(shape):
+        labels = labels.index_select(axis, torch.arange(size) // 5)
+    return (labels - 1.5 + 0.1 * torch.randn(shape))[None], labels
+
+
 class Guide(TorchBench):
     def setUp(self):
         super().setUp()
@@ -104,6 +112,23 @@ class NnUnet(Guide):
             for shape in shapes:
                 volume = torch.randn(1, *shape)
                 self.check(fast(volume[None])[0], predictor, volume)
+
+    def test_a_trained_network_gives_its_labels_despite_those_sums(self):
+        write_nnunet_folder("model", folds=1)
+        predictor = self.stock_predictor(use_mirroring=False)
+        net = predictor.network
+        optimizer = torch.optim.Adam(net.parameters(), 1e-2)
+        with torch.enable_grad():
+            for _ in range(150):
+                ct, labels = phantom(PATCH)
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(net(ct[None]), labels[None]).backward()
+                optimizer.step()
+        ct, labels = phantom((70, 60, 90))
+        fast = kiln.torch.compile(net.eval(), window="nnunet", window_size=PATCH, argmax=True)
+        found = fast(ct[None])[0]
+        self.assertGreater((found == labels).double().mean(), 0.9)
+        self.assert_same_labels(found, predictor.predict_sliding_window_return_logits(ct))
 
     def test_the_guide(self):
         write_nnunet_folder("model")

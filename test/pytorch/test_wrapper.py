@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import tomllib
@@ -16,15 +17,20 @@ import kiln
 import kiln.torch
 
 
+@dataclass
+class Settings:
+    offset: int = 0
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv, self.norm, self.drop = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Dropout()
         self.norm.running_mean.normal_()
-        self.gain = 2.0
+        self.gain, self.settings = 2.0, Settings()
 
     def forward(self, x, extra=None, *, pooled=False):
-        y = self.drop(self.norm(self.conv(x))) * self.gain
+        y = self.drop(self.norm(self.conv(x))) * self.gain + self.settings.offset
         if extra is not None:
             y = y + extra["shift"]
         return {"map": y.mean((2, 3)) if pooled else y, "more": (y.argmax(1), None, [x, 7])}
@@ -89,6 +95,7 @@ class StandingIn(TorchBench):
             ),
             "behind PyTorch's back": lambda: net.norm.running_var.numpy().fill(4),
             "an attribute": lambda: setattr(fast, "gain", 3.0),
+            "within an attribute": lambda: setattr(net.settings, "offset", 1),
             "a layer": lambda: setattr(fast, "drop", nn.ReLU().eval()),
             "a hook": lambda: net.conv.register_forward_hook(lambda _, __, y: -y),
         }
@@ -106,6 +113,21 @@ class StandingIn(TorchBench):
         fast = kiln.torch.compile(net, trust_versions=True)
         for _ in range(2):
             with torch.inference_mode():
+                fast.load_state_dict(nn.Linear(4, 4).state_dict())
+                self.assert_close(fast(x), net(x))
+
+    def test_it_leaves_the_network_as_it_was(self):
+        net = nn.Sequential(nn.Linear(4, 4)).eval()
+        net.shared = net[0].shared = [torch.zeros(1)]
+        fast = kiln.torch.compile(net)
+        fast(torch.ones(1, 4))
+        self.assertIs(net.shared, net[0].shared)
+
+    def test_networks_from_inference_mode_and_from_torch_compile(self):
+        with torch.inference_mode():
+            net, x = nn.Linear(4, 4).eval(), torch.randn(2, 4)
+            fast = kiln.torch.compile(torch.compile(net), trust_versions=True)
+            for _ in range(2):
                 fast.load_state_dict(nn.Linear(4, 4).state_dict())
                 self.assert_close(fast(x), net(x))
 
@@ -130,6 +152,10 @@ class StandingIn(TorchBench):
         net.norm.running_var.fill_(4)
         self.assert_close(fast(x)["map"], net(x)["map"])
         self.assertEqual(self.commands.call_count, 3)
+        net.gain = 3.0
+        self.assert_close(fast(x)["map"], net(x)["map"])
+        with torch.autocast("cpu"):
+            self.assertEqual(fast(x)["map"].dtype, torch.bfloat16)
         self.assertRaisesRegex(kiln.CompileError, "training mode", fast.train(), x)
 
 

@@ -2,9 +2,12 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <thread>
 
 #include "lib/driver/compiler.h"
 #include "lib/module/inputs.h"
+#include "lib/module/module.h"
+#include "lib/support/file.h"
 #include "passes/graph/slide_windows.h"
 #include "passes/graph/window_rules.h"
 #include "test/harness/harness.h"
@@ -109,6 +112,46 @@ TEST(SlideWindows, BlendsInTheHeadAndCopiesNothing) {
            hasLoops(anchorOf(*site.group));
   };
   EXPECT_EQ(std::ranges::count_if(compilation.sites, blendsInAConv), 1);
+}
+
+TEST(SlideWindows, ProgressFollowsTheWindowsDone) {
+  constexpr double kWindows = 5 * 3;
+  Case c;
+  c.output(convolve(convolve(c.input({1, 1, 16, 16}), c.weight({64, 1, 3, 3})), c.weight({64, 64, 7, 7})));
+  slideWindows(c.model.graph, {}, {.overlap = 0, .argmax = true});
+  const TemporaryFolder folder;
+  const Plan plan = compile(std::move(c.model), {}, folder.file("case.so"));
+  const Module module(folder.file("case.so"));
+
+  struct Watch {
+    int64_t heaviest;
+    int windowsDone = 0, reports = 0;
+  } watch{std::ranges::max_element(plan.kernels, {}, &KernelSummary::flops) - plan.kernels.begin()};
+  const KilnRunOptions options{
+      .size = sizeof(options),
+      .observer =
+          [](void* user, KilnContext*, int32_t operation) {
+            auto& watch = *static_cast<Watch*>(user);
+            if (operation != watch.heaviest) return 0;
+            ++watch.windowsDone;
+            std::this_thread::sleep_for(std::chrono::milliseconds(70));  // Which makes a report due.
+            return 0;
+          },
+      .user = &watch,
+      .progress =
+          [](const KilnProgress* progress) {
+            auto& watch = *static_cast<Watch*>(progress->user);
+            ++watch.reports;
+            EXPECT_NEAR(progress->fraction * kWindows, watch.windowsDone, 1.5);
+            return 0;
+          }};
+  Tensor volume(DType::F32, {1, 1, 80, 48});
+  Ints shape = volume.shape();
+  const DLTensor input{volume.bytes(), {kDLCPU, 0}, volume.rank(), {kDLFloat, 32, 1}, shape.data()};
+  DLTensor output{};
+  module.check(module.api().run(module.context(), &input, &output, &options));
+  EXPECT_EQ(watch.windowsDone, kWindows);
+  EXPECT_GE(watch.reports, kWindows);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,6 +38,23 @@ class Nest:
         return pytree.tree_unflatten(leaves, self.structure)
 
 
+def _twin_of(value: Any, twins: dict[int, Any]) -> Any:
+    """Copies modules, lists and dicts, and shares all else. An export swaps the weights of what it traces for
+    fakes while it runs, and leaves lists that modules shared as separate ones."""
+    if id(value) in twins:
+        return twins[id(value)]
+    if isinstance(value, torch.nn.Module):
+        twin = twins[id(value)] = object.__new__(type(value))
+        twin.__dict__.update(_twin_of(value.__dict__, twins))
+    elif type(value) in (dict, OrderedDict):
+        twin = twins[id(value)] = type(value)()
+        twin.update((key, _twin_of(item, twins)) for key, item in value.items())
+    elif type(value) is list:
+        twin = twins[id(value)] = []
+        twin.extend(_twin_of(item, twins) for item in value)
+    return twins.get(id(value), value)
+
+
 def _trace(
     network: torch.nn.Module, arguments: Nest, tensors: Sequence[torch.Tensor]
 ) -> tuple[torch.export.ExportedProgram, Nest]:
@@ -45,7 +63,7 @@ def _trace(
     class Flat(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.network, self.training = network, False
+            self.network, self.training = _twin_of(network, {}), False
 
         def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
             args, kwargs = arguments.fill(inputs)
@@ -53,7 +71,8 @@ def _trace(
             results.append(nest)
             return outputs
 
-    with torch.inference_mode(False), torch.no_grad():
+    # Weights that were made in inference mode can be traced only in it.
+    with torch.inference_mode(any(weight.is_inference() for weight in network.parameters())), torch.no_grad():
         examples = tuple(torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in tensors)
         try:
             return torch.export.export(Flat(), examples, strict=False), results[-1]
@@ -102,19 +121,18 @@ def _quiet_exporter() -> Iterator[None]:
 
 def export(network: torch.nn.Module, arguments: Nest, tensors: Sequence[torch.Tensor], path: Path) -> Nest:
     """Returns the nest of the results. The file's inputs and outputs are the nests' tensors, in order."""
-    with torch.autocast(tensors[0].device.type, enabled=False):
-        program, results = _trace(network, arguments, tensors)
-        _refuse_training(program)
-        for leaf in results.leaves:
-            if leaf is not torch.Tensor and not isinstance(leaf, bool | int | float | str | None):
-                raise CompileError(
-                    f"the network returns a {type(leaf).__name__}; return tensors in tuples, lists or dicts"
-                )
-        try:
-            with _quiet_exporter():
-                converted = torch.onnx.export(program, dynamo=True, verbose=False)
-        except torch.onnx.OnnxExporterError as error:
-            raise CompileError(f"PyTorch cannot write the network as ONNX: {error.__cause__}") from error
+    program, results = _trace(network, arguments, tensors)
+    _refuse_training(program)
+    for leaf in results.leaves:
+        if leaf is not torch.Tensor and not isinstance(leaf, bool | int | float | str | None):
+            raise CompileError(
+                f"the network returns a {type(leaf).__name__}; return tensors in tuples, lists or dicts"
+            )
+    try:
+        with _quiet_exporter():
+            converted = torch.onnx.export(program, dynamo=True, verbose=False)
+    except torch.onnx.OnnxExporterError as error:
+        raise CompileError(f"PyTorch cannot write the network as ONNX: {error.__cause__}") from error
     _refuse_effects(converted)
     ClearMetadataAndDocStringPass()(converted.model)  # Paths and line numbers must not reach the cache's key.
     converted.save(path)

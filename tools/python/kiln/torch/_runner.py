@@ -72,13 +72,13 @@ class _Placement:
         return load(path, threads=self.threads, device=self.device.index or 0, stream=self.stream)
 
 
-def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
-    devices = {tensor.device for tensor in tensors}
-    if len(devices) != 1 or tensors[0].device.type not in ("cpu", "cuda"):
-        raise InputError(
-            f"give tensors that are all on the CPU or on one CUDA GPU, not on {list(map(str, devices))}"
-        )
-    return tensors[0].device
+def _leader_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The tensor that says where a call runs. As in PyTorch, a scalar on the CPU goes with any device."""
+    placed = [tensor for tensor in tensors if tensor.dim() > 0 or not tensor.is_cpu] or tensors
+    devices = sorted({str(tensor.device) for tensor in placed})
+    if len(devices) != 1 or not (placed[0].is_cpu or placed[0].is_cuda):
+        raise InputError(f"give tensors that are all on the CPU or on one CUDA GPU, not on {devices}")
+    return placed[0]
 
 
 def _refuse_gradients(tensors: Sequence[torch.Tensor]) -> None:
@@ -95,7 +95,7 @@ def _autocast_type(device: torch.device) -> torch.dtype | None:
 
 def _as_exported(tensors: Sequence[torch.Tensor], network: torch.nn.Module) -> list[torch.Tensor]:
     """Autocast lets inputs and weights differ in width. A module narrows only inside its products."""
-    if _autocast_type(tensors[0].device) is None:
+    if _autocast_type(_leader_of(tensors).device) is None:
         return list(tensors)
     dtype = next(
         (weight.dtype for weight in network.parameters() if weight.is_floating_point()), torch.float32
@@ -122,7 +122,7 @@ class Runner:
 
     def run(self, network: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         arguments, tensors = Nest.split((args, kwargs))
-        device = _device_of(tensors)
+        device = _leader_of(tensors).device
         _refuse_gradients([*tensors, *network.parameters()])
         stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
         placement = _Placement(device, self.options.threads or torch.get_num_threads(), stream)
@@ -190,9 +190,11 @@ class Runner:
         with tempfile.TemporaryDirectory(prefix="kiln-") as scratch:
             models = [Path(scratch, f"network{i}.onnx") for i in range(len(networks))]
             inputs = _as_exported(tensors, networks[0])
-            nests = [
-                export(each, arguments, inputs, model) for each, model in zip(networks, models, strict=True)
-            ]
+            with torch.autocast(placement.device.type, enabled=False):
+                nests = [
+                    export(each, arguments, inputs, model)
+                    for each, model in zip(networks, models, strict=True)
+                ]
             records = [options["tuning_records"]] if options.get("tuning_records") else []
             key = key_of([*sorted(Path(scratch).iterdir()), *records], repr(sorted(options.items())))
             options["flags"] = [*options.get("flags", ()), f"--cache-dir={self._cache.kernels}"]
@@ -210,12 +212,13 @@ class Runner:
         ), module
 
     def _execute(self, module: Module, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        leader = _leader_of(tensors)
         inputs = {port.name: _dense(x) for port, x in zip(module.inputs, tensors, strict=True)}
         shapes = {name: x.shape for name, x in inputs.items()}
         # Like any op on it, this passes on an input's subclass, such as MONAI's MetaTensor with its affine.
         outputs = {
             port.name: torch.Tensor.new_empty(
-                tensors[0], module.output_shape(shapes, port.name), dtype=getattr(torch, port.dtype)
+                leader, module.output_shape(shapes, port.name), dtype=getattr(torch, port.dtype)
             )
             for port in module.outputs
             if not port.depends_on_data
@@ -223,5 +226,5 @@ class Runner:
         written = {name: _dense(output) for name, output in outputs.items()}
         for name, array in module.run(inputs, written, progress=self.options.progress).items():
             raw = torch.from_numpy(array.reshape(-1).view("uint8"))  # NumPy's bfloat16 is not PyTorch's.
-            outputs[name] = raw.view(getattr(torch, array.dtype.name)).view(array.shape).to(tensors[0].device)
+            outputs[name] = raw.view(getattr(torch, array.dtype.name)).view(array.shape).to(leader.device)
         return [outputs[port.name] for port in module.outputs]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._dynamo import OptimizedModule
 
 from kiln._errors import CompileError, InputError
 from kiln.torch._runner import Options, Runner
@@ -55,6 +56,8 @@ class CompiledNetwork(torch.nn.Module):
 def _unwrapped(network: object) -> torch.nn.Module:
     if not isinstance(network, torch.nn.Module):
         raise CompileError(f"cannot compile a {type(network).__name__}; give a torch.nn.Module")
+    if isinstance(network, OptimizedModule):
+        return _unwrapped(network._orig_mod)
     return network._network if isinstance(network, CompiledNetwork) else network
 
 
