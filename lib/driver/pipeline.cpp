@@ -41,7 +41,7 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       {"simplify", 1, simplify},
       {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},
       {"raise-norms", 1, raiseNorms},
-      {"split-norms", 1, splitNorms},
+      {"split-norms", 1, [&](Graph& graph) { splitNorms(graph, backend.target); }},
       // After the split, so that a norm's statistics and its elementwise step both pass the upsampling.
       {"delay-upsampling", 1, delayUpsampling},
       {"raise-attention", 2,

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <set>
 #include <unordered_map>
 
 #include "lib/target/gpu_rates.h"
@@ -61,8 +63,46 @@ double occupancyOf(const LaunchEstimate& launch, const GpuCard& card) {
   return static_cast<double>(blocks * launch.threads) / card.residentThreads;
 }
 
+double bytesIn(const Buffer& buffer) { return typical(buffer->size) * bytesOf(buffer->dtype); }
+
+/// The buffer of a concat's part spans the other parts too. So what a kernel's parts hold is found as the
+/// bytes of its tensors, less those that are whole.
+class ConcatParts {
+ public:
+  explicit ConcatParts(const Plan& plan) : plan_(plan) {
+    std::map<int, std::set<int>> kernelsUsing;
+    walk(plan.steps, [&](const Step& step) {
+      const auto* launch = std::get_if<step::Launch>(&step);
+      for (size_t i = 0; launch != nullptr && i < launch->buffers.size(); ++i) {
+        kernelsUsing[launch->buffers[i].storage].insert(isPart(*launch, i) ? kInParts : launch->kernel);
+      }
+    });
+    for (const auto& [number, kernels] : kernelsUsing) {
+      const Storage& storage = plan.storages[number];
+      const bool isWorkspace = storage.kind == Storage::Kind::Temporary && kernels.size() == 1;
+      if (isWorkspace || storage.kind == Storage::Kind::Faults) continue;
+      for (const int kernel : kernels) wholeBytes_[kernel] += typical(storage.bytes);
+    }
+  }
+
+  bool isPart(const step::Launch& launch, size_t i) const {
+    return bytesIn(plan_.functions[launch.function].buffers[i]) <
+           typical(plan_.storages[launch.buffers[i].storage].bytes);
+  }
+  double bytesFor(int kernel) const {
+    const auto whole = wholeBytes_.find(kernel);
+    return std::max(plan_.kernels[kernel].bytes - (whole != wholeBytes_.end() ? whole->second : 0), 0.0);
+  }
+
+ private:
+  static constexpr int kInParts = -1;  ///< Stands for the kernels that use only a part.
+
+  const Plan& plan_;
+  std::map<int, double> wholeBytes_;
+};
+
 LaunchEstimate estimate(const step::Launch& step, int64_t rounds, const ModuleVariant& variant,
-                        const GpuCard& card) {
+                        const ConcatParts& parts, const GpuCard& card) {
   const Function& function = variant.plan.functions[step.function];
   LaunchEstimate launch{step.kernel,
                         function.name,
@@ -74,9 +114,13 @@ LaunchEstimate estimate(const step::Launch& step, int64_t rounds, const ModuleVa
   launch.occupancy = occupancyOf(launch, card);
   Work work;
   work.add(function.body, static_cast<double>(launch.threads));
-  for (const Buffer& buffer : function.buffers)
-    launch.bytes += std::min(work.globalBytes[buffer] * typical(step.blocks),
-                             typical(buffer->size) * bytesOf(buffer->dtype));
+  double partBytes = 0;
+  for (size_t i = 0; i < function.buffers.size(); ++i) {
+    const Buffer& buffer = function.buffers[i];
+    (parts.isPart(step, i) ? partBytes : launch.bytes) +=
+        std::min(work.globalBytes[buffer] * typical(step.blocks), bytesIn(buffer));
+  }
+  launch.bytes += std::min(partBytes, parts.bytesFor(step.kernel));
 
   // The busiest multiprocessor has this many blocks, and is bound by its products or by its way to the cache.
   const double share = std::ceil(typical(step.blocks) / card.multiprocessors);
@@ -111,11 +155,13 @@ GpuCard cardToEstimate(const ModuleVariant& variant) {
 std::vector<LaunchEstimate> estimateLaunches(const ModuleVariant& variant, const GpuCard& card) {
   std::vector<LaunchEstimate> launches;
   std::unordered_map<const Step*, int64_t> rounds;
+  const ConcatParts parts(variant.plan);
   walk(variant.plan.steps, [&](const Step& step) {
     if (const auto* loop = std::get_if<step::While>(&step); loop != nullptr && loop->isOneKernel) {
       for (const Step& inner : loop->body) rounds[&inner] = roundsOf(*loop);
     } else if (const auto* launch = std::get_if<step::Launch>(&step)) {
-      launches.push_back(estimate(*launch, rounds.contains(&step) ? rounds.at(&step) : 1, variant, card));
+      launches.push_back(
+          estimate(*launch, rounds.contains(&step) ? rounds.at(&step) : 1, variant, parts, card));
     }
   });
   return launches;

@@ -114,6 +114,44 @@ Val severalAtOnce(GraphBuilder& g, const Node& node) {
                           Window::of(node).size);
 }
 
+// A strided conv of a few channels gathers its inputs one by one. With the phases of the stride as further
+// channels, it is a plain one whose rows load whole, and which can stage a halo.
+Val withPhasesAsChannels(GraphBuilder& g, const Node& node) {
+  constexpr int64_t kDepth = 16;  // The halves that one instruction of a tensor core sums.
+  const Window window = Window::of(node);
+  const Val x = g.wrap(node.inputs[0]), weight = g.wrap(node.inputs[1]);
+  const int rank = window.rank();
+  const int64_t channels = weight.dim(1).value() * elementCount(window.strides);
+  if (node.integer("groups") != 1 || allAre(window.strides, 1) || !allAre(window.dilations, 1) ||
+      channels > 2 * kDepth)
+    return {};
+  const auto byPhase = [&](Val tensor, const Exprs& before, const Shape& cells) {
+    const Val zero = g.scalar(tensor.dtype(), 0);
+    const Exprs none(tensor.rank(), 0);
+    Exprs after = {0, 0};
+    Shape split = {tensor.dim(0), tensor.dim(1)};
+    Ints order = {0, 1};
+    for (int axis = 0; axis < rank; ++axis) {
+      after.push_back(cells[axis] * window.strides[axis] - tensor.dim(axis + 2) - before[axis]);
+      split.insert(split.end(), {cells[axis], window.strides[axis]});
+      order.push_back(3 + 2 * axis);
+    }
+    for (int axis = 0; axis < rank; ++axis) order.push_back(2 + 2 * axis);
+    const Val phases = transpose(reshape(pad(tensor, zero, joined({0, 0}, before), after), split), order);
+    return pad(reshape(phases, joined({tensor.dim(0), channels}, cells)), zero, none,
+               withDim(none, 1, (kDepth - channels % kDepth) % kDepth));
+  };
+  Window plain{{}, Ints(rank, 1), window.dilations, Exprs(rank, 0), window.size};
+  Shape cells;
+  for (int axis = 0; axis < rank; ++axis) {
+    plain.filter.push_back(ceilDiv(window.filter[axis], window.strides[axis]).value());
+    cells.push_back(max(window.size[axis] + plain.filter[axis] - 1,
+                        ceilDiv(x.dim(axis + 2) + window.pads[axis], window.strides[axis])));
+  }
+  return conv(copy(byPhase(x, window.pads, cells), Layout::channelsLast(x.rank()).order),
+              byPhase(weight, plain.pads, toShape(plain.filter)), plain);
+}
+
 double fastestSeconds(const Node& node, const Backend& backend, const SelectionOptions& options) {
   std::vector<Choice::Option> considered;
   double seconds = INFINITY;
@@ -140,12 +178,15 @@ double secondsOf(std::span<const std::unique_ptr<Node>> nodes, const Backend& ba
 void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOptions& options) {
   // Each form lets the weights grow, and a flag or a record is about the conv as the model has it.
   if (options.maxWeightGrowth != SelectionOptions().maxWeightGrowth || !options.forced.empty()) return;
+  std::vector forms = {beforeUpsampling, onLattices, severalAtOnce};
+  // A CPU's direct conv reads a few channels in place at no cost.
+  if (backend.target.device == Device::Cuda) forms.push_back(withPhasesAsChannels);
   rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
     if (!node.is("conv") || node.inputs[1]->constant() == nullptr || node.output()->dtype() != DType::F32 ||
         node.output()->type.size() == 0 || !node.choice.impl.empty() ||
         (options.isRecorded && options.isRecorded(node)))
       return {};
-    for (const auto form : {beforeUpsampling, onLattices, severalAtOnce}) {
+    for (const auto form : forms) {
       const size_t first = g.graph().nodes.size();
       const Val value = form(g, node);
       if (value.defined() && secondsOf(std::span(g.graph().nodes).subspan(first), backend, options) <

@@ -36,7 +36,7 @@ void raiseNorms(Graph& graph);
 
 /// Turns instance, group and channel norms into statistics and an elementwise step, which other kernels
 /// absorb.
-void splitNorms(Graph& graph);
+void splitNorms(Graph& graph, const Target& target);
 
 /// Moves a nearest-neighbour upsampling after the ops that can as well work on the smaller tensor.
 void delayUpsampling(Graph& graph);

@@ -91,8 +91,31 @@ bool fitsWithin(const Shape& shape, const Shape& target) {
                     [](Expr own, Expr full) { return own == 1 || own == full; });
 }
 
+// Each channel's copy of its group's moments, by one op. A member stands in as the two numbers that have its
+// mean and variance, and the row of those lies along the next axis, which the statistics leave free.
+std::optional<std::pair<Val, Val>> pooledMoments(GraphBuilder& g, Val means, Val variances,
+                                                 const Grouping& grouping) {
+  constexpr int64_t kMostMembers = 64;  // Each reads all of the others.
+  const Ints within = grouping.memberAxes(), spanned = grouping.spanned();
+  const int64_t axis = within[0] / 2;
+  const Expr members = grouping.members()[within[0]];
+  if (within.size() > 1 || std::ranges::count(spanned, axis + 1) == 0 ||
+      members.asInt().value_or(INT64_MAX) > kMostMembers)
+    return std::nullopt;
+  const Shape channels = grouping.channels();
+  const Expr groups = product({channels.begin(), channels.begin() + axis}) * grouping.groups[axis];
+  const Expr rest = product({channels.begin() + axis + 1, channels.end()});
+  const auto forEachMember = [&](Val perChannel) {
+    return broadcast(reshape(perChannel, {groups, 1, members, 1, rest}), {groups, members, members, 2, rest});
+  };
+  const Val signs = g.constant(Tensor::ofDoubles(means.dtype(), {2, 1}, {-1, 1}));
+  const Val pairs = forEachMember(means) + signs * sqrt(forEachMember(variances));
+  const auto [center, variance] = moments(reshape(pairs, withDim(channels, axis + 1, 2 * members)), spanned);
+  return std::pair(center, variance);
+}
+
 // The variance of a group is the mean of its members' variances plus the variance of their means.
-Norm statisticsOf(Val x, const Node& node, const Grouping& grouping) {
+Norm statisticsOf(GraphBuilder& g, Val x, const Node& node, const Grouping& grouping, bool savesLaunches) {
   const double epsilon = node.get<double>("epsilon");
   const Ints within = grouping.memberAxes();
   const auto byGroup = [&](Val perChannel) {
@@ -107,6 +130,9 @@ Norm statisticsOf(Val x, const Node& node, const Grouping& grouping) {
   }
   const auto [means, variances] = moments(x, grouping.spanned());
   if (within.empty()) return {x.value(), means.value(), scaleFor(variances), nullptr, grouping};
+  if (const auto pooled = savesLaunches ? pooledMoments(g, means, variances, grouping) : std::nullopt)
+    return {x.value(), pooled->first.value(), (1 / sqrt(pooled->second + epsilon)).value(), nullptr,
+            grouping};
   const auto [center, between] = moments(byGroup(means), within);
   return {x.value(), grouping.spread(center).value(), scaleFor(mean(byGroup(variances), within) + between),
           nullptr, grouping};
@@ -128,7 +154,8 @@ std::unordered_set<const Value*> valuesBeforeConvs(Graph& graph) {
 
 class NormSplitter {
  public:
-  explicit NormSplitter(Graph& graph) : beforeConvs_(valuesBeforeConvs(graph)) {}
+  NormSplitter(Graph& graph, bool savesLaunches)
+      : beforeConvs_(valuesBeforeConvs(graph)), savesLaunches_(savesLaunches) {}
 
   Val visit(GraphBuilder& g, const Node& node) {
     const std::optional<Norm> norm = node.is("normalize") ? begin(g, node) : extend(g, node);
@@ -159,7 +186,7 @@ class NormSplitter {
       const bool overChannels =
           grouping->spanned() == Ints{1} && x->rank() > 3 && beforeConvs_.contains(node.output());
       if (overVolume || overChannels || !grouping->memberAxes().empty())
-        return statisticsOf(g.wrap(x), node, *grouping);
+        return statisticsOf(g, g.wrap(x), node, *grouping, savesLaunches_);
     }
     return std::nullopt;
   }
@@ -191,13 +218,14 @@ class NormSplitter {
   }
 
   const std::unordered_set<const Value*> beforeConvs_;
+  const bool savesLaunches_;
   std::unordered_map<const Value*, Norm> norms_;
 };
 
 }  // namespace
 
-void splitNorms(Graph& graph) {
-  NormSplitter splitter(graph);
+void splitNorms(Graph& graph, const Target& target) {
+  NormSplitter splitter(graph, target.device != Device::Cpu);
   rewrite(graph, [&](GraphBuilder& g, Node& node) { return replaceWith(splitter.visit(g, node)); });
 }
 

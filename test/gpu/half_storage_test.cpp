@@ -1,6 +1,8 @@
 // Tensors of 16 bits between kernels, and the norms among them.
 #include <gmock/gmock.h>
+#include <nlohmann/json.hpp>
 
+#include "lib/module/module.h"
 #include "test/gpu/gpu_test.h"
 
 namespace kiln::test {
@@ -82,6 +84,41 @@ TEST_P(Moments, ComeWithTheScaleThatFollowsFromThem) {
     c.output(normalize(x, {2, 3}, 1e-5, true) * c.weight({6, 1, 1}) + c.weight({6, 1, 1}));
     EXPECT_TRUE(c.matches(options()));
     EXPECT_EQ(c.impls.size(), 2);
+  }
+}
+
+TEST_P(Moments, OfFewVeryLongChannelsAreJoinedInTwoSteps) {
+  Case c;
+  const auto [means, variances] = moments(c.input({1, 2, 700, 701}), {2, 3});
+  c.output(means + 1);
+  c.output(variances);
+  EXPECT_TRUE(c.matches(options()));
+  const CompiledCase file(c, options());
+  const auto launches = nlohmann::json::parse(Module(file.path).info().json)["kernels"][0]["launches"];
+  ASSERT_EQ(launches.size(), 3);
+  EXPECT_GE(launches[1]["blocks"], GetParam() == "opencl" ? 16 : 132);
+}
+
+TEST_P(Moments, OfGroupsTakeOneMoreKernel) {
+  for (const double offset : {0, 30}) {
+    Case c;
+    const Val x = c.input({2, 12, 24, 24});
+    const Val rows =
+        normalize(reshape(x + c.weight({12, 1, 1}) + offset, {2, 3, 4 * 24 * 24}), {2}, 1e-5, true);
+    c.output(reshape(rows, x.shape()) * c.weight({12, 1, 1}) + c.weight({12, 1, 1}));
+    EXPECT_TRUE(c.matches(options()));
+    EXPECT_EQ(c.impls.size(), 4);  // The sum, its moments, those of the groups, and the norm's last step.
+  }
+}
+
+TEST_F(OnCuda, FusedWinogradGathersMoments) {
+  for (const int64_t batch : {1, 3}) {
+    Case c;
+    const Val x = convolve(c.input({batch, 7, 5, c.symbol("height", 14), 15}), c.weight({37, 7, 3, 3, 3}));
+    c.output(normalize(x + c.weight({37, 1, 1, 1}), {2, 3, 4}, 1e-5, true));
+    EXPECT_TRUE(c.matches({.target = "cuda", .arch = "sm_90", .selection = {.forced = {"fused.winograd"}}}));
+    EXPECT_EQ(c.kernelsUsing("fused.winograd"), 1);
+    EXPECT_EQ(c.kernelsUsing("moments"), 0);
   }
 }
 

@@ -196,7 +196,7 @@ TEST_P(TensorCores, WarpsShareADeepSlice) {
   Case c;
   const Val y = convolve(c.input({1, 72, 7, 9}), c.weight({37, 72, 3, 3}));
   c.output(max(y + c.weight({37, 1, 1}), 0));
-  c.output(matmul(c.input({c.symbol("rows", 19), 301}), c.input({301, 50})));
+  c.output(matmul(c.input({c.symbol("rows", 19), 296}), c.input({296, 50})));
   for (const std::string split : {"1", "2"}) {
     const std::string knobs = ":tile_m=32,tile_n=16,part_m=16,part_n=16,stages=2,tile_k=128,split_k=" + split;
     CompileOptions both = options("mma.direct" + knobs);

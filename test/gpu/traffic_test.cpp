@@ -44,10 +44,11 @@ struct Traffic : OnCuda {
 
 TEST_F(Traffic, TheMetadataHasTheBytesThatMove) {
   Case c;
-  Val x = c.input({1, 16, 24, 24});
-  for (const int64_t filter : {3, 1, 3})
-    x = max(convolve(x, c.weight({32, x.dim(1).value(), filter, filter})), 0);
-  c.output(softmax(x, {1}));
+  const auto layer = [&](Val x, int64_t filter) {
+    return max(convolve(x, c.weight({32, x.dim(1).value(), filter, filter})), 0);
+  };
+  const Val skip = layer(c.input({1, 16, 24, 24}), 3);
+  c.output(softmax(layer(concat({layer(layer(skip, 3), 1), skip}, 1), 3), {1}));
   for (const CompileOptions& options : {onHopper("fp16", {"mma"}), onHopper("fp32", {"conv.winograd"})}) {
     for (const Json& kernel : counted(c, options)) {
       for (const Json& launch : kernel["launches"]) {
@@ -60,7 +61,7 @@ TEST_F(Traffic, TheMetadataHasTheBytesThatMove) {
   }
 }
 
-TEST_F(Traffic, AHaloFetchesAThirdAsMuch) {
+TEST_F(Traffic, AHaloFetchesEachInputAboutOnce) {
   Case c;
   c.output(convolve(c.input({1, 32, 8, 8, 16}, DType::F16), c.weight({32, 32, 3, 3, 3}, DType::F16)));
   const auto fetched = [&](const std::string& impl) {
@@ -69,7 +70,23 @@ TEST_F(Traffic, AHaloFetchesAThirdAsMuch) {
                             {impl + ":tile_m=128,tile_n=32,split_k=1"}))[1]["launches"][0]["requested_reads"]
         .get<int64_t>();
   };
-  EXPECT_LT(3 * fetched("mma.halo"), fetched("mma.direct"));
+  // Each of the eight blocks reads all the weights.
+  constexpr int64_t kInputBytes = 2 * 32 * 8 * 8 * 16, kWeightBytes = 8 * 2 * 32 * 32 * 27;
+  EXPECT_LT(fetched("mma.halo") - kWeightBytes, 2 * kInputBytes);
+  EXPECT_GT(fetched("mma.direct") - kWeightBytes, 15 * kInputBytes);
+}
+
+TEST_F(Traffic, AStridedStemLoadsWholeRows) {
+  Case c;
+  c.output(convolve(c.input({1, 3, 8, 112, 111}), c.weight({64, 3, 3, 7, 7}), {.strides = {1, 2, 2}}));
+  EXPECT_TRUE(c.matches(onHopper("fp16"), 5e-4));
+  const auto fetched = [&](const CompileOptions& options) {
+    int64_t bytes = 0;
+    for (const Json& kernel : counted(c, options))
+      bytes += kernel["launches"][0]["requested_reads"].get<int64_t>();
+    return bytes;
+  };
+  EXPECT_LT(2 * fetched(onHopper("fp16")), fetched(onHopper("fp16", {"mma.direct"})));
 }
 
 TEST_F(Traffic, ProductsMeetNoBankConflicts) {
@@ -82,6 +99,7 @@ TEST_F(Traffic, ProductsMeetNoBankConflicts) {
   for (const int64_t stride : {1, 2})
     c.output(
         convolve(channelsLast(c, {1, 16, 16, 32}), c.weight({64, 32, 3, 3}), {.strides = {stride, stride}}));
+  c.output(convolve(channelsLast(c, {1, 16, 16, 4}), c.weight({32, 4, 3, 3})));
   for (const auto& [precision, impl] : schedules) {
     for (const Json& kernel : counted(c, onHopper(precision, {impl}))) {
       for (const Json& launch : kernel["launches"]) {

@@ -54,13 +54,12 @@ int64_t blocksOf(const GemmProblem& problem, const GemmTiling& t) {
 
 /// Of the partial sums that a split leaves.
 double partBytesOf(const GemmProblem& problem, const GemmTiling& t) {
-  return t.splitK == 1 ? 0
-                       : real(t.splitK * problem.batch) * real(problem.m) * real(problem.n) * sizeof(float);
+  const int64_t rows = hasHalo(problem) ? problem.halos.at(t.tileM).patches * t.tileM : problem.m;
+  return t.splitK == 1 ? 0 : real(t.splitK * problem.batch) * real(rows) * real(problem.n) * sizeof(float);
 }
 
 /// Only all multiprocessors together reach the memory's bandwidth, which the estimate takes for granted.
 bool starvesMemory(const GemmProblem& problem, const GemmTiling& t, const Target& target) {
-  constexpr double kManyBytes = 8e6;  // On the fastest cards, fewer pass in the time of a launch.
   return blocksOf(problem, t) < target.gpu.multiprocessors &&
          problem.traffic.bytes + problem.traffic.sharedWithNeighbors + partBytesOf(problem, t) > kManyBytes;
 }

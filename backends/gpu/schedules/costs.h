@@ -16,6 +16,10 @@ struct Traffic {
   double sharedWithNeighbors = 0, workingSet = 0;
 };
 
+/// A launch that moves more needs a block for every multiprocessor. On the fastest cards, fewer bytes pass in
+/// the time of a launch.
+constexpr double kManyBytes = 8e6;
+
 constexpr std::array<int64_t, 5> kTileSizes = {16, 32, 64, 128, 256};
 
 /// The patches of one size that cover a conv, and the inputs that each needs.

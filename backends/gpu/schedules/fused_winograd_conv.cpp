@@ -4,7 +4,7 @@
 // eight threads have one point. For 16 values of k at a time, it transforms the inputs into shared memory,
 // and each thread multiplies its point's by weights that it reads straight from the cache. At the end the
 // sums go back through the same memory, 16 channels at a time, to the threads that transform them into
-// outputs.
+// outputs. For a norm, the block's outputs of one channel are one part of the moments.
 #include <cmath>
 
 #include "backends/gpu/schedules/costs.h"
@@ -25,16 +25,26 @@ constexpr int64_t kThreadsAcross = kSlice / kLanes, kThreadsDown = 2,
                   kThreadsPerPoint = kThreadsAcross * kThreadsDown;
 constexpr int64_t kTilesPerThread = kTiles / kThreadsDown;
 
+/// The blocks by sample, tiles and panel. Unless `bySample`, all tiles count as those of one sample.
+Shape gridOf(const WinogradShape& conv, int64_t columns, bool bySample) {
+  const Expr tiles = product({conv.grid.begin() + (bySample ? 1 : 0), conv.grid.end()});
+  return {bySample ? conv.grid[0] : 1, ceilDiv(tiles, kTiles), divideUp(conv.outPerGroup, columns)};
+}
+
 class BlockOfTiles {
  public:
-  BlockOfTiles(const WinogradTiles& tiles, LoopBuilder& code, Expr thread, Expr firstTile, Expr panel)
+  /// `at` is the block's place in the grid, which goes by sample if there are `moments`.
+  BlockOfTiles(const WinogradTiles& tiles, const MomentGatherer* moments, LoopBuilder& code, Expr thread,
+               const Exprs& at)
       : tiles_(tiles),
         conv_(tiles.conv),
+        moments_(moments),
         code_(code),
+        at_(at),
         thread_(thread),
         point_(thread / kThreadsPerPoint),
-        firstTile_(firstTile),
-        panel_(panel),
+        tilesPerSample_(product({conv_.grid.begin() + (moments != nullptr ? 1 : 0), conv_.grid.end()})),
+        panel_(at[2]),
         columns_(tiles.kernel.knob("columns")),
         cells_(code.allocate("cells", DType::F32, Scope::Shared, conv_.points * kTiles * kSlice)),
         sums_(columns_ / kSlice) {
@@ -57,24 +67,31 @@ class BlockOfTiles {
         code_.store(cells_, ownCell(i, ownColumns()), code_.read(sums_[slice][i]));
       code_.barrier();
       transformOutputs(panel_ * columns_ + slice * kSlice);
+      if (moments_ != nullptr) joinParts(panel_ * columns_ + slice * kSlice);
     }
   }
 
  private:
   /// An item is one tile's place in a slice.
   Expr cellOf(const Exprs& point, Expr item) const { return tiles_.numberOf(point) * kTiles * kSlice + item; }
+  Expr tileOf(Expr item) const { return at_[0] * tilesPerSample_ + at_[1] * kTiles + item / kSlice; }
+  Expr hasTile(Expr item) const { return at_[1] * kTiles + item / kSlice < tilesPerSample_; }
+  /// An item's part of the moments takes the place of its first three sums.
+  static Expr cellOfField(int64_t field, Expr item) { return field * kTiles * kSlice + item; }
   /// The two threads of a point take the tiles in turn, so that they read different banks.
   Expr ownCell(int64_t i, Expr place) const {
     return (point_ * kTiles + i * kThreadsDown + thread_ / kThreadsAcross % kThreadsDown) * kSlice + place;
   }
   Expr ownColumns() const { return thread_ % kThreadsAcross * kLanes + laneIndex(kLanes); }
 
-  void transformItems(const TileTransform& transform) {
+  void transformItems(const TileTransform& transform, const std::function<void(Expr item)>& after = {}) {
     const int64_t threads = conv_.points * kThreadsPerPoint;
     code_.loop("trip", ceilDiv(transform.items, threads), [&](Expr trip) {
       const Expr item = trip * threads + thread_;
       code_.when(item < transform.items, [&] {
-        transformInRegisters(code_, transform, splitCounter(code_, item, {transform.items}, {"item"})[0]);
+        const Expr bounded = splitCounter(code_, item, {transform.items}, {"item"})[0];
+        transformInRegisters(code_, transform, bounded);
+        if (after) after(bounded);
       });
     });
   }
@@ -82,8 +99,8 @@ class BlockOfTiles {
   void transformInputs(Expr firstK) {
     code_.comment("Transform the inputs.");
     const auto load = [&](LoopBuilder& code, Expr item, const Exprs& position, Expr) {
-      const Expr tile = firstTile_ + item / kSlice, k = firstK + item % kSlice;
-      return tiles_.loadInput(code, tile, k, position, tile < conv_.tiles() && k < conv_.depth);
+      const Expr k = firstK + item % kSlice;
+      return tiles_.loadInput(code, tileOf(item), k, position, hasTile(item) && k < conv_.depth);
     };
     const auto store = [&](LoopBuilder& code, Expr item, const Exprs& point, Expr value, Expr) {
       code.store(cells_, cellOf(point, item), value);
@@ -118,26 +135,48 @@ class BlockOfTiles {
     const auto load = [&](LoopBuilder& code, Expr item, const Exprs& point, Expr) {
       return code.load(cells_, cellOf(point, item));
     };
+    std::vector<Stored> outputs;
     const auto store = [&](LoopBuilder& code, Expr item, const Exprs& position, Expr value, Expr) {
-      const Expr tile = firstTile_ + item / kSlice, channel = firstChannel + item % kSlice;
-      tiles_.storeOutput(code, tile, channel, position, value,
-                         tile < conv_.tiles() && channel < conv_.outPerGroup);
+      const Expr channel = firstChannel + item % kSlice;
+      outputs.push_back(tiles_.storeOutput(code, tileOf(item), channel, position, value,
+                                           hasTile(item) && channel < conv_.outPerGroup));
     };
-    transformItems({tiles_.matrices(&WinogradMatrices::output), kTiles * kSlice, load, store});
+    transformItems({tiles_.matrices(&WinogradMatrices::output), kTiles * kSlice, load, store},
+                   [&](Expr item) {
+                     if (moments_ == nullptr) return;
+                     const Part part = Part::of(code_, tiles_.kernel.target, {0, 1, 1}, outputs);
+                     int64_t field = 0;
+                     for (const Expr value : {part.count, part.mean, part.squares})
+                       code_.store(cells_, cellOfField(field++, item), value);
+                   });
+  }
+
+  void joinParts(Expr firstChannel) {
+    code_.comment("Gather the moments.");
+    code_.barrier();
+    code_.when(thread_ < kSlice, [&] {
+      std::vector<Part> parts;
+      for (int64_t tile = 0; tile < kTiles; ++tile) {
+        const auto field = [&](int64_t i) {
+          return code_.load(cells_, cellOfField(i, tile * kSlice + thread_));
+        };
+        parts.push_back({field(0), field(1), field(2)});
+      }
+      const Expr channel = firstChannel + thread_;
+      moments_->add(code_, Part::joined(code_, parts), at_[0], at_[1], channel, channel < conv_.outPerGroup);
+    });
   }
 
   const WinogradTiles& tiles_;
   const WinogradShape& conv_;
+  const MomentGatherer* moments_;
   LoopBuilder& code_;
-  Expr thread_, point_, firstTile_, panel_;
+  Exprs at_;
+  Expr thread_, point_, tilesPerSample_, panel_;
   int64_t columns_;
   Buffer cells_;
   std::vector<std::vector<Register>> sums_;  ///< By slice of channels, and by tile.
 };
-
-Shape gridOf(const WinogradShape& conv, int64_t columns) {
-  return {ceilDiv(conv.tiles(), kTiles), divideUp(conv.outPerGroup, columns)};
-}
 
 class FusedWinogradConv : public WinogradImplementation {
  public:
@@ -152,7 +191,8 @@ class FusedWinogradConv : public WinogradImplementation {
     // A thread's instructions for each point of an item: its address, its load and store, and the transform.
     constexpr double kInstructionsPerPoint = 10;
     const WinogradShape conv(node, config);
-    const int64_t columns = config.at("columns"), blocks = typicalValue(product(gridOf(conv, columns)));
+    const int64_t columns = config.at("columns"),
+                  blocks = typicalValue(product(gridOf(conv, columns, false)));
     const int64_t steps = divideUp(conv.depth, kSlice), transforms = steps + columns / kSlice;
     const auto cells = static_cast<double>(conv.points * kTiles * kSlice);
     // Four FMAs of four lanes need about one load.
@@ -175,14 +215,24 @@ class FusedWinogradConv : public WinogradImplementation {
                                  transformedWeight(g, node, DType::F32, node.choice.config.at("columns")));
   }
 
+  bool gathersMoments(const Node& node) const override {
+    // Each sample then has blocks of its own, which a small one would leave mostly empty.
+    const WinogradShape conv(node, node.choice.config);
+    const auto blocks = [&](bool bySample) { return typicalValue(product(gridOf(conv, kSlice, bySample))); };
+    return 4 * blocks(true) <= 5 * blocks(false);
+  }
+
   void schedule(Kernel& kernel) const override {
     const WinogradTiles tiles{kernel};
-    const Shape grid = gridOf(tiles.conv, kernel.knob("columns"));
+    const Shape grid = gridOf(tiles.conv, kernel.knob("columns"), kernel.ports.moments() != nullptr);
+    std::optional<MomentGatherer> moments;
+    if (kernel.ports.moments() != nullptr) moments.emplace(kernel, grid[1]);
     kernel.stage("winograd", product(grid), static_cast<int>(tiles.conv.points * kThreadsPerPoint),
                  [&](LoopBuilder& code, Expr block, Expr thread) {
-                   const Exprs at = splitCounter(code, block, grid, {"tiles", "panel"});
-                   BlockOfTiles(tiles, code, thread, at[0] * kTiles, at[1]).run();
+                   const Exprs at = splitCounter(code, block, grid, {"sample", "tiles", "panel"});
+                   BlockOfTiles(tiles, moments ? &*moments : nullptr, code, thread, at).run();
                  });
+    if (moments) moments->finish();
   }
 
  private:

@@ -6,6 +6,8 @@
 #include "backends/gpu/intrinsics.h"
 #include "backends/gpu/schedules/costs.h"
 #include "backends/gpu/schedules/schedules.h"
+#include "lib/kernel/knobs.h"
+#include "lib/target/gpu_rates.h"
 
 namespace kiln::gpu {
 namespace {
@@ -14,6 +16,60 @@ namespace {
 constexpr int kFields = 4;
 
 Expr positionsOf(const Shape& shape) { return product({shape.begin() + 2, shape.end()}); }
+
+void storePart(LoopBuilder& code, const Buffer& parts, Expr place, const Part& part, Expr mask) {
+  code.store(parts, place * kFields + laneIndex(kFields),
+             pack({part.count, part.mean, part.squares, constant(DType::F32, 0)}), mask);
+}
+
+Expr squaresAround(Expr center, const Part& part) {
+  return part.squares + part.count * (part.mean - center) * (part.mean - center);
+}
+
+/// A stage in which each block joins one of `shares` of a row's parts. Its first thread must `keep` that.
+void joinRows(Kernel& kernel, const std::string& stage, const Buffer& parts, Expr rows, Expr length,
+              int64_t shares,
+              const std::function<void(LoopBuilder&, Expr block, const Part&, Expr mask)>& keep) {
+  constexpr int kLoadsInFlight = 4;
+  const auto wanted = static_cast<int>(
+      std::bit_ceil<uint64_t>(std::min<int64_t>(typicalValue(length) / shares / kLoadsInFlight, INT16_MAX)));
+  const int threads = std::clamp(wanted, kWarpSize, kernel.target.gpu.maxThreadsPerBlock);
+  kernel.stage(stage, rows * shares, threads, [&](LoopBuilder& code, Expr block, Expr thread) {
+    const auto total = [&](const std::function<Expr(const Part&)>& term, int lanes) {
+      const Register sum = code.declare("sum", constant(DType::F32, 0), lanes);
+      const auto addPart = [&](Expr trip) {
+        const Expr part = (trip * shares + block % shares) * threads + thread;
+        const Expr fields =
+            code.load(parts, (block / shares * length + part) * kFields + laneIndex(kFields), part < length);
+        code.assign(sum, code.read(sum) + term({extract(fields, 0), extract(fields, 1), extract(fields, 2)}));
+      };
+      code.loop("trip", ceilDiv(length, shares * threads), addPart, kLoadsInFlight);
+      const Expr own = code.read(sum);
+      Exprs totals;
+      for (int lane = 0; lane < lanes; ++lane)
+        totals.push_back(
+            Team{thread, threads, threads}.combineAll(code, kernel.target, Reducer::Sum, extract(own, lane)));
+      return totals;
+    };
+    const Exprs sums = total([](const Part& part) { return pack({part.count, part.count * part.mean}); }, 2);
+    const Expr center = code.let("center", sums[1] / max(sums[0], 1));
+    const Expr squares = total([&](const Part& part) { return squaresAround(center, part); }, 1)[0];
+    keep(code, block, {sums[0], center, squares}, eq(thread, 0));
+  });
+}
+
+/// The blocks among which each row of parts is best shared out, at the price of one more launch.
+int64_t sharesOf(int64_t rows, int64_t length, const Target& target) {
+  constexpr int64_t kBlocksToFill = 2;
+  const auto rowBytes = static_cast<double>(length * kFields * sizeof(float));
+  // A row is read twice, and the further launch has its own two waits for memory.
+  const double aloneSeconds = meanOverCards(
+      target, [&](const GpuCard& card) { return 2 * rowBytes / kCacheBytesPerClock / card.clocksPerSecond; });
+  const bool pays = aloneSeconds > 2 * kLaunchSeconds || static_cast<double>(rows) * rowBytes > kManyBytes;
+  return pays && rows < target.gpu.multiprocessors
+             ? divideUp(kBlocksToFill * target.gpu.multiprocessors, std::max<int64_t>(rows, 1))
+             : 1;
+}
 
 /// Moments on their own. A thread keeps its part in registers, and so reads the tensor once.
 class ChannelMoments : public Implementation {
@@ -63,60 +119,66 @@ class ChannelMoments : public Implementation {
 
 }  // namespace
 
+Part Part::of(LoopBuilder& code, const Target& target, const Team& team, const std::vector<Stored>& values) {
+  const Expr zero = constant(DType::F32, 0);
+  const auto total = [&](const std::function<Expr(Expr)>& term) {
+    Expr sum = zero;
+    for (const auto& [value, mask] : values) sum = sum + select(mask, term(value), zero);
+    return team.combineAll(code, target, Reducer::Sum, sum);
+  };
+  const Expr count = total([](Expr) { return constant(DType::F32, 1); });
+  const Expr mean = code.let("mean", total([](Expr x) { return x; }) / max(count, 1));
+  return {count, mean, total([&](Expr x) { return (x - mean) * (x - mean); })};
+}
+
+Part Part::joined(LoopBuilder& code, const std::vector<Part>& parts) {
+  const auto total = [&](const std::function<Expr(const Part&)>& term) {
+    Expr sum = constant(DType::F32, 0);
+    for (const Part& part : parts) sum = sum + term(part);
+    return code.let("total", sum);
+  };
+  const Expr count = total([](const Part& part) { return part.count; });
+  const Expr mean =
+      code.let("mean", total([](const Part& part) { return part.count * part.mean; }) / max(count, 1));
+  return {count, mean, total([&](const Part& part) { return squaresAround(mean, part); })};
+}
+
 MomentGatherer::MomentGatherer(Kernel& kernel, Expr parts)
     : kernel_(kernel),
       shape_(kernel.ports.moments()->inputs[0]->shape()),
       parts_(parts),
       sums_(kernel.workspace("moments", DType::F32, shape_[0] * shape_[1] * parts * kFields)) {}
 
-Expr MomentGatherer::offsetOf(Expr sample, Expr channel, Expr part) const {
-  return flatten({sample, channel, part}, {shape_[0], shape_[1], parts_}) * kFields + laneIndex(kFields);
-}
-
 void MomentGatherer::add(LoopBuilder& code, const Team& team, const std::vector<Stored>& values, Expr sample,
                          Expr part, Expr channel, Expr exists) const {
-  const Expr zero = constant(DType::F32, 0);
   for (int lane = 0; lane < channel->lanes; ++lane) {
-    const auto total = [&](const std::function<Expr(Expr)>& term) {
-      Expr sum = zero;
-      for (const auto& [value, mask] : values)
-        sum = sum + select(extract(mask, lane), term(extract(value, lane)), zero);
-      return team.combineAll(code, kernel_.target, Reducer::Sum, sum);
-    };
-    const Expr count = total([](Expr) { return constant(DType::F32, 1); });
-    const Expr mean = code.let("mean", total([](Expr x) { return x; }) / max(count, 1));
-    const Expr squares = total([&](Expr x) { return (x - mean) * (x - mean); });
-    code.store(sums_, offsetOf(sample, extract(channel, lane), part), pack({count, mean, squares, zero}),
-               extract(exists, lane) && eq(team.member(), 0));
+    std::vector<Stored> own;
+    for (const auto& [value, mask] : values) own.push_back({extract(value, lane), extract(mask, lane)});
+    add(code, Part::of(code, kernel_.target, team, own), sample, part, extract(channel, lane),
+        extract(exists, lane) && eq(team.member(), 0));
   }
 }
 
+void MomentGatherer::add(LoopBuilder& code, const Part& measured, Expr sample, Expr part, Expr channel,
+                         Expr exists) const {
+  storePart(code, sums_, flatten({sample, channel, part}, {shape_[0], shape_[1], parts_}), measured, exists);
+}
+
 void MomentGatherer::finish() const {
-  constexpr int kLoadsInFlight = 4;
-  const auto wanted = static_cast<int>(
-      std::bit_ceil<uint64_t>(std::min<int64_t>(typicalValue(parts_) / kLoadsInFlight, INT16_MAX)));
-  const int threads = std::clamp(wanted, kWarpSize, kernel_.target.gpu.maxThreadsPerBlock);
-  kernel_.stage("moments", shape_[0] * shape_[1], threads, [&](LoopBuilder& code, Expr block, Expr thread) {
-    const Expr sample = block / shape_[1], channel = block % shape_[1];
-    const auto average = [&](const std::function<Expr(Expr count, Expr mean, Expr squares)>& term) {
-      const Register sum = code.declare("sum", constant(DType::F32, 0));
-      const auto addPart = [&](Expr trip) {
-        const Expr part = trip * threads + thread;
-        const Expr fields = code.load(sums_, offsetOf(sample, channel, part), part < parts_);
-        code.assign(sum, code.read(sum) + term(extract(fields, 0), extract(fields, 1), extract(fields, 2)));
-      };
-      code.loop("trip", ceilDiv(parts_, threads), addPart, kLoadsInFlight);
-      const Expr total =
-          Team{thread, threads, threads}.combineAll(code, kernel_.target, Reducer::Sum, code.read(sum));
-      return code.let("average", total / cast(DType::F32, positionsOf(shape_)));
-    };
-    const Expr center = average([](Expr count, Expr mean, Expr) { return count * mean; });
-    const Expr variance = average([&](Expr count, Expr mean, Expr squares) {
-      return squares + count * (mean - center) * (mean - center);
-    });
-    kernel_.ports.storeMoments(code, joined({sample, channel}, Exprs(shape_.size() - 2, 0)), center, variance,
-                               eq(thread, 0));
-  });
+  const Expr rows = shape_[0] * shape_[1];
+  const int64_t shares = sharesOf(typicalValue(rows), typicalValue(parts_), kernel_.target);
+  const Buffer last = shares > 1 ? kernel_.workspace("shares", DType::F32, rows * shares * kFields) : sums_;
+  if (shares > 1) {
+    joinRows(kernel_, "shares", sums_, rows, parts_, shares,
+             [&](LoopBuilder& code, Expr block, const Part& share, Expr mask) {
+               storePart(code, last, block, share, mask);
+             });
+  }
+  joinRows(kernel_, "moments", last, rows, shares > 1 ? shares : parts_, 1,
+           [&](LoopBuilder& code, Expr row, const Part& whole, Expr mask) {
+             const Exprs index = joined({row / shape_[1], row % shape_[1]}, Exprs(shape_.size() - 2, 0));
+             kernel_.ports.storeMoments(code, index, whole.mean, whole.squares / whole.count, mask);
+           });
 }
 
 std::unique_ptr<Implementation> channelMoments(std::string name) {

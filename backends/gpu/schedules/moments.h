@@ -14,6 +14,15 @@ struct Stored {
   Expr value, mask;
 };
 
+struct Part {
+  Expr count, mean, squares;
+
+  /// Of scalars that lie with the threads of `team`.
+  static Part of(LoopBuilder& code, const Target& target, const Team& team,
+                 const std::vector<Stored>& values);
+  static Part joined(LoopBuilder& code, const std::vector<Part>& parts);
+};
+
 class MomentGatherer {
  public:
   /// Of the kernel's Ports::moments, with so many parts for each sample.
@@ -22,12 +31,11 @@ class MomentGatherer {
   /// Measures a part whose values lie with the threads of `team`. Lanes are neighbouring channels.
   void add(LoopBuilder& code, const Team& team, const std::vector<Stored>& values, Expr sample, Expr part,
            Expr channel, Expr exists) const;
-  /// Adds the stage that stores the moments.
+  void add(LoopBuilder& code, const Part& measured, Expr sample, Expr part, Expr channel, Expr exists) const;
+  /// Adds the stages that store the moments.
   void finish() const;
 
  private:
-  Expr offsetOf(Expr sample, Expr channel, Expr part) const;
-
   Kernel& kernel_;
   Shape shape_;
   Expr parts_;

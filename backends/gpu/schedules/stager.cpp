@@ -8,10 +8,10 @@
 
 namespace kiln::gpu {
 
-Expr spreadOverBanks(Expr line, int64_t piecesPerLine, int64_t pitch) {
-  if (piecesPerLine != 2 && piecesPerLine != 4) return line;
+Expr spreadOverBanks(Expr line, int64_t length, int64_t pitch) {
+  if (length != 2 && length != 4) return line;
   // After `period` lines, one starts in the same bank again.
-  const int64_t together = 8 / piecesPerLine, period = std::max(8 / std::gcd(pitch, 8), together);
+  const int64_t together = 8 / length, period = std::max(8 / std::gcd(pitch, 8), together);
   return line / period * period + line % together * (period / together) + line % period / together;
 }
 
@@ -71,8 +71,8 @@ std::vector<Stager::Piece> Stager::dealPieces(Expr thread, int64_t lines, int64_
       // Transposing. Two threads read one 32-byte sector, and neighbouring lines land in neighbouring banks.
       line = (thread + first) / 2 % lines;
       place = (thread + first) / 2 / lines * 2 + thread % 2;
-    } else {
-      line = spreadOverBanks(line, piecesPerLine, pitch_ / tiling_.arithmetic.chunk());
+    } else if (const int64_t chunk = tiling_.arithmetic.chunk(); lines % 8 == 0) {
+      line = spreadOverBanks(line, piecesPerLine * lanes_ / chunk, pitch_ / chunk);
     }
     const Expr along = place * lanes_, exists = thread + first < lines * piecesPerLine;
     pieces.push_back(source_.operand.runsAlongK ? Piece{line, along, exists} : Piece{along, line, exists});

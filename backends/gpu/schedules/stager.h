@@ -23,9 +23,9 @@ struct Slice {
   }
 };
 
-/// Eight threads store their 16 bytes together. Where they fill two or four padded lines, those cover all
-/// banks only if they lie apart. This reorders lines so, given the pieces from one's start to the next's.
-Expr spreadOverBanks(Expr line, int64_t piecesPerLine, int64_t pitch);
+/// Shared memory takes 128 bytes at a time. Where they fill two or four padded lines, those cover all banks
+/// only if they lie apart. This reorders each eight lines so. `length` and `pitch` count 16 bytes.
+Expr spreadOverBanks(Expr line, int64_t length, int64_t pitch);
 
 /// Moves pieces, each what a thread takes with one access, into a Shared buffer.
 class PieceMover {

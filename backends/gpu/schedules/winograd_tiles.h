@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backends/gpu/schedules/moments.h"
 #include "lib/kernel/winograd_policy.h"
 
 namespace kiln::gpu {
@@ -24,15 +25,15 @@ struct WinogradTiles {
     return kernel.ports.load(code, 0, index, mask);
   }
 
-  void storeOutput(LoopBuilder& code, Expr tile, Expr channel, const Exprs& position, Expr value,
-                   Expr mask) const {
+  Stored storeOutput(LoopBuilder& code, Expr tile, Expr channel, const Exprs& position, Expr value,
+                     Expr mask) const {
     const Exprs at = unflatten(tile, conv.grid);
     Exprs index = {at[0], channel};
     for (int axis = 0; axis < conv.window.rank(); ++axis) {
       index.push_back(at[axis + 1] * conv.tile[axis] + position[axis]);
       if (conv.window.size[axis] % conv.tile[axis] != 0) mask = mask && index.back() < conv.window.size[axis];
     }
-    kernel.ports.store(code, index, value, mask);
+    return {kernel.ports.store(code, index, value, mask), mask};
   }
 
   Expr numberOf(const Exprs& point) const { return flatten(point, toShape(conv.tiling.points())); }
