@@ -50,11 +50,13 @@ def make_network() -> Any:
     ).eval()
 
 
-def compile_module(folder: Path) -> None:
+def compile_module(folder: Path, flags: list[str]) -> None:
     import torch
 
     torch.onnx.export(make_network(), (torch.zeros(1, 1, *WINDOW),), folder / "net.onnx", verbose=False)
-    kiln.compile(folder / "net.onnx", folder / "net.so", window="nnunet", overlap=1 - STEP, argmax=True)
+    kiln.compile(
+        folder / "net.onnx", folder / "net.so", window="nnunet", overlap=1 - STEP, argmax=True, flags=flags
+    )
 
 
 def prepare_module(folder: Path, threads: int) -> Segmenter:
@@ -107,12 +109,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=contenders, default=contenders)
+    parser.add_argument("--flags", default="", help="for the module, such as --flags='--precision fp16'")
     options = parser.parse_args()
     first = None
     with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
         for name in options.only:
             if name == "module":
-                in_new_process(compile_module, Path(folder))
+                in_new_process(compile_module, Path(folder), options.flags.split())
             seconds, peak, labels = in_new_process(measure, name, Path(folder), options.threads)
             first = labels if first is None else first
             same = np.mean(labels == first)

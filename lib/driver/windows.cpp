@@ -1,5 +1,6 @@
 #include "lib/driver/windows.h"
 
+#include "lib/support/error.h"
 #include "passes/graph/slide_windows.h"
 
 namespace kiln {
@@ -23,6 +24,8 @@ Model importNetwork(const std::string& path, const CompileOptions& options) {
 
 void applyWindows(Graph& network, const CompileOptions& options) {
   if (!options.windows) return;
+  if (options.target == "cortex-m7")
+    fail("--window takes a volume of any size, and firmware needs fixed shapes; leave it out");
   std::vector<Graph> others;
   for (const std::string& path : options.windows->ensemble)
     others.push_back(importNetwork(path, options).graph);

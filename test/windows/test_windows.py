@@ -109,15 +109,20 @@ class Results(Workbench):
                 np.testing.assert_array_equal(np.load("y.npy"), expected.argmax(1))
 
     def test_sums_keep_their_bits_at_a_lower_precision(self):
-        for seed in (0, 1):
-            onnx.save(network((16, 16), channels=16, classes=16, width=32, seed=seed), f"{seed}.onnx")
-        graph = self.shell(
-            "kiln compile 0.onnx --window nnunet --ensemble 1.onnx --target opencl --precision fp16 "
-            "--stop-after narrow-storage"
-        )
-        overlays = [line for line in graph.splitlines() if " overlay(" in line]
-        self.assertTrue(overlays and all("f32[" in line for line in overlays), overlays)
-        self.assertNotRegex(graph, r"f16\[1, 16, [^1]")
+        window, volume = (64, 64), noise(1, 16, 100, 70)
+        models = [network(window, channels=16, classes=16, width=32, seed=seed) for seed in (0, 10)]
+        onnx.save(models[0], "a.onnx")
+        onnx.save(models[1], "b.onnx")
+        expected = monai_logits(models, window, volume)
+        for target in ("cpu", "opencl"):
+            command = (
+                f"kiln compile a.onnx --window monai --ensemble b.onnx --target {target} --precision fp16"
+            )
+            graph = self.shell(f"{command} --stop-after narrow-storage")
+            self.assertRegex(graph, r"f16\[1, 32, 64, 64\]")
+            self.assertNotRegex(graph, r"f16\[1, 16, [^6]")  # The slab, whose size is symbolic.
+            self.shell(command)
+            self.assertLess(error(kiln.load("a.so").run({"ct": volume})["scores"], expected), 1e-2)
 
     def test_labels_take_the_smallest_type(self):
         volume = noise(1, 2, 9, 5)
@@ -227,6 +232,7 @@ class Refusals(Workbench):
             ("net.onnx --ensemble classes.onnx", "to f32[1, 1, 8, 8], but the first model maps"),
             ("net.onnx --ensemble missing.onnx", "missing.onnx"),
             ("classes.onnx --argmax", "two classes or more"),
+            ("net.onnx --target cortex-m7", "firmware needs fixed shapes; leave it out"),
             ("pairs.onnx", "a batch of 1"),
             ("free.onnx", "--input-shape ct=1x"),
             ("halves.onnx", "at each input position"),

@@ -173,7 +173,8 @@ void declare(CLI::App& command, VerifyArguments& arguments) {
   command.add_flag("--kernels", arguments.kernels, "List every kernel's own error, even if the outputs pass");
   command
       .add_option("--save-case", arguments.caseFolder, "Save the first wrong kernel as an ONNX test folder")
-      ->type_name("DIR");
+      ->type_name("DIR")
+      ->excludes("--window");
   command.add_flag("--json", arguments.json, "Print one JSON object");
   command.footer("Example: kiln verify unet.onnx --target cuda --precision fp16 --input x=scan.npy");
 }
