@@ -94,6 +94,9 @@ class Combinations(Differential):
             attributes = self.window(rank)
             if "pads" in attributes:
                 attributes["ceil_mode"] = self.pick(0, 1)
+            elif attributes["auto_pad"] != "VALID":
+                # A longer stride makes the padding negative, which each oracle takes in a way of its own.
+                attributes["strides"] = np.minimum(attributes["strides"], attributes["kernel_shape"]).tolist()
             if op == "AveragePool":
                 attributes["count_include_pad"] = self.pick(0, 1)
             return Case(op, [self.noise(1, 2, *self.between(5, 9, rank))], attributes)
@@ -103,7 +106,13 @@ class Combinations(Differential):
     def test_convs(self) -> None:
         def draw() -> Case:
             op, rank, groups = self.pick("Conv", "ConvTranspose"), self.pick(1, 2), self.pick(1, 2)
-            attributes = self.window(rank) | {"group": groups}
+            attributes = self.window(rank)
+            # With gaps between the taps, ONNX Runtime's output is shorter than SAME demands. Only the
+            # reference can judge then, and it takes no groups.
+            has_gaps = np.less(attributes["kernel_shape"], attributes["strides"]).any()
+            if op == "ConvTranspose" and has_gaps and attributes.get("auto_pad", "").startswith("SAME"):
+                groups = 1
+            attributes["group"] = groups
             if op == "ConvTranspose" and "pads" in attributes:
                 attributes["output_padding"] = [
                     self.between(0, stride - 1) for stride in attributes["strides"]

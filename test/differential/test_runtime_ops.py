@@ -40,8 +40,7 @@ class RuntimeOps(Differential):
             owners = None
             if bits == 4 and self.pick(True, False):
                 zeros = self.pick(zeros, Constant(self.between(0, 15, 5, blocks).astype(np.float32)))
-            # With g_idx, ONNX Runtime overlooks the padding of odd rows of zeros.
-            if bits == 4 and blocks % 2 == 0:
+            if bits == 4 and (zeros is None or zeros.value.dtype == np.float32):
                 owners = self.maybe(Constant(self.between(0, blocks - 1, blocks * block).astype(np.int32)))
             codes = Constant(self.bytes(5, blocks, block * bits // 8))
             operands = [
@@ -55,6 +54,17 @@ class RuntimeOps(Differential):
             return microsoft("MatMulNBits", operands, K=depth, N=5, bits=bits, block_size=block)
 
         self.against_runtime(draw, 8)
+
+    def test_packed_zeros_mean_the_same_with_g_idx(self) -> None:
+        """ONNX Runtime ignores them there, so it is given the same zeros as floats."""
+        packed, owners = self.bytes(5, 2), Constant(self.between(0, 2, 96).astype(np.int32))
+        floats = np.stack([packed & 15, packed >> 4], 2).reshape(5, 4)[:, :3].astype(np.float32)
+        operands = [self.noise(2, 96), Constant(self.bytes(5, 3, 16)), self.scales(5, 3)]
+        case, twin = (
+            microsoft("MatMulNBits", [*operands, Constant(zeros), owners], K=96, N=5, bits=4, block_size=32)
+            for zeros in (packed, floats)
+        )
+        self.compare([(case, [by_runtime(*model_of([twin], 21))])], 21)
 
     def test_matmul_on_bitsandbytes_codes(self) -> None:
         def draw() -> Case:
