@@ -9,6 +9,7 @@ To rehearse without a GPU, run the second command with LD_LIBRARY_PATH=build/cud
 """
 
 import argparse
+import importlib.metadata
 import json
 import os
 import platform
@@ -19,7 +20,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
-import onnxruntime
 import torch
 
 HERE = Path(__file__).resolve().parent
@@ -160,7 +160,9 @@ def main() -> None:
             source, options.output / name, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
         )
     if any(case["cpu_module"] for case in manifest):
-        library = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"))
+        # Not by importing it, which loads the system's C++ library in place of the one that PyTorch needs.
+        files = importlib.metadata.files("onnxruntime") or []
+        library = next(Path(file.locate()) for file in files if file.name.startswith("libonnxruntime.so."))
         pack(library, options.output, "libonnxruntime.so")
     if options.tune:
         copy_runner(options.kiln, options.output)
