@@ -37,6 +37,7 @@ Ints indexOf(int64_t position, const Ints& shape) {
 struct Probe {
   int kernel;
   const Value* twin;  ///< In the imported graph.
+  DType stored;       ///< Narrower than the twin's, where --precision allows.
   int storage;
   int64_t offset;
   Layout layout;  ///< With static sizes.
@@ -45,9 +46,9 @@ struct Probe {
 
   /// Empty if the storage cannot hold that shape, as when a size that depends on data came out differently.
   std::optional<Tensor> unpack(const Tensor& bytes, const Ints& shape) const {
-    const Ints strides = toInts(TensorType{twin->dtype(), toShape(shape), layout}.strides());
-    const int width = bytesOf(twin->dtype());
-    Tensor tensor(twin->dtype(), shape);
+    const Ints strides = toInts(TensorType{stored, toShape(shape), layout}.strides());
+    const int width = bytesOf(stored);
+    Tensor tensor(stored, shape);
     for (int64_t i = 0; i < tensor.size(); ++i) {
       int64_t at = offset;
       for (int64_t axis = tensor.rank() - 1, rest = i; axis >= 0; rest /= shape[axis--])
@@ -55,7 +56,7 @@ struct Probe {
       if (at + width > bytes.size()) return std::nullopt;
       std::memcpy(tensor.bytes() + i * width, bytes.bytes() + at, width);
     }
-    return tensor;
+    return stored == twin->dtype() ? tensor : reference::converted(tensor, twin->dtype());
   }
 };
 
@@ -160,7 +161,7 @@ class KernelMeter {
       for (Expr& dim : layout.enclosing) dim = substitute(dim, sizes_);
       const Expr offset = substitute(site.outputs[i].offset, sizes_);
       if (twin == nullptr || !offset.isConst() || !isStatic(layout.enclosing)) continue;
-      probes_.push_back({kernel, twin, site.outputs[i].storage, offset.value(), layout});
+      probes_.push_back({kernel, twin, output->dtype(), site.outputs[i].storage, offset.value(), layout});
       probed_.insert(output);
       if (const Node* rounding = twin->producedBy("quantize")) steps_.try_emplace(rounding->inputs[0]);
     }

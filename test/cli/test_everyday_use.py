@@ -147,6 +147,18 @@ class Verify(Workbench):
         self.assertEqual(tolerance("--precision tf32 -O1"), 1e-4)
         self.assertEqual(tolerance("--precision tf32 --force-impl int16"), 1e-2)
 
+    def test_it_measures_kernels_whose_results_are_stored_as_halves(self) -> None:
+        graph = """(float[64, 64] x) => (float[64, 64] y) {
+            a = MatMul(x, u) b = Relu(a) c = MatMul(b, v) d = Relu(c) y = MatMul(d, w) }"""
+        onnx.save(parse(graph, u=noise(64, 64), v=noise(64, 64), w=noise(64, 64)), "layers.onnx")
+        result = json.loads(self.shell("kiln verify layers.onnx --precision bf16 --kernels --json"))
+        errors = {each["tensor"]: each["error"] for each in result["results"][0]["kernels"]}
+        self.assertEqual(list(errors), ["b", "d", "y"])
+        # A bfloat has 8 bits, and the last result is stored in f32.
+        for stored in "bd":
+            self.assertTrue(2**-11 < errors[stored] < 2**-8, errors)
+        self.assertLess(errors["y"], 2**-11)
+
     def test_it_names_the_remedy_for_a_no_data_value_under_winograd(self) -> None:
         graph = """(float[1, 8, 8, 12, 12] x) => (float[1, 8, 8, 12, 12] y) {
             y = Conv<pads = [1, 1, 1, 1, 1, 1]>(x, w) }"""
