@@ -59,3 +59,18 @@ class DequantizedWeights(Workbench):
     def test_the_others_become_floats(self) -> None:
         for case in ((ml_dtypes.int4, 1, 32, True), (ml_dtypes.uint4, 0, 6, False), (np.uint8, 1, 0, True)):
             self.assertEqual(self.implementations(*case), "cpu.matmul.packed", case)
+
+
+class ReorderedBlocks(Workbench):
+    def test_each_row_takes_the_scale_and_the_packed_zero_of_its_block(self) -> None:
+        random = np.random.default_rng(0)
+        q, z = (random.integers(0, 256, shape).astype(np.uint8) for shape in ((5, 3, 8), (5, 2)))
+        s, g, x = noise(5, 3), random.integers(0, 3, 48).astype(np.int32), noise(2, 40, seed=1)
+        graph = """(float[2, 40] x) => (float[2, 5] y) {
+            y = com.microsoft.MatMulNBits <K = 40, N = 5, bits = 4, block_size = 16> (x, q, s, z, g) }"""
+        model = parse(graph, q=q, s=s, z=z, g=g)
+        model.opset_import.add(domain="com.microsoft", version=1)
+        codes, zeros = (np.stack([each & 15, each >> 4], -1).reshape(5, -1).astype(float) for each in (q, z))
+        weight = ((codes - zeros[:, g]) * s[:, g])[:, :40]
+        with kiln.load(kiln.compile(model, "reordered.so")) as module:
+            np.testing.assert_allclose(module.run({"x": x})["y"], x @ weight.T, atol=1e-4)
