@@ -76,9 +76,10 @@ int64_t piecesPerThread(const GemmProblem& problem, const GemmTiling& t) {
 }
 
 /// A rough bound on what ptxas takes: 40 for indices, the sums and half as many for their operands, and for
-/// each piece its address, its mask and its 16 bytes.
+/// each piece its address, its mask and its 16 bytes. A prologue, such as two norms and their sum, doubles
+/// that.
 int64_t registersPerThread(const GemmProblem& problem, const GemmTiling& t) {
-  return 40 + sumsPerThread(t) * 3 / 2 + piecesPerThread(problem, t) * 8;
+  return 40 + sumsPerThread(t) * 3 / 2 + piecesPerThread(problem, t) * (problem.mayHavePrologue ? 16 : 8);
 }
 
 bool isLegal(const GemmProblem& problem, const GemmTiling& t, const Target& target) {

@@ -38,6 +38,8 @@ struct GemmProblem {
   /// For a conv that stages halos, by `tile_m`. Its k counts channels, and a slice of A serves all taps.
   std::map<int64_t, Halo> halos;
   int64_t tapsPerStep = 1, stepsPerSlice = 1;
+  /// Whether fusion may have A computed as it is staged.
+  bool mayHavePrologue = false;
 };
 
 /// The few best legal configs. Only a conv with halos may have none.

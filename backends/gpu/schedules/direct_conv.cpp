@@ -93,14 +93,18 @@ class ImplicitGemmConv : public GemmImplementation {
   GemmProblem problemOf(const Node& node, const Target& target) const override {
     const ConvShape conv(node);
     const Arithmetic arithmetic = arithmeticOf(node, target);
-    return {conv.groups,
-            typicalValue(conv.rows()),
-            conv.outPerGroup,
-            depthOf(conv, arithmetic),
-            arithmetic,
-            trafficOf(node, target),
-            arithmetic.run(conv.inPerGroup),
-            arithmetic.chunk()};
+    GemmProblem problem{conv.groups,
+                        typicalValue(conv.rows()),
+                        conv.outPerGroup,
+                        depthOf(conv, arithmetic),
+                        arithmetic,
+                        trafficOf(node, target),
+                        arithmetic.run(conv.inPerGroup),
+                        arithmetic.chunk()};
+    const Node* before = node.inputs[0]->producer;
+    problem.mayHavePrologue = prologue(node, 0) != Prologue::Views && before != nullptr &&
+                              before->op->pattern == Pattern::Elementwise;
+    return problem;
   }
 };
 
