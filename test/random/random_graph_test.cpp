@@ -1,5 +1,5 @@
 // Seeded random graphs, compiled with everything on and compared with the reference evaluator.
-// KILN_RANDOM_GRAPHS sets how many there are, and KILN_RANDOM_TARGET the target.
+// KILN_RANDOM_GRAPHS sets how many there are, KILN_RANDOM_TARGET the target, and KILN_RANDOM_ARCH its --arch.
 #include <fmt/core.h>
 
 #include <cmath>
@@ -67,7 +67,7 @@ class RandomGraph {
 
   Val grow(Val x) {
     const int64_t axis = below(x.rank());
-    switch (below(20)) {
+    switch (below(22)) {
       case 0: return max(x, -0.2);
       case 1: return tanh(x);
       case 2: return x / (1 + exp(-x));
@@ -87,6 +87,8 @@ class RandomGraph {
       case 16: return chance(2) ? softmax(x, someAxes(x)) : normalize(x, someAxes(x), 0.1, chance(2));
       case 17: return x + (chance(2) ? mean(x, someAxes(x)) : reduce(x, someAxes(x), Reducer::Max));
       case 18: return take(x, test.g.constant(Tensor::ofInts(DType::I64, {3}, {0, -1, 0})), axis);
+      case 19: return randomAttention(x);
+      case 20: return randomConv(randomChannelNorm(randomConv(x)));
       default: return tanh(cumulate(x * 0.2, axis, Reducer::Sum, false, chance(2)));
     }
   }
@@ -124,6 +126,29 @@ class RandomGraph {
     Ints order = firstAxes(x.rank());
     std::swap(order.end()[-1], order.end()[-2]);
     return matmul(x, transpose(tanh(x), order)) / cast(test.g.dim(x.dim(-1)), DType::F32);
+  }
+
+  Val randomAttention(Val x) {
+    if (x.rank() < 2 || !x.dim(-1).isConst()) return x;
+    const int64_t depth = x.dim(-1).value();
+    const Val keys = chance(2) ? tanh(x) : scaled({between(1, 150), depth}, 4);
+    Ints order = firstAxes(keys.rank());
+    std::swap(order.end()[-1], order.end()[-2]);
+    Val scores = matmul(tanh(x), transpose(keys, order)) / std::sqrt(static_cast<double>(depth));
+    if (chance(2)) scores = scores + operand({scores.dim(-1).asInt().value_or(1)});
+    return matmul(softmax(scores, {scores.rank() - 1}), keys + 1);
+  }
+
+  // An instance norm or a group norm, with a gain and perhaps an activation.
+  Val randomChannelNorm(Val x) {
+    if (x.rank() < 3 || !x.dim(1).isConst()) return x;
+    const int64_t channels = x.dim(1).value(), groups = std::gcd(channels, between(0, 4));
+    const Val rows = reshape(
+        x, {x.dim(0), groups, product({x.shape().begin() + 2, x.shape().end()}) * (channels / groups)});
+    Ints perChannel(x.rank() - 1, 1);
+    perChannel[0] = channels;
+    const Val y = reshape(normalize(rows, {2}, 0.1), x.shape()) * (operand(perChannel) + 1.5);
+    return chance(2) ? max(y, -0.2) : y;
   }
 
   Val randomPool(Val x) {
@@ -190,10 +215,11 @@ class RandomGraphs : public testing::TestWithParam<int> {};
 TEST_P(RandomGraphs, MatchTheReference) {
   const char* count = std::getenv("KILN_RANDOM_GRAPHS");
   const char* target = std::getenv("KILN_RANDOM_TARGET");
+  const char* arch = std::getenv("KILN_RANDOM_ARCH");
+  const CompileOptions options{target != nullptr ? target : "cpu", arch != nullptr ? arch : ""};
   for (int seed = GetParam(); seed < (count != nullptr ? std::atoi(count) : 200); seed += kShards) {
     try {
-      EXPECT_TRUE(RandomGraph(seed).test.matches({.target = target != nullptr ? target : "cpu"}, kModelBound))
-          << "seed " << seed;
+      EXPECT_TRUE(RandomGraph(seed).test.matches(options, kModelBound)) << "seed " << seed;
     } catch (const std::exception& error) {
       ADD_FAILURE() << "seed " << seed << ": " << error.what();
     }
