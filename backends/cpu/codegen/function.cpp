@@ -2,6 +2,7 @@
 
 #include <llvm/Analysis/VectorUtils.h>
 #include <llvm/IR/IntrinsicsX86.h>
+#include <llvm/IR/MDBuilder.h>
 
 #include "backends/cpu/codegen/dots.h"
 #include "backends/cpu/codegen/memory.h"
@@ -15,6 +16,17 @@ namespace {
 
 using llvm::BasicBlock;
 using llvm::Value;
+
+// How often LLVM should expect a loop to repeat. Left to itself it takes all loops for equally long, and may
+// then spill a product's sums to keep the constants of a transform that is nested as deeply.
+uint32_t weightOf(const stmt::For& loop) {
+  constexpr int64_t kLongLoop = 32;  // LLVM's own guess.
+  // A spilled sum adds the latency of a store and a load to every step, which LLVM does not count.
+  constexpr uint32_t kSummingLoop = 1024;
+  const auto sums = [](const Stmt& statement) { return std::holds_alternative<stmt::Assign>(statement); };
+  if (std::ranges::any_of(loop.body, sums)) return kSummingLoop;
+  return std::clamp<int64_t>((loop.end - loop.begin)->range.max - 1, 1, kLongLoop);
+}
 
 class BodyEmitter {
  public:
@@ -76,7 +88,8 @@ class BodyEmitter {
     Value* next = ir.CreateNSWAdd(counter, values.emit(1));
     counter->addIncoming(begin, before);
     counter->addIncoming(next, ir.GetInsertBlock());
-    ir.CreateCondBr(ir.CreateICmpSLT(next, end), body, after)
+    llvm::MDNode* odds = llvm::MDBuilder(ir.getContext()).createBranchWeights(weightOf(s), 1);
+    ir.CreateCondBr(ir.CreateICmpSLT(next, end), body, after, odds)
         ->setMetadata(llvm::LLVMContext::MD_loop, unrolling(s.unroll));
     after->moveAfter(ir.GetInsertBlock());
     ir.SetInsertPoint(after);
