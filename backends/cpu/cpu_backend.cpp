@@ -35,7 +35,7 @@ class CpuBackend : public Backend {
   const std::vector<const Implementation*>& implementations() const override { return strategies_; }
 
   void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const MapBody& body) const override {
-    cpu::emitMap(kernel, domain, vectorize, body);
+    if (!cpu::tryTransposition(kernel)) cpu::emitMap(kernel, domain, vectorize, body);
   }
   void emitRows(Kernel& kernel) const override { cpu::emitRows(kernel); }
 

@@ -47,6 +47,16 @@ bool isPadding(const Node& gather) {
   return growth > 1 && growth < 2 && gather.output()->rank() == gather.inputs[0]->rank();
 }
 
+// Whether a copy puts each of many neighbouring elements on a page of its own. In a CPU's epilogue those
+// stores take longer than a transposition afterwards.
+bool scattersWidely(const Node& node) {
+  constexpr int64_t kFew = 4, kPage = 1024;
+  if (!node.is("copy") || node.output()->rank() == 0) return false;
+  const int64_t innermost = node.inputs[0]->type.axisOrder().back();
+  const TensorType& result = node.output()->type;
+  return typicalValue(result.shape[innermost]) > kFew && typicalValue(result.strides()[innermost]) >= kPage;
+}
+
 bool computes(const Node& node) {
   const Pattern pattern = patternOf(node);
   return (pattern == Pattern::Elementwise || pattern == Pattern::Movement || pattern == Pattern::Anchor ||
@@ -114,6 +124,10 @@ class Partition {
   }
 
  private:
+  bool hasCaches() const {
+    return backend_.target.device == Device::Cpu && !backend_.target.cpu.isBareMetal();
+  }
+
   bool mustBeStored(const Value* value) const {
     const auto isOverlaid = [&](const Node* user) { return user->is("overlay") && user->inputs[0] == value; };
     return results_.contains(value) || isPlaced(value) || value->producedBy("overlay") != nullptr ||
@@ -134,6 +148,7 @@ class Partition {
       const bool reorders = isReordering(next) && pending.empty() && next.inputs[0] == last;
       const bool overlays = next.is("overlay") && pending.empty();
       if (roots_.contains(&next) || !(elementwise || reorders || overlays)) break;
+      if (hasCaches() && scattersWidely(next)) break;
       chain.push_back(&next);
       if (inputsOf(chain).size() > mostInputs_) break;
       // Bytes are cheaper to store than their real values, which the consumer can work out.

@@ -31,6 +31,29 @@ TEST(CpuMatmul, GivesZerosForAnEmptySum) {
   EXPECT_TRUE(c.matches());
 }
 
+TEST(CpuTranspositions, AreExactForWholeAndCutSquares) {
+  for (const auto& [channels, width] : {std::pair(32, 16), {9, 5}, {70, 37}}) {
+    Case c;
+    const Val fixed = c.input({2, channels, 9, width});
+    const Val symbolic = c.input({c.symbol("n", 2), c.symbol("c", channels), 9, c.symbol("w", width)});
+    for (const Val x : {fixed, symbolic}) {
+      for (const Ints& order : {Ints{0, 2, 3, 1}, {0, 3, 1, 2}, {1, 2, 3, 0}, {3, 2, 0, 1}, {0, 1, 3, 2}})
+        c.output(transpose(x, order));
+      c.output(transpose(cast(max(x, c.input({1, x.dim(1), 1, 1})), DType::F16), {0, 2, 3, 1}));
+    }
+    EXPECT_TRUE(c.matches({}, 0));
+  }
+}
+
+TEST(CpuTranspositions, FollowAConvThatWouldScatterOverManyPages) {
+  for (const auto& [size, copies] : {std::pair(12, 2), {6, 1}}) {
+    Case c;
+    c.output(convolve(c.input({1, 16, size, size, size}), c.weight({20, 16, 3, 3, 3})));
+    EXPECT_TRUE(c.matches(forcing("winograd")));
+    EXPECT_EQ(c.kernelsUsing("generic.map"), copies);
+  }
+}
+
 TEST(CpuRows, AreRightAlongEveryChoiceOfAxes) {
   for (const Ints& axes : {Ints{0}, {1}, {2}, {0, 2}, {1, 2}}) {
     Case c;

@@ -26,6 +26,8 @@ const Implementation* roundedMatmul(DType operand);
 const Implementation* roundedPlanarConv();
 
 void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const Backend::MapBody& body);
+/// Schedules a `copy` if it swaps two runs of axes, and returns whether it did.
+bool tryTransposition(Kernel& kernel);
 void emitRows(Kernel& kernel);
 
 }  // namespace kiln::cpu
