@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times Kiln against ONNX Runtime and OpenVINO on ONNX test cases such as models/export.py writes.
 
-The speed-up is over the faster of the two in fp32. OpenVINO also runs with its default precision, which is
-bf16 on a processor that has it, and each engine's error stands beside its time.
+The speed-up is over the faster of the two in fp32. OpenVINO also runs with its default precision where that
+is another, as bf16 is on a processor that has it. Each engine's error stands beside its time.
 
 A machine's speed drifts and an engine's idle workers spin, so the engines take turns, each in a fresh
 process. A figure is the median over the rounds. `tools/bootstrap python` makes the environment this needs.
@@ -12,6 +12,7 @@ With --against-generic the rival is Kiln's own generic kernels, on the target th
 
 import argparse
 import ctypes
+import importlib
 import json
 import math
 import multiprocessing
@@ -25,8 +26,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -132,10 +134,19 @@ def import_onnx_runtime() -> Callable[[Path, int], Inference]:
     return create_session
 
 
-def import_openvino(precision: Mapping[str, str]) -> Callable[[Path, int], Inference]:
+def openvino_module() -> ModuleType:
     # Importing OpenVINO reports usage over the network unless this package is unavailable.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino
+    return importlib.import_module("openvino")
+
+
+def openvino_defaults_to_f32() -> bool:
+    openvino = openvino_module()
+    return bool(openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT") == openvino.Type.f32)
+
+
+def import_openvino(precision: Mapping[str, str]) -> Callable[[Path, int], Inference]:
+    openvino = openvino_module()
 
     def create_session(model: Path, threads: int) -> Inference:
         settings = {
@@ -156,6 +167,11 @@ PEERS: dict[str, Callable[[], Callable[[Path, int], Inference]]] = {
     "OpenVINO": partial(import_openvino, {"INFERENCE_PRECISION_HINT": "f32"}),
     "OpenVINO default": partial(import_openvino, {}),
 }
+
+
+@cache
+def distinct_peers() -> Sequence[str]:
+    return FP32_PEERS if in_fresh_process(openvino_defaults_to_f32) else list(PEERS)
 
 
 def physical_core_count() -> int:
@@ -261,7 +277,7 @@ def benchmark(folder: Path, options: argparse.Namespace) -> Result:
             engine: compile_module(case, Path(scratch) / f"module{index}.so", options, flags[engine])
             for index, engine in enumerate(flags)
         }
-        engines = [*builds] if options.against_generic else [*builds, *PEERS]
+        engines = [*builds] if options.against_generic else [*builds, *distinct_peers()]
         rounds: dict[str, list[Timing]] = {engine: [] for engine in engines}
         for index in range(options.rounds):
             first = index % len(engines)
