@@ -32,7 +32,7 @@ TEST(CpuMatmul, GivesZerosForAnEmptySum) {
 }
 
 TEST(CpuTranspositions, AreExactForWholeAndCutSquares) {
-  for (const auto& [channels, width] : {std::pair(32, 16), {9, 5}, {70, 37}}) {
+  for (const auto& [channels, width] : {std::pair(32, 16), {9, 5}, {3, 21}, {70, 37}}) {
     Case c;
     const Val fixed = c.input({2, channels, 9, width});
     const Val symbolic = c.input({c.symbol("n", 2), c.symbol("c", channels), 9, c.symbol("w", width)});

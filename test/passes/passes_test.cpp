@@ -137,6 +137,20 @@ TEST(PlaceConcats, GrowsADenseBlockWithoutCopying) {
   EXPECT_EQ(c.kernelsUsing("map"), 0);
 }
 
+TEST(PlaceConcats, JoinsASkipConnectionWhoseSizeOnlyAGuardMatches) {
+  Case c;
+  const Expr height = c.symbol("h", 12);
+  const Val skip = convolve(c.input({1, 1, height, 10}), c.weight({8, 1, 1, 1}));
+  const Val down = convolve(skip, c.weight({8, 8, 3, 3}), {.strides = {2, 2}});
+  const Val up =
+      convTranspose(down, c.weight({8, 8, 2, 2}), {{2, 2}, {2, 2}, {1, 1}, {0, 0}, {down.dim(2) * 2, 10}});
+  const Val joined = concat({up, skip}, 1);
+  EXPECT_EQ(joined.dim(2), height);
+  c.output(mean(joined, {2}));
+  EXPECT_TRUE(c.matches(forcing("direct")));
+  EXPECT_EQ(c.kernelsUsing("map"), 0);
+}
+
 TEST(PlanMemory, ReusesTheArenaAndSharesKernels) {
   Case c;
   Val x = c.input({64, 64});

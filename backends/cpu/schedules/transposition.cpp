@@ -3,6 +3,7 @@
 // Squares are transposed in registers, so both sides move whole vectors. A gather would touch a line for each
 // lane, and where a plane's size is a power of two, all those lines fall in one set of each cache.
 #include <algorithm>
+#include <bit>
 
 #include "backends/cpu/schedules/panel.h"
 #include "backends/cpu/schedules/schedules.h"
@@ -13,6 +14,8 @@ namespace {
 
 // A task's block is then 64 KB on each side, which stays in L2, and its longer rows are 16 lines.
 constexpr int64_t kLongSide = 256, kShortSide = 64;
+// With fewer, most of the smallest square is empty, and a gather does as well.
+constexpr int64_t kFewestRows = 3;
 
 Ints extendedAxes(const TensorType& type) {
   Ints axes = type.axisOrder();
@@ -86,14 +89,14 @@ void moveSquare(LoopBuilder& code, Ports& ports, const Swap& swap, Expr sample, 
 
 bool tryTransposition(Kernel& kernel) {
   const Node& node = kernel.node;
-  const int lanes = floatLanes(kernel.target);
-  if (!node.is("copy") || computeType(node.output()->dtype()) != DType::F32 || lanes == 1) return false;
+  if (!node.is("copy") || computeType(node.output()->dtype()) != DType::F32) return false;
   const std::optional<Swap> swap = Swap::between(node.inputs[0]->type, node.output()->type);
   if (!swap) return false;
   const Expr read = swap->sizeOf(swap->read), written = swap->sizeOf(swap->written);
-  // With most of a square empty, a gather does as well.
-  if (2 * typicalValue(min(read, written)) <= lanes || !readsVectors(kernel.ports, *swap, lanes))
-    return false;
+  const int64_t narrowest = typicalValue(min(read, written));
+  if (narrowest < kFewestRows) return false;
+  const int lanes = std::min<int64_t>(floatLanes(kernel.target), std::bit_ceil<uint64_t>(narrowest));
+  if (lanes == 1 || !readsVectors(kernel.ports, *swap, lanes)) return false;
 
   const bool readIsLong = typicalValue(read) >= typicalValue(written);
   const Chunks longer = Chunks::evenly(readIsLong ? read : written, kLongSide, lanes),

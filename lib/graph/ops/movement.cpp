@@ -283,19 +283,26 @@ Val overlay(Val data, Val patch, Exprs starts) {
 Val concat(const Vals& parts, int64_t axis) {
   requireSameDType(parts);
   const Val first = parts[0];
-  Vals kept;
+  // Of sizes that only a guard makes equal, the shorter formula is kept. In a U-Net that is the skip
+  // connection's, which can then be written in place.
+  const auto length = [](Expr size) { return size.isConst() ? 0 : size->length; };
+  Shape shape = first.shape();
   for (const Val& part : parts) {
     if (part.rank() != first.rank())
       fail("cannot join {} and {}: their ranks differ", toString(first.shape()), toString(part.shape()));
-    Shape shape = first.shape();
-    shape[axis] = part.dim(axis);
     for (int other = 0; other < first.rank(); ++other) {
-      first.builder().require(kiln::eq(shape[other], part.dim(other)),
+      if (other == axis) continue;
+      first.builder().require(kiln::eq(first.dim(other), part.dim(other)),
                               "cannot join tensors of sizes {} and {} on axis {}",
-                              {shape[other], part.dim(other), other});
+                              {first.dim(other), part.dim(other), other});
+      shape[other] = std::ranges::min(shape[other], part.dim(other), {}, length);
     }
+  }
+  Vals kept;
+  for (const Val& part : parts) {
     if (part.dim(axis) == 0) continue;
-    kept.push_back(slice(part, Exprs(first.rank(), 0), Exprs(first.rank(), 1), shape));
+    kept.push_back(
+        slice(part, Exprs(first.rank(), 0), Exprs(first.rank(), 1), withDim(shape, axis, part.dim(axis))));
   }
   if (kept.size() <= 1) return kept.empty() ? first : kept[0];
   return first.builder().add("concat", kept, {{"axis", axis}});
