@@ -25,6 +25,7 @@ const std::vector<Family>& onnxFamilies() {
       {"Quantization", quantizationOps()},
       {"ONNX Runtime's quantized ops", qLinearOps()},
       {"Codes of a few bits", lowBitOps()},
+      {"GGUF's blocks", ggufOps()},
       {"Signals", signalOps()},
       {"Random numbers", randomOps()},
       {"Losses", lossOps()},

@@ -16,7 +16,7 @@ Kiln imports the {count} ops below, up to opset {opset}, each with the meaning t
 functions are inlined. An attribute or an input that Kiln does not read is an error.
 
 - **Types:** bool, integers of 8 to 64 bits, f16, bf16, f32 and f64; the 8-, 4- and 2-bit types for casts and
-  quantization. Strings and complex numbers are refused, and so are 6-bit floats, DequantizePacked, and the string,
+  quantization. Strings and complex numbers are refused, and so are 6-bit floats and the string,
   image-decoding, training and `ai.onnx.ml` ops.
 - **Operands** may be run-time inputs unless a note says "constant". For such an operand the error prints the
   `--const` flag to add.

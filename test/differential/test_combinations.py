@@ -1,10 +1,14 @@
 """The ops whose attributes act together, on odd sizes, with all of them drawn at once."""
 
+import re
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-from oracles import Case, Constant, Differential, by_reference
+from onnx.reference.ops.op_dequantize_packed import GGUF_BLOCK_SIZES, GGUF_FORMATS
+from oracles import Case, Constant, Differential, answers_to, by_reference, load, model_of
+
+import kiln
 
 
 def longs(*values: int) -> Constant:
@@ -143,6 +147,21 @@ class Combinations(Differential):
             return Case("DequantizeLinear", operands, {"axis": axis, "block_size": block})
 
         self.check(draw, 10, 25)
+
+    def test_gguf_blocks(self) -> None:
+        judged = []
+        for name, kind in GGUF_FORMATS.items():
+            elements, size = GGUF_BLOCK_SIZES[kind]
+            packed = self.between(0, 255, 6 * size).astype(np.uint8)
+            # Then no scale is an infinity or a NaN, and every bit of the codes still varies.
+            packed[packed & 0x7C == 0x7C] ^= 0x44
+            case = Case("DequantizePacked", [packed], {"format": name, "shape": [3, 2 * elements]})
+            if re.match("gguf:iq[123]", name):
+                self.assertRaisesRegex(kiln.CompileError, f"'{name}' is not", load, model_of([case], 29)[0])
+            else:
+                judged.append((case, answers_to(case, 29)))
+        self.assertEqual(len(judged), 20)
+        self.compare(judged, 29)
 
     def test_slices(self) -> None:
         def bound() -> int:

@@ -225,5 +225,32 @@ TEST(Einsum, ContractsSeveralOperandsThroughMatrixProducts) {
                "t = Transpose <perm=[0,2,1]> (x) p = MatMul(x, t) y = MatMul(p, b)");
 }
 
+TEST(Gelu, KeepsTheDigitsOfItsTail) {
+  TextModel model(R"((float[n] x) => (float y, float z) {
+    y = Gelu(x)  z = Gelu <approximate="tanh"> (x) })");
+  std::vector<double> points;
+  for (int i = -48; i <= 96; ++i) points.push_back(i / 8.0);
+  const Tensors results = model.compiled({floats({std::ssize(points)}, points)});
+  for (int i = 0; i < std::ssize(points); ++i) {
+    const double x = points[i], exact = x * std::erfc(-x / std::sqrt(2)) / 2;
+    const double approximate = x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+    const auto bound = [&](double y) { return std::min(3e-7 * std::abs(x), 3e-4 * std::abs(y)); };
+    EXPECT_NEAR(results[0].getDouble(i), exact, bound(exact)) << x;
+    EXPECT_NEAR(results[1].getDouble(i), approximate, bound(approximate)) << x;
+  }
+}
+
+TEST(LogSoftmax, KeepsTheSmallLossOfAConfidentClass) {
+  TextModel model("(float[2,3] x) => (float y) { y = LogSoftmax(x) }");
+  const Tensor y = model.compiled({floats({2, 3}, {-18, 0, -18, 4, 4, -200})})[0];
+  EXPECT_NEAR(y.getDouble(1) / (-2 * std::exp(-18)), 1, 1e-6);
+  EXPECT_NEAR(y.getDouble(3), -std::log(2), 1e-7);
+}
+
+TEST(DynamicQuantizeLinear, GivesZerosAScaleOfOne) {
+  TextModel model("(float[2] x) => (float scale) { y, scale, zero = DynamicQuantizeLinear(x) }");
+  EXPECT_TRUE(model.gives({floats({2}, {0, 0})}, {floats({}, {1})}));
+}
+
 }  // namespace
 }  // namespace kiln::test

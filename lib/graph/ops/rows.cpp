@@ -37,8 +37,16 @@ void argReduceRow(const Node& node, Row& row) {
 void softmaxRow(const Node& node, Row& row) {
   const Expr largest = row.reduce(Reducer::Max, itself);
   if (node.flag("log")) {
-    const Expr total = row.reduce(Reducer::Sum, [&](Expr x, Expr) { return apply(Op::Exp, {x - largest}); });
-    row.storeEach([&](Expr x) { return x - largest - apply(Op::Log, {total}); });
+    // The sum's leading 1 is kept apart, or a confident class's small loss would round to zero.
+    const Expr zero = constant(largest->dtype, 0), one = constant(largest->dtype, 1);
+    const Expr ties =
+        row.reduce(Reducer::Sum, [&](Expr x, Expr) { return select(eq(x - largest, 0), one, zero); });
+    const Expr others = row.reduce(Reducer::Sum, [&](Expr x, Expr) {
+      return select(eq(x - largest, 0), zero, apply(Op::Exp, {x - largest}));
+    });
+    const Expr rest = others + (ties - 1), total = rest + 1;
+    const Expr logOfTotal = apply(Op::Log, {total}) + (rest - (total - 1)) / total;
+    row.storeEach([&](Expr x) { return x - largest - logOfTotal; });
     return;
   }
   row.update([=](Expr x) { return apply(Op::Exp, {x - largest}); });

@@ -1,6 +1,8 @@
 // Activation functions.
+#include <array>
 #include <cmath>
 #include <numbers>
+#include <span>
 
 #include "lib/onnx/ops/families.h"
 
@@ -72,10 +74,19 @@ Val expMinusOne(Val x) {
 
 Val sigmoid(Val x) { return 1 / (exp(-x) + 1); }
 
+// Where it can, as x * sigmoid(...): the sum of 1 and a tanh or an erf loses the digits of the negative tail.
 Val gelu(Val x, bool approximate) {
-  const Val curve = approximate ? tanh((x + x * x * x * 0.044715) * std::sqrt(2 / std::numbers::pi))
-                                : erf(x * (1 / std::numbers::sqrt2));
-  return x * 0.5 * (curve + 1);
+  if (approximate) return x / (exp((x + x * x * x * 0.044715) * -std::sqrt(8 / std::numbers::pi)) + 1);
+  if (x.dtype() != DType::F32) return x * 0.5 * (erf(x * (1 / std::numbers::sqrt2)) + 1);
+  // A minimax fit in x * x, highest power first, of logit(P) / x up to 6, where P is the normal distribution.
+  // P is then within 2e-7, and within 3e-4 of itself.
+  constexpr std::array kLogit = {6.35019524e-13, -1.15044137e-10, 8.7581628e-9,
+                                 -3.63512562e-7, 8.80827043e-6,   -1.14356054e-4,
+                                 -5.79532224e-5, 7.26607713e-2,   1.59577089};
+  const Val square = min(x * x, 36);
+  Val ratio = x.builder().scalar(x.dtype(), -kLogit[0]);
+  for (const double coefficient : std::span(kLogit).subspan(1)) ratio = ratio * square - coefficient;
+  return x / (exp(x * ratio) + 1);
 }
 
 Activation namedActivation(std::string name, Reals& alphas, Reals& betas) {

@@ -14,6 +14,7 @@ OnnxOps attentionOps();
 OnnxOps controlFlowOps();
 OnnxOps convolutionOps();
 OnnxOps generatorOps();
+OnnxOps ggufOps();
 OnnxOps indexingOps();
 OnnxOps lossOps();
 OnnxOps lowBitOps();

@@ -88,7 +88,7 @@ Quantized quantizedDynamically(Val x) {
   const auto extreme = [&](Reducer reducer) { return reshape(reduce(x, firstAxes(x.rank()), reducer), {}); };
   const Val low = min(extreme(Reducer::Min), 0);
   const Val high = max(extreme(Reducer::Max), 0);
-  const Val scale = select(eq(low, high), 1, high - low) / 255;
+  const Val scale = select(eq(low, high), 1, (high - low) / 255);
   const Val zeroPoint = quantized(-low / scale, {}, DType::U8);
   return {quantized(x / scale, zeroPoint, DType::U8), scale, zeroPoint};
 }
