@@ -83,11 +83,14 @@ def check_classifier(name: str, kiln: Kiln) -> Results:
 def check_vit(kiln: Kiln) -> Results:
     """A photograph, against PyTorch in float64."""
     name = "google/vit-base-patch16-224"
-    model = transformers.AutoModelForImageClassification.from_pretrained(name, return_dict=False).eval()
+    model = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
     prepare = transformers.AutoImageProcessor.from_pretrained(name)
     image = prepare(Image.open(cbook.get_sample_data("grace_hopper.jpg")), return_tensors="pt").pixel_values
     kiln.compile_torch(model, {"image": image}, output_names=["logits"])
-    logits, expected = kiln.run({"image": image.numpy()})["logits"], model.double()(image.double())[0].numpy()
+    logits, expected = (
+        kiln.run({"image": image.numpy()})["logits"],
+        model.double()(image.double()).logits.numpy(),
+    )
     yield f"photograph, class {logits.argmax()} for {expected.argmax()}", relative_error(logits, expected)
 
 
