@@ -255,7 +255,9 @@ VOLUMES = {
     "densenet3d": Network(volumetric.densenet3d, SCAN, VOLUME_AXES),
     "mednext": Network(volumetric.mednext, SCAN, VOLUME_AXES),
     "autoencoder_kl": Network(volumetric.autoencoder_kl, (1, 3, 12, 12, 12), VOLUME_AXES),
-    "video_vae_rms": Network(partial(volumetric.video_decoder, (192, 96, 48), True, "replicate"), LATENT, VOLUME_AXES),
+    "video_vae_rms": Network(
+        partial(volumetric.video_decoder, (192, 96, 48), True, "replicate"), LATENT, VOLUME_AXES
+    ),
     "mc3_18": Network(models.video.mc3_18, CLIP, VOLUME_AXES),
     "s3d": Network(models.video.s3d, (1, 3, 16, 224, 224), FIXED_VOLUME),
 }

@@ -1,4 +1,4 @@
-"""3-D networks as their users have them: from MONAI and torchvision, and in the style of video autoencoders."""
+"""3-D networks as their users have them: from MONAI and torchvision, and like video autoencoders."""
 
 from collections.abc import Sequence
 from itertools import pairwise

@@ -120,7 +120,8 @@ class RoundedConv : public testing::TestWithParam<Layer> {
     return options;
   }
 
-  static testing::AssertionResult isRight(const Element& input, const Element& weight, double bound = kRoundedLayerBound) {
+  static testing::AssertionResult isRight(const Element& input, const Element& weight,
+                                          double bound = kRoundedLayerBound) {
     Case c;
     build(c, input, weight);
     testing::AssertionResult result = c.matches(options(), bound);

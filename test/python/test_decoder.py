@@ -8,7 +8,8 @@ from workbench import Workbench, noise, parse
 
 import kiln
 
-APPENDING = """(float[b, 3, t, 8] past, float[b, s, 3, 8] x) => (float[b, 3, s, ?] y, float[b, 3, ?, 8] present) {
+APPENDING = """(float[b, 3, t, 8] past, float[b, s, 3, 8] x)
+        => (float[b, 3, s, ?] y, float[b, 3, ?, 8] present) {
     fresh = Transpose <perm = [0, 2, 1, 3]> (x)
     present = Concat <axis = 2> (past, fresh)
     keys = Transpose <perm = [0, 1, 3, 2]> (present)
@@ -92,7 +93,8 @@ class Appending(Workbench):
 
 class Overwriting(Workbench):
     def test_a_cache_of_fixed_size(self) -> None:
-        graph = """(float[6, 4] past, int64[1, 1] place, float[1, 4] x) => (float[6, 4] present, float[1, 4] y) {
+        graph = """(float[6, 4] past, int64[1, 1] place, float[1, 4] x)
+                => (float[6, 4] present, float[1, 4] y) {
             present = ScatterND(past, place, x)
             y = ReduceSum(present, axes)
         }"""

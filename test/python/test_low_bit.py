@@ -15,7 +15,7 @@ class DequantizedWeights(Workbench):
     def implementations(
         self, dtype: Any, axis: int, block: int, zeros: bool, transposed: bool = False
     ) -> str:
-        """Compiles and checks x times a weight with blocks along `axis`, or with none a scale for each index."""
+        """Checks x times a weight with blocks along `axis`, or with none a scale for each index."""
         shape = [COLUMNS, DEPTH] if transposed else [DEPTH, COLUMNS]
         blocks = (
             [-(-size // block) if i == axis else size for i, size in enumerate(shape)]

@@ -127,7 +127,7 @@ class ChannelMoments : public Implementation {
     if (innermostAxis(type) != 1) return emitRows(kernel);
     // A run is read once for each vector of channels, so it should stay in L1.
     const int64_t run =
-        std::clamp<int64_t>(kernel.target.cpu.l1Bytes / 4 / typical(type.shape[1] * sizeof(float)), 8, 128);
+        std::clamp<int64_t>(kernel.target.cpu.l1Bytes / 4.0 / typical(type.shape[1] * sizeof(float)), 8, 128);
     const Shape positions(type.shape.begin() + 2, type.shape.end());
     const Chunks runs{product(positions), run};
     const Shares parts{ceilDiv(runs.total, run),
