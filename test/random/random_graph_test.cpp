@@ -1,5 +1,6 @@
 // Seeded random graphs, compiled with everything on and compared with the reference evaluator.
-// KILN_RANDOM_GRAPHS sets how many there are, KILN_RANDOM_TARGET the target, and KILN_RANDOM_ARCH its --arch.
+// The seeds run from KILN_RANDOM_FIRST to below KILN_RANDOM_GRAPHS. KILN_RANDOM_TARGET sets the target, and
+// KILN_RANDOM_ARCH its --arch.
 #include <fmt/core.h>
 
 #include <cmath>
@@ -84,7 +85,8 @@ class RandomGraph {
       case 13: return concat(chance(2) ? Vals{x, tanh(x)} : Vals{erf(x), x, x}, axis);
       case 14: return randomSlice(x, axis);
       case 15: return randomPad(x, axis);
-      case 16: return chance(2) ? softmax(x, someAxes(x)) : normalize(x, someAxes(x), 0.1, chance(2));
+      case 16:  // Equal values normalize to zeros, which have no relative error.
+        return chance(2) ? softmax(x, someAxes(x)) : normalize(x, someAxes(x), 0.1, chance(2)) + 0.5;
       case 17: return x + (chance(2) ? mean(x, someAxes(x)) : reduce(x, someAxes(x), Reducer::Max));
       case 18: return take(x, test.g.constant(Tensor::ofInts(DType::I64, {3}, {0, -1, 0})), axis);
       case 19: return randomAttention(x);
@@ -214,10 +216,12 @@ class RandomGraphs : public testing::TestWithParam<int> {};
 
 TEST_P(RandomGraphs, MatchTheReference) {
   const char* count = std::getenv("KILN_RANDOM_GRAPHS");
+  const char* first = std::getenv("KILN_RANDOM_FIRST");
   const char* target = std::getenv("KILN_RANDOM_TARGET");
   const char* arch = std::getenv("KILN_RANDOM_ARCH");
   const CompileOptions options{target != nullptr ? target : "cpu", arch != nullptr ? arch : ""};
-  for (int seed = GetParam(); seed < (count != nullptr ? std::atoi(count) : 200); seed += kShards) {
+  for (int seed = GetParam() + (first != nullptr ? std::atoi(first) : 0);
+       seed < (count != nullptr ? std::atoi(count) : 200); seed += kShards) {
     try {
       EXPECT_TRUE(RandomGraph(seed).test.matches(options, kModelBound)) << "seed " << seed;
     } catch (const std::exception& error) {
