@@ -83,7 +83,8 @@ TEST(FoldScales, FoldsAChannelsScaleButNotAColumns) {
 TEST(SplitNorms, LeavesANormsTailToTheNextConv) {
   Case c;
   const Val x = convolve(c.input({2, 4, 8, 12, 12}), c.weight({16, 4, 1, 1, 1})) + 30;
-  c.output(convolve(max(normalize(x, {2, 3, 4}, 1e-5), 0), c.weight({16, 16, 3, 3, 3})));
+  const Val y = convolve(max(normalize(x, {2, 3, 4}, 1e-5), 0), c.weight({16, 16, 3, 3, 3}));
+  c.output(transpose(y, {0, 2, 3, 4, 1}));  // Channels-last, so that no transposition is counted.
   EXPECT_TRUE(c.matches(forcing("winograd")));
   EXPECT_EQ(c.kernelsUsing("moments"), 1);
   EXPECT_EQ(c.kernelsUsing("map"), 1);  // The scale of each channel.

@@ -40,9 +40,9 @@ TEST(ConvForms, ConvolveBeforeUpsampling) {
 
 TEST(ConvForms, TakeADilatedConvToWinograd) {
   Case c;
-  c.output(convolve(c.input({2, 32, 15, 16, c.symbol("w", 17)}), c.weight({32, 32, 3, 3, 3}),
-                    {.dilations = {2, 2, 3}}) +
-           1);
+  const Val y = convolve(c.input({2, 32, 15, 16, c.symbol("w", 17)}), c.weight({32, 32, 3, 3, 3}),
+                         {.dilations = {2, 2, 3}});
+  c.output(transpose(y + 1, {0, 2, 3, 4, 1}));  // Channels-last, so that no transposition is counted.
   EXPECT_TRUE(c.matches(kOptions));
   EXPECT_EQ(c.kernelsUsing("winograd"), 1);
   EXPECT_EQ(c.impls.size(), 2);
