@@ -13,6 +13,9 @@ install(SCRIPT cmake/Notices.cmake)
 install(DIRECTORY tools/python/kiln DESTINATION lib/python3/dist-packages COMPONENT python
         PATTERN __pycache__ EXCLUDE)
 
+# CMake ends a path that it will rewrite with a colon, which makes the loader search the working directory.
+set_target_properties(kiln kiln-measure PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
+
 if(KILN_PORTABLE)
   set_target_properties(kiln kiln-measure PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/kiln")
   install(CODE "set(program \"$<TARGET_FILE:kiln>\")")
@@ -20,6 +23,7 @@ if(KILN_PORTABLE)
   set(CPACK_GENERATOR TGZ)
   string(TOLOWER "kiln-${PROJECT_VERSION}-${CMAKE_SYSTEM_NAME}-${CMAKE_SYSTEM_PROCESSOR}" CPACK_PACKAGE_FILE_NAME)
 else()
+  set_target_properties(kiln kiln-measure PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   set(CPACK_GENERATOR DEB)
 endif()
 

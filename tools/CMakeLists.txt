@@ -11,6 +11,11 @@ add_executable(kiln-measure measure/main.cpp)
 target_link_libraries(kiln-measure PRIVATE kiln_module nlohmann_json::nlohmann_json)
 add_dependencies(kiln kiln-measure)
 
+# A program's own copies of templates replace the libraries' when it is linked, so they must be as fast.
+if(NOT CMAKE_BUILD_TYPE)
+  set_property(TARGET kiln kiln-measure APPEND PROPERTY COMPILE_OPTIONS -O1)
+endif()
+
 # Under this name, the program acts as `kiln compile`.
 add_custom_command(TARGET kiln POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink kiln ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/compile)

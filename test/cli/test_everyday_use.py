@@ -27,6 +27,10 @@ class Files(Workbench):
             self.layer.check(np.load("out.npz")["y"])
         self.assert_refused("kiln bench two.so --input one.npz", "it has no array 'a' or 'b'")
 
+    def test_libraries_in_the_working_directory_are_not_loaded(self) -> None:
+        Path("libstdc++.so.6").write_text("not a library")
+        self.assertIn("wrote", self.shell("kiln compile model.onnx"))
+
     def test_a_path_may_hold_an_equals_sign(self) -> None:
         self.shell("kiln compile model.onnx")
         for folder in ("fold=0", "x=1"):
