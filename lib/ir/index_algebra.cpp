@@ -326,6 +326,15 @@ Expr atMost(Expr a, Expr b) {
     const Expr falling = add(difference, lane);
     if (rising->lanes == 1 && knownDivisor(add(rising, -1)) % lanes == 0) return atMost(rising, 0);
     if (falling->lanes == 1 && knownDivisor(falling) % lanes == 0) return atMost(falling, 0);
+    // Lanes divide slowly:  x / c <= r  <=>  x < (r + 1) * c,  and  r <= x / c  <=>  r * c <= x.
+    for (const auto& [quotient, sign] : Sum(difference).terms) {
+      if (quotient->op != Op::Div || std::abs(sign) != 1) continue;
+      const Expr x = quotient->args[0], c = quotient->args[1], r = quotient - difference * sign;
+      if (r->lanes > 1 || !c.isConst() || c.value() <= 0 || c.value() > lanes) continue;
+      constexpr int64_t kFarFromOverflow = int64_t{1} << 48;
+      if (provablyAtMost(r, kFarFromOverflow) && provablyAtMost(-kFarFromOverflow, r))
+        return sign > 0 ? x < (r + 1) * c : r * c <= x;
+    }
   }
   return intern(Op::Le, DType::Bool, {a, b});
 }

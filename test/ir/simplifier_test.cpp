@@ -94,6 +94,19 @@ TEST(Simplifier, FindsThatLanesStayWithinARow) {
   EXPECT_EQ(position < 800, Expr(true));
 }
 
+TEST(Simplifier, ComparesLanesWithoutDividingThem) {
+  const Expr x = makeVar("free", DType::Index) + laneIndex(8);
+  const Expr end = makeSymbol("end", {0, INT32_MAX}, 9);
+  EXPECT_EQ(x / 3 < end, x < end * 3);
+  for (int64_t value = -20; value < 20; ++value) {
+    const auto holds = [&](Expr e) {
+      return evaluate(e, [&](Expr leaf) { return leaf == end ? 2 : leaf->lanes > 1 ? 0 : value; }) != 0;
+    };
+    EXPECT_EQ(holds(x / 3 + 1 <= end), floorDivide(value, 3) + 1 <= 2) << value;
+    EXPECT_EQ(holds(x / 3 + 4 >= end), floorDivide(value, 3) + 4 >= 2) << value;
+  }
+}
+
 TEST(Simplifier, SeesThatTwoWaysOfHalvingAgree) {
   const Expr size = makeSymbol("size", {1, INT32_MAX}, 224);
   EXPECT_EQ(((size + 2 - 3) / 2 + 1 - 1) / 2 + 1, (size - 1) / 4 + 1);
