@@ -1,6 +1,7 @@
 // Other ways to write a conv. Each is built, priced by the backend's own estimates, and kept if it is faster.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <span>
 #include <unordered_set>
 
@@ -152,6 +153,71 @@ Val withPhasesAsChannels(GraphBuilder& g, const Node& node) {
               byPhase(weight, plain.pads, toShape(plain.filter)), plain);
 }
 
+// For each output channel, which taps have a weight that is not zero.
+std::vector<std::vector<bool>> usedTaps(const Tensor& weight, int64_t taps) {
+  const int64_t inputs = weight.shape()[1];
+  const std::span<const float> values = weight.as<float>();
+  std::vector used(weight.shape()[0], std::vector<bool>(taps));
+  for (int64_t channel = 0; channel < std::ssize(used); ++channel) {
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      for (int64_t input = 0; input < inputs && !used[channel][tap]; ++input)
+        used[channel][tap] = values[(channel * inputs + input) * taps + tap] != 0;
+    }
+  }
+  return used;
+}
+
+// The phases of a transposed conv use different taps: 27 of 64 for a 3x3x3 filter of stride 2. A pointwise
+// conv multiplies by those alone, as blocks of channels, and each output sums its blocks from the neighbours.
+Val byUsedTaps(GraphBuilder& g, const Node& node) {
+  constexpr int64_t kMostTaps = 8;   // Each is a load in the kernel that sums.
+  constexpr int64_t kNarrowest = 8;  // A smaller block leaves most lanes of that kernel idle.
+  const Window window = Window::of(node);
+  const int64_t taps = window.taps();
+  if (node.integer("groups") != 1 || !allAre(window.strides, 1) || taps == 1 || taps > kMostTaps) return {};
+  const Tensor& weight = *node.inputs[1]->constant();
+  const auto used = usedTaps(weight, taps);
+  const int64_t channels = std::ssize(used), inputs = weight.shape()[1];
+  int64_t width = channels;
+  for (int64_t channel = 1; channel < channels; ++channel) {
+    if (used[channel] != used[channel - 1]) width = std::gcd(width, channel);
+  }
+  if (width == channels || width < kNarrowest) return {};
+
+  // Block 0 is zeros, and stands for every unused tap.
+  std::vector<double> blocks(width * inputs);
+  std::vector blockOf(taps, std::vector<double>(channels / width));
+  for (int64_t first = 0; first < channels; first += width) {
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      if (!used[first][tap]) continue;
+      blockOf[tap][first / width] = static_cast<double>(std::ssize(blocks) / (width * inputs));
+      for (int64_t i = first * inputs; i < (first + width) * inputs; ++i)
+        blocks.push_back(weight.as<float>()[i * taps + tap]);
+    }
+  }
+  const Val x = g.wrap(node.inputs[0]);
+  const Ints ones(window.rank(), 1);
+  const Shape volume(x.shape().begin() + 2, x.shape().end());
+  const Val products = conv(
+      x,
+      g.constant(Tensor::ofDoubles(DType::F32, joined({std::ssize(blocks) / inputs, inputs}, ones), blocks)),
+      {ones, ones, ones, Exprs(window.rank(), 0), volume});
+  const Val apart = reshape(products, joined({x.dim(0), products.dim(1) / width, width}, volume));
+  Val sum;
+  for (int64_t tap = 0; tap < taps; ++tap) {
+    const Exprs at = unflatten(tap, toShape(window.filter));
+    Exprs before(3, 0), after(3, 0);
+    for (int axis = 0; axis < window.rank(); ++axis) {
+      before.push_back(-window.source(axis, 0, at[axis]));
+      after.push_back(window.size[axis] - volume[axis] - before.back());
+    }
+    const Val chosen = g.constant(Tensor::ofDoubles(DType::I32, {channels / width}, blockOf[tap]));
+    const Val term = pad(take(apart, chosen, 1), g.scalar(DType::F32, 0), before, after);
+    sum = sum.defined() ? sum + term : term;
+  }
+  return reshape(sum, node.output()->shape());
+}
+
 double fastestSeconds(const Node& node, const Backend& backend, const SelectionOptions& options) {
   std::vector<Choice::Option> considered;
   double seconds = INFINITY;
@@ -165,6 +231,9 @@ double secondsOf(std::span<const std::unique_ptr<Node>> nodes, const Backend& ba
                  const SelectionOptions& options) {
   double seconds = 0;
   for (const auto& node : nodes) {
+    // What gathers read has been stored for them alone.
+    if (node->is("gather"))
+      seconds += backend.copySeconds(typical(node->inputs[0]->type.byteSize())) / node->inputs[0]->uses;
     if (!node->is("conv")) continue;
     seconds += fastestSeconds(*node, backend, options);
     if (node->inputs[0]->producedBy("copy") != nullptr)
@@ -178,7 +247,7 @@ double secondsOf(std::span<const std::unique_ptr<Node>> nodes, const Backend& ba
 void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOptions& options) {
   // Each form lets the weights grow, and a flag or a record is about the conv as the model has it.
   if (options.maxWeightGrowth != SelectionOptions().maxWeightGrowth || !options.forced.empty()) return;
-  std::vector forms = {beforeUpsampling, onLattices, severalAtOnce};
+  std::vector forms = {beforeUpsampling, onLattices, severalAtOnce, byUsedTaps};
   // A CPU's direct conv reads a few channels in place at no cost.
   if (backend.target.device == Device::Cuda) forms.push_back(withPhasesAsChannels);
   rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {

@@ -50,6 +50,21 @@ TEST(ConvForms, TakeADilatedConvToWinograd) {
   EXPECT_EQ(c.kernelsUsing("winograd"), 0);
 }
 
+TEST(ConvForms, MultiplyByOnlyTheTapsThatAPhaseUses) {
+  for (const int64_t pad : {0, 1, 2}) {
+    Case c;
+    const Expr width = c.symbol("w", 3);
+    const Window window{{3, 3, 3}, {2, 2, 2}, {1, 1, 1}, {pad, 1, 0}, {7 - pad, 4, 2 * width + 1}};
+    c.output(convTranspose(c.input({2, 256, 3, 2, width}), c.weight({256, 12, 3, 3, 3}), window) +
+             c.weight({12, 1, 1, 1}));
+    EXPECT_TRUE(c.matches(kOptions));
+    expandTransposedConvs(c.model.graph);
+    foldConstants(c.model.graph);
+    chooseConvForms(c.model.graph, *makeBackend(kOptions), {});
+    EXPECT_EQ(convIn(c.model.graph).inputs[1]->shape(), (Shape{(27 + 1) * 12, 256, 1, 1, 1}));
+  }
+}
+
 TEST(ConvForms, FillTheLanesOfAThinConv) {
   const CompileOptions options{.arch = "x86-64-v4"};
   Case c;
