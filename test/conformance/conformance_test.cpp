@@ -52,11 +52,10 @@ struct Suite {
 
 std::vector<Suite> suites() {
   const std::string onnx = setting("KILN_ONNX_TESTS", KILN_UNPACKED_ONNX_TESTS);
-  return {{KILN_SHARED "/cases", 51, true},
-          {KILN_SHARED "/exported", 13, true},
-          {onnx + "/node", 1613},
-          {onnx + "/pytorch-operator", 35},
-          {onnx + "/light", 9}};
+  std::vector<Suite> all = {{KILN_SHARED "/cases", 51, true}, {KILN_SHARED "/exported", 13, true}};
+  if (onnx != "none")
+    all.insert(all.end(), {{onnx + "/node", 1613}, {onnx + "/pytorch-operator", 35}, {onnx + "/light", 9}});
+  return all;
 }
 
 std::vector<OnnxCase> allCases() {
