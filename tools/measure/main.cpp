@@ -32,6 +32,8 @@ using Clock = std::chrono::steady_clock;
 constexpr int kFewestRuns = 6;
 constexpr int kMostRuns = 200;
 constexpr double kEnoughSeconds = 0.5;
+// A GPU's driver may compile a trial as it loads, while it has the baselines in its cache.
+constexpr unsigned kDriverSeconds = 120;
 
 double secondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -96,7 +98,8 @@ Json compare(const fs::path& trialPath, KilnOptions options) {
   Inference start(startModule, inputs);
   Clock::time_point began = Clock::now();
   start.run();
-  alarm(10 + static_cast<unsigned>(30 * kFewestRuns * secondsSince(began)));
+  const bool isCpu = startModule.info().target.starts_with("cpu");
+  alarm((isCpu ? 10 : kDriverSeconds) + static_cast<unsigned>(30 * kFewestRuns * secondsSince(began)));
 
   try {
     Module trialModule(trialPath, options);
