@@ -186,11 +186,12 @@ Val byUsedTaps(GraphBuilder& g, const Node& node) {
 
   // Block 0 is zeros, and stands for every unused tap.
   std::vector<double> blocks(width * inputs);
+  int lastBlock = 0;
   std::vector blockOf(taps, std::vector<double>(channels / width));
   for (int64_t first = 0; first < channels; first += width) {
     for (int64_t tap = 0; tap < taps; ++tap) {
       if (!used[first][tap]) continue;
-      blockOf[tap][first / width] = static_cast<double>(std::ssize(blocks) / (width * inputs));
+      blockOf[tap][first / width] = ++lastBlock;
       for (int64_t i = first * inputs; i < (first + width) * inputs; ++i)
         blocks.push_back(weight.as<float>()[i * taps + tap]);
     }
