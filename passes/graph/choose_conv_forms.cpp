@@ -246,7 +246,7 @@ double secondsOf(std::span<const std::unique_ptr<Node>> nodes, const Backend& ba
 }  // namespace
 
 void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOptions& options) {
-  // Each form lets the weights grow, and a flag or a record is about the conv as the model has it.
+  // A flag or a record is about the conv as the model has it, and most forms would grow its weights.
   if (options.maxWeightGrowth != SelectionOptions().maxWeightGrowth || !options.forced.empty()) return;
   std::vector forms = {beforeUpsampling, onLattices, severalAtOnce, byUsedTaps};
   // A CPU's direct conv reads a few channels in place at no cost.
