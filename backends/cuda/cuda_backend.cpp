@@ -10,6 +10,7 @@
 #include "backends/gpu/gpu_backend.h"
 #include "lib/support/error.h"
 #include "lib/support/parallel.h"
+#include "lib/support/text.h"
 
 namespace kiln {
 namespace {
@@ -18,17 +19,22 @@ using Format = DeviceImage::Format;
 
 struct Source {
   std::vector<int> kernels;
-  std::string text = fmt::format("{}{}", cuda::kPrelude, gpu::kCommonPrelude);
+  std::vector<std::string> texts;
+
+  std::string text() const {
+    return fmt::format("{}{}\n{}", cuda::kPrelude, gpu::kCommonPrelude, join(texts, "\n"));
+  }
 };
 
 /// Sources big enough to repay NVRTC's start, and many enough to keep all cores busy.
 std::vector<Source> writeSources(const std::vector<Function>& kernels) {
   constexpr size_t kBytesPerSource = 120'000;
   std::vector<Source> sources;
+  size_t bytes = 0;
   for (int i = 0; i < std::ssize(kernels); ++i) {
-    if (sources.empty() || sources.back().text.size() > kBytesPerSource) sources.emplace_back();
+    if (sources.empty() || bytes > kBytesPerSource) sources.emplace_back(), bytes = 0;
     sources.back().kernels.push_back(i);
-    sources.back().text += "\n" + gpu::writeKernel(kernels[i], Device::Cuda);
+    bytes += sources.back().texts.emplace_back(gpu::writeKernel(kernels[i], Device::Cuda)).size();
   }
   return sources;
 }
@@ -44,17 +50,25 @@ DeviceImage::Resources resourcesOf(const std::string& log, const Function& kerne
   return {numberBefore(" registers"), numberBefore(" bytes spill stores")};
 }
 
-// ptxas may spill a few registers to fit in one more block. Such a kernel is compiled again without that aim.
-cuda::Compiled compileWithoutSpills(const Source& source, const std::vector<Function>& kernels,
-                                    int architecture, const KernelCache& cache) {
-  cuda::Compiled compiled = cuda::compile(source.text, architecture, cache);
-  std::string text = source.text;
-  for (const int index : source.kernels) {
-    const Function& kernel = kernels[index];
-    if (resourcesOf(compiled.log, kernel).spilledBytes > 0)
-      text.insert(text.find(fmt::format("KERNEL({}) {}(", kernel.threadsPerBlock, kernel.name)), "ROOMY_");
+// ptxas spills registers to fit in the blocks that a kernel asks for, or that it aims at itself. Such a
+// kernel is compiled again for one block fewer.
+cuda::Compiled compileWithoutSpills(Source source, const std::vector<Function>& kernels, int architecture,
+                                    const KernelCache& cache) {
+  Ints resident;
+  for (const int index : source.kernels) resident.push_back(kernels[index].residentBlocks);
+  for (;;) {
+    cuda::Compiled compiled = cuda::compile(source.text(), architecture, cache);
+    bool isFinal = true;
+    for (size_t i = 0; i < source.kernels.size(); ++i) {
+      const Function& kernel = kernels[source.kernels[i]];
+      if (resourcesOf(compiled.log, kernel).spilledBytes == 0 || resident[i] == 1) continue;
+      resident[i] = std::max<int64_t>(resident[i] - 1, 1);
+      std::string& text = source.texts[i];
+      text.replace(0, text.find(')'), fmt::format("KERNEL({}, {}", kernel.threadsPerBlock, resident[i]));
+      isFinal = false;
+    }
+    if (isFinal) return compiled;
   }
-  return text == source.text ? compiled : cuda::compile(text, architecture, cache);
 }
 
 /// The default leaves out a GPU that is newer than NVRTC. Its driver is newer too, and so takes the PTX.
@@ -78,7 +92,7 @@ class CudaBackend : public gpu::GpuBackend {
   DeviceCode compile(const std::vector<Function>& kernels, const DumpFile& dump) const override {
     const std::vector<Source> sources = writeSources(kernels);
     const size_t count = sources.size();
-    for (size_t i = 0; dump && i < count; ++i) dump(fmt::format("kernels{}.cu", i), sources[i].text);
+    for (size_t i = 0; dump && i < count; ++i) dump(fmt::format("kernels{}.cu", i), sources[i].text());
 
     const std::vector<int> architectures = compilableArchitectures(target.gpu);
     std::vector<cuda::Compiled> results(count * architectures.size());

@@ -14,8 +14,7 @@ typedef unsigned long long u64;
 typedef float f32;
 typedef double f64;
 
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
-#define ROOMY_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define DEVICE static __device__ __forceinline__
 #define BLOCK blockIdx.x
 #define THREAD threadIdx.x
@@ -24,6 +23,21 @@ typedef double f64;
 #define GLOBAL(type, address) (*(type*)(address))
 #define SHARED GLOBAL
 #define BITCAST(type, value) bitcast<type>(value)
+
+// Unsigned, a division by a constant needs no fix-ups.
+#define DIV(a, b) ((int)((u32)(a) / (u32)(b)))
+#define MOD(a, b) ((int)((u32)(a) % (u32)(b)))
+
+// A kernel may start while the one before it still runs. No grid has a second row: that test only keeps the
+// loads of read-only memory, which the compiler is otherwise free to move, behind the wait.
+#if __CUDA_ARCH__ >= 900
+#define BEGIN(threads, lastBlock) \
+  asm volatile("griddepcontrol.wait;" ::: "memory"); \
+  if (blockIdx.y != 0) return; \
+  __builtin_assume(THREAD < threads), __builtin_assume(BLOCK <= lastBlock)
+#else
+#define BEGIN(threads, lastBlock) __builtin_assume(THREAD < threads), __builtin_assume(BLOCK <= lastBlock)
+#endif
 
 extern __shared__ __align__(16) u8 shared_memory[];
 
@@ -50,6 +64,30 @@ DEVICE f32 f16_to_f32(f16 x) {
 DEVICE f16 f32_to_f16(f32 x) {
   f16 y;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+}
+
+DEVICE void pack_f16(u32& pair, f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  pair = f32_to_f16(low) | (u32)f32_to_f16(high) << 16;
+#endif
+}
+DEVICE bf16 f32_to_bf16(f32 x);
+DEVICE void pack_bf16(u32& pair, f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  pair = f32_to_bf16(low) | (u32)f32_to_bf16(high) << 16;
+#endif
+}
+
+// 1 / (exp(x) + 1), within a few units in the last place for each unit of x, and with no branch.
+DEVICE f32 logistic_of_minus(f32 x) {
+  f32 power, y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+  asm("rcp.approx.f32 %0, %1;" : "=f"(y) : "f"(power + 1));
   return y;
 }
 

@@ -26,6 +26,10 @@ typedef ushort u16, f16, bf16;
 #define GLOBAL(type, address) (*(__global type*)(address))
 #define SHARED(type, address) (*(__local type*)(address))
 
+#define DIV(a, b) ((a) / (b))
+#define MOD(a, b) ((a) % (b))
+#define logistic_of_minus(x) (1 / (exp(x) + 1))
+
 #define BITCAST(type, value) as_##type(value)
 #define as_i8 as_char
 #define as_i16 as_short

@@ -122,12 +122,13 @@ typedef struct {
 typedef struct {
   uint32_t size; /* Of this table in the module. */
 
-  /* JSON: the target, requirements, memory needs, kernels and build options. */
+  /* JSON: the target, requirements, memory needs, kernels and build options. In a CUDA module with several
+     plans, it describes that of the GPU that was opened last. */
   const char* (*metadata)(void);
   int32_t (*port_count)(KilnDirection direction);
   KilnStatus (*describe_port)(KilnDirection direction, int32_t index, KilnPort* port);
   KilnStatus (*describe_dim)(KilnDirection direction, int32_t index, int32_t axis, KilnDim* dim);
-  int32_t (*operation_count)(void);
+  int32_t (*operation_count)(void); /* For CUDA, that of the longest plan. */
 
   /* `options` may be null. After a failure too, ask `*context` for the last error and destroy it. */
   KilnStatus (*create)(const KilnOptions* options, KilnContext** context);

@@ -8,8 +8,15 @@
 
 namespace kiln {
 
+Target targetOf(const CompileOptions& options) {
+  Target target = makeTarget(options.target, options.arch, options.precision, options.typicalThreads);
+  if (const auto part = options.family ? familyIn(target.gpu, *options.family) : std::nullopt)
+    target.gpu = *part;
+  return target;
+}
+
 std::unique_ptr<Backend> makeBackend(const CompileOptions& options) {
-  const Target target = makeTarget(options.target, options.arch, options.precision, options.typicalThreads);
+  const Target target = targetOf(options);
   const KernelCache cache(options.cacheDir);
   switch (target.device) {
     case Device::Cpu: return makeCpuBackend(target, cache);

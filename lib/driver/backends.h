@@ -7,6 +7,7 @@
 
 namespace kiln {
 
+Target targetOf(const CompileOptions& options);
 std::unique_ptr<Backend> makeBackend(const CompileOptions& options);
 
 }  // namespace kiln

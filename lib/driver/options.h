@@ -30,6 +30,8 @@ struct CompileOptions {
   /// The folder of a KernelCache, or empty. It changes no byte of the result.
   std::string cacheDir;
   std::optional<WindowOptions> windows;
+  /// For CUDA: the part of `arch` that this plan is for. Otherwise one plan serves it all.
+  std::optional<GpuFamily> family;
 };
 
 }  // namespace kiln

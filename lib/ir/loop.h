@@ -128,6 +128,8 @@ struct Function {
   Block body;
   /// Empty, or for each buffer that is an image the texels in a row of it, and 0 for the others.
   std::vector<int64_t> imageWidths;
+  /// On a GPU, the blocks that should share a multiprocessor's registers. With 0, its compiler chooses.
+  int residentBlocks = 0;
 };
 
 /// Calls `visit` on every statement, a statement before those nested in it.

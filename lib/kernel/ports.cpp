@@ -76,7 +76,9 @@ class Ports::NodeOperands : public Operands {
 
   Expr load(int input, const Exprs& index, Expr mask) override {
     Evaluation own(ports_, code);
-    return (shared_ != nullptr ? *shared_ : own).valueAt(node_.inputs[input], index, mask_ && mask);
+    const Value* value = node_.inputs[input];
+    return (shared_ != nullptr ? *shared_ : own)
+        .valueAt(value, index, needsMask(value, index) ? mask_ && mask : true);
   }
 
   void faultIf(Expr condition, std::string message) override {
@@ -90,6 +92,18 @@ class Ports::NodeOperands : public Operands {
   }
 
  private:
+  /// Nothing uses an elementwise result whose mask is false. So a broadcast operand, such as a norm's scale,
+  /// is masked only where it might lie outside its tensor, and its loads can be shared and hoisted.
+  bool needsMask(const Value* value, const Exprs& index) const {
+    if (node_.op->pattern != Pattern::Elementwise || value->producer != nullptr ||
+        value->shape() == node_.output()->shape())
+      return true;
+    for (size_t axis = 0; axis < index.size(); ++axis) {
+      if ((index[axis] >= 0 && index[axis] < value->shape()[axis]) != true) return true;
+    }
+    return false;
+  }
+
   Ports& ports_;
   const Node& node_;
   Expr mask_;

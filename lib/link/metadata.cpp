@@ -65,13 +65,17 @@ int64_t activationImageBytes(const Plan& plan, const Target& target) {
   return texels * kTexelLanes * bytesOf(imageType(target));
 }
 
-Json describeRequirements(const DeviceCode& code, const Target& target, const ModuleOptions& options) {
+/// Those of one variant, but with the architectures of all.
+Json describeRequirements(const std::vector<ModuleVariant>& variants, const Target& target,
+                          const ModuleOptions& options) {
   std::set<int> architectures;
   int oldestDriver = 0;
-  for (const DeviceImage& image : code) {
-    if (image.format != DeviceImage::Format::Cubin) continue;
-    architectures.insert(image.architecture);
-    oldestDriver = image.oldestDriver;
+  for (const ModuleVariant& variant : variants) {
+    for (const DeviceImage& image : variant.code) {
+      if (image.format != DeviceImage::Format::Cubin) continue;
+      architectures.insert(image.architecture);
+      oldestDriver = image.oldestDriver;
+    }
   }
   return {{"triple", target.cpu.triple},          {"cpu_features", target.cpu.features},
           {"cuda_architectures", architectures},  {"cuda_driver", oldestDriver},
@@ -107,7 +111,8 @@ Json listVariants(const std::vector<ModuleVariant>& variants) {
   return all;
 }
 
-Json describeVariant(const ModuleVariant& variant, const ModuleOptions& options, int64_t weightBytes) {
+Json describeVariant(const ModuleVariant& variant, const std::vector<ModuleVariant>& variants,
+                     const ModuleOptions& options, int64_t weightBytes) {
   const auto& [plan, code, target] = variant;
   const ShapeKnowledge shapes(plan);
   Json buildOptions = Json::array();
@@ -119,7 +124,7 @@ Json describeVariant(const ModuleVariant& variant, const ModuleOptions& options,
           {"name", options.name},
           {"target", target.key()},
           {"precision", nameOf(target.precision)},
-          {"requirements", describeRequirements(code, target, options)},
+          {"requirements", describeRequirements(variants, target, options)},
           {"inputs", describePorts(plan.inputs, shapes)},
           {"outputs", describePorts(plan.outputs, shapes)},
           {"memory",
@@ -138,7 +143,7 @@ std::vector<std::string> describeVariants(const std::vector<ModuleVariant>& vari
                                           const ModuleOptions& options, const Weights& weights) {
   std::vector<std::string> all;
   for (const ModuleVariant& variant : variants) {
-    Json metadata = describeVariant(variant, options, weights.bytes());
+    Json metadata = describeVariant(variant, variants, options, weights.bytes());
     metadata["weights_checksum"] = fmt::format("{:016x}", weights.checksum());
     metadata["variants"] = listVariants(variants);
     if (variant.target.device != Device::Cpu) addLaunches(metadata, variant);

@@ -144,6 +144,12 @@ struct PayloadEncoder {
     return tables.add(encoded);
   }
 
+  int64_t mostSharedBytes() const {
+    int64_t most = 0;
+    for (const Function& kernel : plan.functions) most = std::max(most, sharedMemoryOf(kernel).bytes.value());
+    return most;
+  }
+
   format::Header encode(const DeviceCode& code, const Target& target, const FunctionPositions& functions,
                         const std::string& metadata) {
     format::Header header{.metadata = tables.addText(metadata),
@@ -159,6 +165,7 @@ struct PayloadEncoder {
                           .arenaBytes = faultsOffset() + faultsBytes(),
                           .slotCount = plan.slotCount,
                           .operationCount = std::ssize(plan.kernels)};
+    if (target.device == Device::Cuda) header.mostSharedBytes = mostSharedBytes();
     program.encode(header);
     return header;
   }

@@ -64,10 +64,6 @@ Module::Module(const std::string& path, KilnOptions options)
   api_ = entryPoint != nullptr ? entryPoint(KILN_ABI_VERSION) : nullptr;
   if (api_ == nullptr)
     fail("{}: the module does not serve ABI version {}; compile it again", path, KILN_ABI_VERSION);
-  if (info_.variants.size() > 1) info_ = parseModuleInfo(api_->metadata());  // Of the one that it chose.
-  takeExactNames(*api_, KILN_INPUT, info_.inputs);
-  takeExactNames(*api_, KILN_OUTPUT, info_.outputs);
-
   if (info_.hasWeightsFile) std::ranges::for_each(weightsFilesBeside(path), noteInput);
 
   options.size = sizeof(options);
@@ -75,6 +71,10 @@ Module::Module(const std::string& path, KilnOptions options)
   const KilnStatus status = api_->create(&options, &context);
   context_ = {context, api_->destroy};
   withContext(path, [&] { check(status); });
+
+  if (info_.variants.size() > 1) info_ = parseModuleInfo(api_->metadata());  // Of the one that it chose.
+  takeExactNames(*api_, KILN_INPUT, info_.inputs);
+  takeExactNames(*api_, KILN_OUTPUT, info_.outputs);
 }
 
 void Module::check(KilnStatus status) const {
@@ -142,6 +142,7 @@ void Inference::run(std::function<void(double)> progress) {
 std::vector<KilnTiming> Inference::profile() {
   std::vector<KilnTiming> timings(module_.api().operation_count());
   module_.check(runWith({.timings = timings.data()}));
+  timings.resize(module_.info().kernels.size());
   return timings;
 }
 

@@ -19,17 +19,26 @@ namespace kiln::runtime {
 namespace {
 
 /// Threads that race here all choose the same. If none suits the CPU, `create` says what the first lacks.
+/// Among plans for GPUs, each device chooses.
 void chooseVariant() {
   if (__atomic_load_n(&chosenVariant, __ATOMIC_RELAXED) != nullptr) return;
   const format::Header* best = &kiln_payload;
   for (const format::Header& variant : view(kiln_payload.laterVariants)) {
-    if (missingFeature(variant) == nullptr) best = &variant;
+    if (variant.images.count == 0 && missingFeature(variant) == nullptr) best = &variant;
   }
   __atomic_store_n(&chosenVariant, best, __ATOMIC_RELAXED);
 }
 
 Span<const format::Port> portsOf(KilnDirection direction) {
   return view(direction == KILN_INPUT ? payload().inputs : payload().outputs);
+}
+
+/// A CUDA module's plan is not known before a context is, so this leaves room for any.
+int32_t operationCount() {
+  int64_t count = payload().operationCount;
+  if (payload().images.count > 0)
+    forEachVariant([&](const format::Header& variant) { count = max(count, variant.operationCount); });
+  return static_cast<int32_t>(count);
 }
 
 bool isBelow(int64_t index, int64_t count) { return index >= 0 && index < count; }
@@ -124,7 +133,7 @@ KilnStatus readStorage(KilnContext* context, int32_t storage, void* to, int64_t 
     if (!isBelow(storage, context->regions.count))
       return context->error.refuse("there is no storage {}", storage);
     const Region region = context->regions[storage];
-    const format::Storage& declared = view(payload().storages)[storage];
+    const format::Storage& declared = view(context->plan().storages)[storage];
     if (declared.place == format::Place::Slot &&
         region.memory.handle != context->slots[declared.where].memory.handle) {
       return context->error.refuse("storage {} is not in use", storage);
@@ -144,7 +153,7 @@ constexpr KilnApi kApi = {
     .port_count = [](KilnDirection direction) { return static_cast<int32_t>(portsOf(direction).count); },
     .describe_port = describePort,
     .describe_dim = describeDim,
-    .operation_count = [] { return static_cast<int32_t>(payload().operationCount); },
+    .operation_count = operationCount,
     .create = createContext,
     .destroy = destroy<KilnContext>,
     .last_error = lastError,

@@ -18,7 +18,7 @@ bool checkProcessor(Error& error) {
 }
 
 bool allocateTables(Context& context) {
-  const format::Header& plan = payload();
+  const format::Header& plan = context.plan();
   int64_t outputDims = 0;
   for (const format::Port& port : view(plan.outputs)) outputDims += port.dims.count;
   if (!context.frame.allocate(plan.frame.count) || !context.regions.allocate(plan.storages.count) ||
@@ -39,19 +39,19 @@ bool allocateTables(Context& context) {
 
 void placeFixedStorages(Context& context) {
   for (int64_t i = 0; i < context.regions.count; ++i) {
-    const format::Storage& storage = view(payload().storages)[i];
+    const format::Storage& storage = view(context.plan().storages)[i];
     if (storage.place == Place::Texture)
       context.regions[i] = {context.device->texture(storage.where), storage.bytes};
-    if (storage.place != Place::Weights && storage.place != Place::Arena) continue;
-    const Memory base = storage.place == Place::Weights ? context.device->weights() : context.arena.memory;
-    context.regions[i] = {base + storage.where, storage.bytes};
+    if (storage.place == Place::Weights) context.regions[i] = {context.device->weights(i), storage.bytes};
+    if (storage.place == Place::Arena)
+      context.regions[i] = {context.arena.memory + storage.where, storage.bytes};
   }
 }
 
 /// An observer must not reach memory that the last run has given back.
 void forgetReservations(Context& context) {
   for (int64_t i = 0; i < context.regions.count; ++i) {
-    const Place place = view(payload().storages)[i].place;
+    const Place place = view(context.plan().storages)[i].place;
     if (place == Place::Slot || place == Place::Output) context.regions[i] = {};
   }
 }
@@ -71,7 +71,7 @@ bool anyOnHost(const DLTensor* tensors, int64_t count) {
   return false;
 }
 
-Memory faultWords(const Context& context) { return context.arena.memory + payload().faultsOffset; }
+Memory faultWords(const Context& context) { return context.arena.memory + context.plan().faultsOffset; }
 
 }  // namespace
 
@@ -88,14 +88,14 @@ Context::~Context() {
 
 bool Context::open(const KilnOptions& options) {
   if (options.verify != 0 && !verifyModule(error)) return false;
-  if (!checkProcessor(error) || !allocateTables(*this) || !weights.open(options, error)) return false;
+  if (!checkProcessor(error) || !weights.open(options, error)) return false;
   if ((device = createDevice(error)) == nullptr) return error.outOfMemory();
-  if (!device->open(options) || !device->enter()) return false;
+  if (!device->open(options) || !allocateTables(*this) || !device->enter()) return false;
   frame[0] = device->threads();
-  isOpen = grow(arena, payload().arenaBytes);
+  isOpen = grow(arena, plan().arenaBytes);
   placeFixedStorages(*this);
-  if (isOpen && payload().setupProgram.count > 0) {
-    const bool ran = interpret(*this, payload().setupProgram, {});
+  if (isOpen && plan().setupProgram.count > 0) {
+    const bool ran = interpret(*this, plan().setupProgram, {});
     isOpen = device->finish(true) && ran;
   }
   device->leave();
@@ -105,10 +105,10 @@ bool Context::open(const KilnOptions& options) {
 bool Context::run(const DLTensor* inputTensors, DLTensor* outputTensors, const KilnRunOptions& options) {
   if (!weights.areUnchanged(error) || !setShapes(*this, inputTensors) || !device->enter()) return false;
   forgetReservations(*this);
-  if (options.timings != nullptr) memset(options.timings, 0, payload().operationCount * sizeof(KilnTiming));
+  if (options.timings != nullptr) memset(options.timings, 0, plan().operationCount * sizeof(KilnTiming));
   const bool ran = bindTensors(*this, inputTensors, outputTensors) &&
                    (faults.count == 0 || device->clear(faultWords(*this), faults.count * sizeof(int32_t))) &&
-                   interpret(*this, payload().runProgram, options) && checkFaults() &&
+                   interpret(*this, plan().runProgram, options) && checkFaults() &&
                    deliverOutputs(*this, outputTensors);
   const bool finished = device->finish(!ran || anyOnHost(inputTensors, inputs.count));
   device->leave();
@@ -135,7 +135,7 @@ bool Context::grow(Allocation& allocation, int64_t bytes, int64_t keptBytes) {
 }
 
 bool Context::reserve(int32_t storage, int64_t bytes, bool keep) {
-  const format::Storage& declared = view(payload().storages)[storage];
+  const format::Storage& declared = view(plan().storages)[storage];
   Region& region = regions[storage];
   const bool isOutput = declared.place == Place::Output;
   if (isOutput && outputs[declared.where].inPlace) {
@@ -151,7 +151,7 @@ bool Context::checkFaults() {
   if (faults.count == 0) return true;
   if (!device->download(faults.items, faultWords(*this), faults.count * sizeof(int32_t))) return false;
   for (int64_t i = 0; i < faults.count; ++i) {
-    if (faults[i] != 0) return error.fail(KILN_INVALID_DATA, "{}", textOf(view(payload().faults)[i]));
+    if (faults[i] != 0) return error.fail(KILN_INVALID_DATA, "{}", textOf(view(plan().faults)[i]));
   }
   return true;
 }

@@ -57,6 +57,7 @@ struct Context {
   Array<int64_t> scalarArguments;
 
   ~Context();
+  const format::Header& plan() const { return device->plan(); }
   bool open(const KilnOptions& options);
   bool run(const DLTensor* inputTensors, DLTensor* outputTensors, const KilnRunOptions& options);
   /// Makes room for `bytes`, and keeps the first `keptBytes`.

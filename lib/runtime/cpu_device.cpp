@@ -36,7 +36,9 @@ class CpuDevice final : public Device {
   DLDevice identity() const override { return {kDLCPU, 0}; }
   int threads() const override { return pool_.size(); }
   int64_t scratchBytes() const override { return scratchStride_ * threads(); }
-  Memory weights() const override { return {reinterpret_cast<uintptr_t>(hostWeights().items)}; }
+  Memory weights(int64_t storage) const override {
+    return {reinterpret_cast<uintptr_t>(hostWeights().items), view(plan().storages)[storage].where};
+  }
 
   bool allocate(int64_t bytes, Memory& memory) override {
     memory = {reinterpret_cast<uintptr_t>(mapMemory(bytes))};

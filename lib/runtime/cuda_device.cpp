@@ -36,7 +36,8 @@ class CudaDevice final : public Device {
   void leave() override { gpu_->leave(); }
 
   DLDevice identity() const override { return {kDLCUDA, ordinal_}; }
-  Memory weights() const override { return {gpu_->weights()}; }
+  const format::Header& plan() const override { return gpu_->plan(); }
+  Memory weights(int64_t storage) const override { return {gpu_->weights(storage)}; }
 
   bool allocate(int64_t bytes, Memory& memory) override {
     memory = {};

@@ -17,14 +17,36 @@ int fitness(const Image& image, int architecture) {
   return image.architecture / 10 == architecture / 10 ? image.architecture * 2 + 1 : 0;
 }
 
-/// The first of the images that suit a GPU best, among those whose fitness is below `limit`; or null.
-const Image* fittestBelow(int limit, int architecture) {
-  const Image* best = nullptr;
-  for (const Image& image : view(payload().images)) {
-    const int own = fitness(image, architecture);
-    if (own < limit && own > (best != nullptr ? fitness(*best, architecture) : 0)) best = &image;
-  }
+struct Code {
+  const format::Header* plan = nullptr;
+  const Image* image = nullptr;
+  int fitness = 0;
+};
+
+/// The first of the images that suit a GPU best, among those whose fitness is below `limit`.
+Code fittestBelow(int limit, int architecture) {
+  Code best;
+  forEachVariant([&](const format::Header& plan) {
+    for (const Image& image : view(plan.images)) {
+      const int own = fitness(image, architecture);
+      if (own < limit && own > best.fitness) best = {&plan, &image, own};
+    }
+  });
   return best;
+}
+
+/// Packs the plan's weights, which other plans' lie among. Returns their size.
+int64_t placeWeights(const format::Header& plan, Array<int64_t>& offsets) {
+  const Span<const format::Storage> storages = view(plan.storages);
+  int64_t end = 0;
+  for (int64_t i = 0; i < storages.count; ++i) {
+    if (storages[i].place != format::Place::Weights) continue;
+    int64_t twin = 0;
+    while (memcmp(&storages[twin], &storages[i], sizeof(format::Storage)) != 0) ++twin;
+    offsets[i] = twin < i ? offsets[twin] : end;
+    if (twin == i) end += roundUp(storages[i].bytes, format::kAlignment);
+  }
+  return end;
 }
 
 int oldestDriver() {
@@ -60,6 +82,7 @@ bool Gpu::open(int ordinal, Error& error) {
     return false;
   const bool isReady = loadKernels(error) && uploadWeights(error);
   leave();
+  if (isReady) __atomic_store_n(&chosenVariant, plan_, __ATOMIC_RELAXED);
   return isReady;
 }
 
@@ -86,6 +109,7 @@ bool Gpu::loadDriver(Error& error) {
 #define KILN_LOAD(name, suffix, ...) isComplete &= findFunction(library, #name suffix, name);
   KILN_CUDA_FUNCTIONS(KILN_LOAD)
 #undef KILN_LOAD
+  findFunction(library, "cuGraphAddDependencies_v2", cuGraphAddDependencies);
   if (cuDriverGetVersion != nullptr) cuDriverGetVersion(&version_);
   if (!isComplete || version_ < oldestDriver()) {
     refuseDriver(version_, oldestDriver(), error);
@@ -105,38 +129,55 @@ int Gpu::attribute(int which) const {
 }
 
 bool Gpu::loadKernels(Error& error) {
-  const Span<const Image> images = view(payload().images);
-  if (!modules_.allocate(images.count) || !kernels_.allocate(payload().kernels.count))
-    return error.outOfMemory();
+  plan_ = &payload();
+  if (plan_->kernels.count == 0) return true;
   const int architecture = attribute(kComputeCapabilityMajor) * 10 + attribute(kComputeCapabilityMinor);
-  for (const Image* image = fittestBelow(INT32_MAX, architecture); image != nullptr;
-       image = fittestBelow(fitness(*image, architecture), architecture)) {
-    if (version_ < image->oldestDriver) {
-      refuseDriver(version_, image->oldestDriver, error);
+  const int sharedBytes = attribute(kMostSharedBytesOptIn);
+  int64_t neededBytes = 0;
+  for (Code code = fittestBelow(INT32_MAX, architecture); code.image != nullptr;
+       code = fittestBelow(code.fitness, architecture)) {
+    if (code.plan->mostSharedBytes > sharedBytes) {
+      neededBytes = code.plan->mostSharedBytes;
+      continue;
+    }
+    if (version_ < code.image->oldestDriver) {
+      refuseDriver(version_, code.image->oldestDriver, error);
       error.message.format(
           " for its PTX, since it has no cubin for this GPU; update the driver, or compile with --arch sm_{}",
           architecture);
       return false;
     }
-    const int result = cuModuleLoadData(&modules_[image - images.items], textOf(image->bytes));
-    if (result != kErrorNoBinaryForGpu)
-      return check(result, "load the kernels", error) && loadImagesLike(*image, error);
+    Handle module = nullptr;
+    const int result = cuModuleLoadData(&module, textOf(code.image->bytes));
+    if (result == kErrorNoBinaryForGpu) continue;
+    plan_ = code.plan;
+    return check(result, "load the kernels", error) && loadImagesLike(*code.image, module, error);
   }
-  return kernels_.count == 0 ||
-         error.fail(KILN_UNAVAILABLE,
-                    "this GPU is sm_{}, and the module needs a later one; compile it with --arch sm_{}",
-                    architecture, architecture);
+  if (neededBytes > 0) {
+    error.fail(KILN_UNAVAILABLE, "this GPU gives a block {} bytes of shared memory, and the module needs {}",
+               sharedBytes, neededBytes);
+  } else {
+    error.fail(KILN_UNAVAILABLE, "this GPU is sm_{}, and the module needs a later one", architecture);
+  }
+  error.message.format("; compile it with --arch sm_{}", architecture);
+  return false;
 }
 
-bool Gpu::loadImagesLike(const Image& first, Error& error) {
-  const Span<const Image> images = view(payload().images);
+bool Gpu::loadImagesLike(const Image& first, Handle loaded, Error& error) {
+  const Span<const Image> images = view(plan_->images);
+  if (!modules_.allocate(images.count) || !kernels_.allocate(plan_->kernels.count)) {
+    cuModuleUnload(loaded);
+    return error.outOfMemory();
+  }
+  modules_[&first - images.items] = loaded;
+  launchesEarly_ = first.architecture >= format::kFirstToLaunchEarly && cuGraphAddDependencies != nullptr;
   for (int64_t i = 0; i < images.count; ++i) {
     if (images[i].format != first.format || images[i].architecture != first.architecture) continue;
     if (&images[i] != &first &&
         !check(cuModuleLoadData(&modules_[i], textOf(images[i].bytes)), "load the kernels", error))
       return false;
     for (const int32_t index : view(images[i].kernels)) {
-      const char* name = textOf(view(payload().kernels)[index].name);
+      const char* name = textOf(view(plan_->kernels)[index].name);
       // Without this, a block may have only 48 KB. Kernels declare no static shared memory.
       if (!check(cuModuleGetFunction(&kernels_[index], modules_[i], name), "find a kernel", error) ||
           !check(
@@ -150,16 +191,23 @@ bool Gpu::loadImagesLike(const Image& first, Error& error) {
 }
 
 bool Gpu::uploadWeights(Error& error) {
-  const Span<const char> weights = hostWeights();
-  if (weights.count == 0) return true;
+  const Span<const format::Storage> storages = view(plan_->storages);
+  if (!weightOffsets_.allocate(storages.count)) return error.outOfMemory();
+  const int64_t bytes = placeWeights(*plan_, weightOffsets_);
+  if (bytes == 0) return true;
   Handle stream = nullptr;
-  if (!check(cuMemAlloc(&weights_, weights.count), "allocate GPU memory for the weights", error) ||
+  if (!check(cuMemAlloc(&weights_, bytes), "allocate GPU memory for the weights", error) ||
       !check(cuStreamCreate(&stream, kStreamNonBlocking), "create a stream", error)) {
     return false;
   }
-  const bool isUploaded =
-      check(cuMemcpyHtoDAsync(weights_, weights.items, weights.count, stream), "upload the weights", error) &&
-      check(cuStreamSynchronize(stream), "upload the weights", error);
+  int result = 0;
+  for (int64_t i = 0; result == 0 && i < storages.count; ++i) {
+    if (storages[i].place == format::Place::Weights && storages[i].bytes > 0)
+      result =
+          cuMemcpyHtoDAsync(weights(i), hostWeights().items + storages[i].where, storages[i].bytes, stream);
+  }
+  const int waited = cuStreamSynchronize(stream);
+  const bool isUploaded = check(result != 0 ? result : waited, "upload the weights", error);
   cuStreamDestroy(stream);
   return isUploaded;
 }

@@ -1,4 +1,5 @@
-// One CUDA GPU, as all of a module's contexts see it: the driver, the primary context, kernels and weights.
+// One CUDA GPU, as all of a module's contexts see it: the driver, the primary context, the plan for
+// its architecture, and that plan's kernels and weights.
 #pragma once
 
 #include "lib/runtime/cuda_driver.h"
@@ -22,21 +23,29 @@ class Gpu : public Driver {
   }
   void leave() const;
 
+  Handle context() const { return context_; }
+  const format::Header& plan() const { return *plan_; }
   Handle kernel(int64_t index) const { return kernels_[index]; }
-  Address weights() const { return weights_; }
+  /// Where one of the plan's storages of weights lies.
+  Address weights(int64_t storage) const { return weights_ + weightOffsets_[storage]; }
+  /// Whether a kernel may start before the one ahead of it has ended. It then waits for that itself.
+  bool launchesEarly() const { return launchesEarly_; }
 
  private:
   bool loadDriver(Error& error);
   bool loadKernels(Error& error);
-  /// Those of the same format and architecture as `first`, which is loaded already.
-  bool loadImagesLike(const format::Image& first, Error& error);
+  /// Those of the same format and architecture as `first`, which is `loaded` already.
+  bool loadImagesLike(const format::Image& first, Handle loaded, Error& error);
   bool uploadWeights(Error& error);
   int attribute(int which) const;
 
   int version_ = 0, device_ = 0;
   Handle context_ = nullptr;
+  const format::Header* plan_ = nullptr;
+  bool launchesEarly_ = false;
   Array<Handle> modules_, kernels_;
   Address weights_ = 0;
+  Array<int64_t> weightOffsets_;
 };
 
 }  // namespace kiln::runtime::cuda

@@ -8,7 +8,6 @@ Queue::~Queue() {
   for (const Batch& batch : remembered_) {
     if (batch.graph != nullptr) gpu_.cuGraphExecDestroy(batch.graph);
   }
-  if (captureStream_ != nullptr) gpu_.cuStreamDestroy(captureStream_);
   if (ownsStream_) gpu_.cuStreamDestroy(stream_);
 }
 
@@ -18,8 +17,7 @@ bool Queue::open(Handle stream) {
   if (stream == nullptr &&
       !(ownsStream_ = gpu_.check(gpu_.cuStreamCreate(&stream_, 0), "create a stream", error_)))
     return false;
-  return gpu_.check(gpu_.cuStreamCreate(&captureStream_, kStreamNonBlocking), "create a stream", error_) &&
-         (parameters_.allocate(payload().mostArguments) || error_.outOfMemory());
+  return parameters_.allocate(gpu_.plan().mostArguments) || error_.outOfMemory();
 }
 
 int64_t* Queue::append(int64_t kind, int64_t operands) {
@@ -67,44 +65,83 @@ bool Queue::addRecord(Handle event) {
   return true;
 }
 
-bool Queue::issueLaunch(int64_t kernel, Span<int64_t> operands, Handle stream) {
+KernelNode Queue::describeLaunch(int64_t kernel, Span<int64_t> operands) {
   for (int64_t i = 2; i < operands.count; ++i) parameters_[i - 2] = &operands[i];
-  const format::Kernel& declared = view(payload().kernels)[kernel];
-  const int result = gpu_.cuLaunchKernel(gpu_.kernel(kernel), operands[0], 1, 1, declared.threadsPerBlock, 1,
-                                         1, operands[1], stream, parameters_.items, nullptr);
-  if (gpu_.check(result, "launch a kernel", error_)) return true;
-  error_.message.format(", at {}", textOf(declared.name));
+  return {.function = gpu_.kernel(kernel),
+          .grid = {static_cast<unsigned>(operands[0]), 1, 1},
+          .block = {static_cast<unsigned>(view(gpu_.plan().kernels)[kernel].threadsPerBlock), 1, 1},
+          .sharedBytes = static_cast<unsigned>(operands[1]),
+          .parameters = parameters_.items};
+}
+
+bool Queue::issueLaunch(int64_t kernel, Span<int64_t> operands) {
+  const KernelNode launch = describeLaunch(kernel, operands);
+  const LaunchConfig config{{launch.grid[0], 1, 1}, {launch.block[0], 1, 1},
+                            launch.sharedBytes,     stream_,
+                            &kProgrammaticLaunch,   gpu_.launchesEarly() ? 1U : 0U};
+  if (gpu_.check(gpu_.cuLaunchKernelEx(&config, launch.function, launch.parameters, nullptr),
+                 "launch a kernel", error_))
+    return true;
+  error_.message.format(", at {}", textOf(view(gpu_.plan().kernels)[kernel].name));
   return false;
 }
 
-bool Queue::issue(const Batch& batch, Handle stream) {
+bool Queue::issue(const Batch& batch) {
   for (int64_t at = 0; at < batch.size; at += 2 + batch.words[at + 1]) {
     const int64_t kind = batch.words[at];
     const Span<int64_t> operands{&batch.words[at + 2], batch.words[at + 1]};
     if (kind >= 0) {
-      if (!issueLaunch(kind, operands, stream)) return false;
+      if (!issueLaunch(kind, operands)) return false;
       continue;
     }
-    const int result = kind == kRecord ? gpu_.cuEventRecordWithFlags(reinterpret_cast<Handle>(operands[0]),
-                                                                     stream, kRecordExternal)
-                       : kind == kCopy ? gpu_.cuMemcpyDtoDAsync(operands[0], operands[1], operands[2], stream)
-                                       : gpu_.cuMemsetD8Async(operands[0], 0, operands[2], stream);
-    if (!gpu_.check(result, kind == kRecord ? "record an event" : "write GPU memory", error_)) return false;
+    const int result = kind == kCopy ? gpu_.cuMemcpyDtoDAsync(operands[0], operands[1], operands[2], stream_)
+                                     : gpu_.cuMemsetD8Async(operands[0], 0, operands[2], stream_);
+    if (!gpu_.check(result, "write GPU memory", error_)) return false;
   }
   return true;
 }
 
-bool Queue::capture(Batch& batch) {
-  if (!gpu_.check(gpu_.cuStreamBeginCapture(captureStream_, kCaptureThreadLocal), "capture a graph", error_))
-    return false;
-  const bool isIssued = issue(batch, captureStream_);
-  Handle graph = nullptr;
-  const int result = gpu_.cuStreamEndCapture(captureStream_, &graph);
-  const bool isReady =
-      isIssued && gpu_.check(result, "capture a graph", error_) &&
-      gpu_.check(gpu_.cuGraphInstantiateWithFlags(&batch.graph, graph, 0), "build a graph", error_);
+int Queue::addNode(Handle& node, Handle graph, Span<const Handle> after, int64_t kind,
+                   Span<int64_t> operands) {
+  if (kind >= 0) {
+    const KernelNode launch = describeLaunch(kind, operands);
+    return gpu_.cuGraphAddKernelNode(&node, graph, after.items, after.count, &launch);
+  }
+  if (kind == kRecord)
+    return gpu_.cuGraphAddEventRecordNode(&node, graph, after.items, after.count,
+                                          reinterpret_cast<Handle>(operands[0]));
+  const auto to = static_cast<Address>(operands[0]), from = static_cast<Address>(operands[1]);
+  const auto bytes = static_cast<size_t>(operands[2]);
+  if (kind == kClear) {
+    const ClearNode clear{.to = to, .elementBytes = 1, .width = bytes, .height = 1};
+    return gpu_.cuGraphAddMemsetNode(&node, graph, after.items, after.count, &clear, gpu_.context());
+  }
+  const CopyNode copy{{.memoryType = kDeviceMemory, .device = from},
+                      {.memoryType = kDeviceMemory, .device = to},
+                      bytes,
+                      1,
+                      1};
+  return gpu_.cuGraphAddMemcpyNode(&node, graph, after.items, after.count, &copy, gpu_.context());
+}
+
+bool Queue::buildGraph(Batch& batch) {
+  Handle graph = nullptr, last = nullptr;
+  int result = gpu_.cuGraphCreate(&graph, 0);
+  bool followsLaunch = false;
+  for (int64_t at = 0; result == 0 && at < batch.size; at += 2 + batch.words[at + 1]) {
+    const int64_t kind = batch.words[at];
+    const bool startsEarly = kind >= 0 && followsLaunch && gpu_.launchesEarly();
+    const Handle before = last;
+    const Span<const Handle> after =
+        before == nullptr || startsEarly ? Span<const Handle>{} : Span<const Handle>{&before, 1};
+    result = addNode(last, graph, after, kind, {&batch.words[at + 2], batch.words[at + 1]});
+    if (result == 0 && startsEarly)
+      result = gpu_.cuGraphAddDependencies(graph, &before, &last, &kProgrammaticEdge, 1);
+    followsLaunch = kind >= 0;
+  }
+  if (result == 0) result = gpu_.cuGraphInstantiateWithFlags(&batch.graph, graph, 0);
   if (graph != nullptr) gpu_.cuGraphDestroy(graph);
-  return isReady;
+  return gpu_.check(result, "build a graph", error_);
 }
 
 void Queue::rememberPending() {
@@ -123,16 +160,16 @@ void Queue::rememberPending() {
 bool Queue::submitPending() {
   int isCapturing = 0;  // The caller may be making a graph of its own.
   if (!ownsStream_) gpu_.cuStreamIsCapturing(stream_, &isCapturing);
-  if (pending_.commands == 1 || isCapturing != 0) return issue(pending_, stream_);
+  if (pending_.commands == 1 || isCapturing != 0) return issue(pending_);
   for (Batch& batch : remembered_) {
     if (batch.size != pending_.size ||
         memcmp(batch.words.items, pending_.words.items, batch.size * sizeof(int64_t)) != 0)
       continue;
-    return (batch.graph != nullptr || capture(batch)) &&
+    return (batch.graph != nullptr || buildGraph(batch)) &&
            gpu_.check(gpu_.cuGraphLaunch(batch.graph, stream_), "launch a graph", error_);
   }
   rememberPending();
-  return issue(pending_, stream_);
+  return issue(pending_);
 }
 
 bool Queue::submit() {
@@ -148,10 +185,10 @@ bool Queue::wait() {
 }
 
 bool Queue::timeLaunch(const KernelCall& call, Handle start, Handle end) {
-  const bool isCaptured =
-      submit() && addRecord(start) && addLaunch(call) && addRecord(end) && capture(pending_);
+  const bool isBuilt =
+      submit() && addRecord(start) && addLaunch(call) && addRecord(end) && buildGraph(pending_);
   pending_.size = pending_.commands = 0;
-  if (!isCaptured) return false;
+  if (!isBuilt) return false;
   const bool isDone =
       gpu_.check(gpu_.cuGraphLaunch(pending_.graph, stream_), "launch a graph", error_) && wait();
   gpu_.cuGraphExecDestroy(pending_.graph);

@@ -1,7 +1,8 @@
 // Collects the commands that stay on the GPU, and submits them to a stream together.
 //
-// A batch that comes a second time, equal in every address and size, is captured as a CUDA graph, and from
-// then on costs one call. So fixed shapes replay, while changing shapes and loops still just work.
+// A batch that comes a second time, equal in every address and size, becomes a CUDA graph, and from then on
+// costs one call. So fixed shapes replay, while changing shapes and loops still just work. The graph is built
+// node by node, since another thread that synchronises the device would break a stream capture.
 #pragma once
 
 #include "lib/runtime/cuda_gpu.h"
@@ -42,16 +43,20 @@ class Queue {
   /// Returns where the operands go, or null.
   int64_t* append(int64_t kind, int64_t operands);
   bool addWrite(Kind kind, Address to, Address from, int64_t bytes);
-  bool issue(const Batch& batch, Handle stream);
-  bool issueLaunch(int64_t kernel, Span<int64_t> operands, Handle stream);
   bool addRecord(Handle event);
-  bool capture(Batch& batch);
+  /// Valid until the next call.
+  KernelNode describeLaunch(int64_t kernel, Span<int64_t> operands);
+  bool issue(const Batch& batch);
+  bool issueLaunch(int64_t kernel, Span<int64_t> operands);
+  bool buildGraph(Batch& batch);
+  /// Returns a CUresult.
+  int addNode(Handle& node, Handle graph, Span<const Handle> after, int64_t kind, Span<int64_t> operands);
   bool submitPending();
   void rememberPending();
 
   const Gpu& gpu_;
   Error& error_;
-  Handle stream_ = nullptr, captureStream_ = nullptr;
+  Handle stream_ = nullptr;
   bool ownsStream_ = false;
   Array<void*> parameters_;
   Batch pending_, remembered_[kRememberedBatches];

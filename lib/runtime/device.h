@@ -1,6 +1,7 @@
 // What the runtime needs of a device. A module links exactly one implementation.
 #pragma once
 
+#include "lib/runtime/payload.h"
 #include "lib/runtime/progress.h"
 
 namespace kiln::runtime {
@@ -36,7 +37,10 @@ class Device {
   virtual DLDevice identity() const = 0;
   virtual int threads() const { return 1; }
   virtual int64_t scratchBytes() const { return 0; }
-  virtual Memory weights() const = 0;
+  /// The variant that it runs. The GPUs of one process may differ in that.
+  virtual const format::Header& plan() const { return payload(); }
+  /// Of one of the plan's storages that lie in the weights.
+  virtual Memory weights(int64_t storage) const = 0;
   /// One of the payload's textures.
   virtual Memory texture(int64_t /*index*/) const { return {}; }
   /// The first `bytes` of a texture's top left corner as floats, row after row. Waits for the result.

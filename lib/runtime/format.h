@@ -125,6 +125,9 @@ struct Kernel {
 
 enum class ImageFormat : int32_t { Cubin, Ptx, OpenClSource = 3 };
 
+/// From this architecture on, each kernel first waits for the one ahead of it, and so may be launched early.
+constexpr int kFirstToLaunchEarly = 90;
+
 struct Image {
   Text bytes;
   Table<int32_t> kernels;
@@ -160,13 +163,14 @@ struct Header {
   int64_t mostArguments = 0;  ///< Of any launch.
 
   // Only the header at the payload's start has these.
-  Table<Header> laterVariants;  ///< Plans for CPUs with more instructions.
+  Table<Header> laterVariants;  ///< Plans for CPUs with more instructions, or for other GPUs.
   Table<char> weights;          ///< Of all variants.
   /// Unless this is empty, the weights are not here, but in a file that holds them and then this text.
   Text weightsFingerprint;
   Table<Table<char>> codeSections;  ///< What `Checksums::code` covers. Empty in a static library.
 
   Table<Instruction> setupProgram;  ///< Of each variant: runs once, when a context is created.
+  int64_t mostSharedBytes = 0;      ///< CUDA: of any block.
 };
 
 /// The last bytes before the weights. The first modules of version 1 lack them.

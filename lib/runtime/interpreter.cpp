@@ -57,9 +57,9 @@ class Interpreter {
       case Opcode::JumpUnless:
         if (frame_[b] == 0) next_ = a;
         return isExact(b);
-      case Opcode::Guard: return isExact(b) && (frame_[b] != 0 || report(view(payload().guards)[a]));
+      case Opcode::Guard: return isExact(b) && (frame_[b] != 0 || report(view(context_.plan().guards)[a]));
       case Opcode::Reserve: return isSize(b) && context_.reserve(a, frame_[b], c != 0);
-      case Opcode::Launch: return launch(view(payload().launches)[a]);
+      case Opcode::Launch: return launch(view(context_.plan().launches)[a]);
       case Opcode::Copy: return isSize(c) && (frame_[c] == 0 || copy(a, b, frame_[c]));
       case Opcode::Read: return read(frame_[a], b, c);
       case Opcode::EndOperation: return options_.observer == nullptr || observe(a);
@@ -107,7 +107,7 @@ class Interpreter {
   }
 
   bool copy(int32_t toAddress, int32_t fromAddress, int64_t bytes) {
-    const Span<const format::Address> addresses = view(payload().addresses);
+    const Span<const format::Address> addresses = view(context_.plan().addresses);
     Memory to, from;
     return locate(addresses[toAddress], to) && locate(addresses[fromAddress], from) &&
            context_.device->copy(to, from, bytes);
@@ -117,7 +117,7 @@ class Interpreter {
     hasReadData_ = true;
     Memory from;
     int64_t value = 0;
-    if (!context_.checkFaults() || !locate(view(payload().addresses)[address], from) ||
+    if (!context_.checkFaults() || !locate(view(context_.plan().addresses)[address], from) ||
         !context_.device->download(&value, from, bytes)) {
       return false;
     }

@@ -54,7 +54,9 @@ class OpenClDevice final : public Device {
   bool enter() override { return true; }
 
   DLDevice identity() const override { return {kDLOpenCL, ordinal_}; }
-  Memory weights() const override { return {reinterpret_cast<uintptr_t>(gpu_->weights())}; }
+  Memory weights(int64_t storage) const override {
+    return {reinterpret_cast<uintptr_t>(gpu_->weights()), view(plan().storages)[storage].where};
+  }
 
   Memory texture(int64_t index) const override {
     return {reinterpret_cast<uintptr_t>(textures_[index] != nullptr ? textures_[index]

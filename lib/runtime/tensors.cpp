@@ -216,10 +216,10 @@ struct Binding {
 };
 
 Binding input(Context& context, int64_t i) {
-  return {context, "input", view(payload().inputs)[i], context.inputs[i]};
+  return {context, "input", view(context.plan().inputs)[i], context.inputs[i]};
 }
 Binding output(Context& context, int64_t i) {
-  return {context, "output", view(payload().outputs)[i], context.outputs[i]};
+  return {context, "output", view(context.plan().outputs)[i], context.outputs[i]};
 }
 
 bool overlaps(const DLTensor& tensor, int64_t bytes, Region other) {
@@ -279,7 +279,7 @@ bool isOnHost(const DLTensor& tensor) {
 bool setShapes(Context& context, const DLTensor* inputs) {
   context.hasShapes = false;
   if (inputs == nullptr && context.inputs.count > 0) return context.error.refuse("the inputs are null");
-  for (const format::Port& port : view(payload().inputs)) {
+  for (const format::Port& port : view(context.plan().inputs)) {
     for (const format::Dim& dim : view(port.dims)) {
       if (dim.name.count > 0) context.frame[dim.cell] = kUnbound;
     }
@@ -287,7 +287,7 @@ bool setShapes(Context& context, const DLTensor* inputs) {
   for (int64_t i = 0; i < context.inputs.count; ++i) {
     if (!input(context, i).bindDims(inputs[i])) return false;
   }
-  if (!interpret(context, payload().shapeProgram, {})) return false;
+  if (!interpret(context, context.plan().shapeProgram, {})) return false;
   for (int64_t i = 0; i < context.outputs.count; ++i) {
     if (!output(context, i).readDims(false)) return false;
   }

@@ -1,16 +1,25 @@
 // GPUs, as data.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace kiln {
 
-/// A common card of one architecture. Its figures are those of data sheets, and none is measured.
+/// Cards that share a plan. They agree in how much shared memory they have, and in whether three products on
+/// tensor cores beat one on the FMA units.
+enum class GpuFamily : uint8_t { DataCenter, Desktop, Turing };
+
+constexpr std::array kGpuFamilies = {GpuFamily::DataCenter, GpuFamily::Desktop, GpuFamily::Turing};
+
+/// A common card, by the figures of its data sheet.
 struct GpuCard {
   const char* name;
   int architecture;  ///< 80 for sm_80; 0 outside CUDA.
+  GpuFamily family;
   int multiprocessors;
   double clocksPerSecond, memoryBytesPerSecond;
   int64_t cacheBytes;  ///< The L2.
@@ -22,8 +31,8 @@ struct GpuCard {
   int halfProductsPerClock;  ///< Through `mma.sync` with f32 sums.
 };
 
-/// A module has one plan for all of its architectures. So limits are the least among them, and an estimate
-/// is the mean over their cards.
+/// What one plan is made for. Limits are the least among its architectures, and an estimate is the mean over
+/// their cards.
 struct GpuSpec {
   std::vector<int> architectures;  ///< CUDA: 80 for sm_80; ascending.
   bool areArchitecturesNamed = false;
@@ -39,8 +48,11 @@ struct GpuSpec {
   bool hasAsyncCopies() const { return !architectures.empty() && architectures.back() >= 80; }
 };
 
-/// For names such as "sm_80". With none, for every GPU from `oldest` on that such a host can have.
-GpuSpec cudaSpec(std::vector<std::string> names, int oldest, bool isArmHost);
+/// For names such as "sm_80" or "rtx4090". With none, for every GPU from `oldest` on that such a host can
+/// have.
+GpuSpec cudaSpec(const std::vector<std::string>& names, int oldest, bool isArmHost);
+/// The part of `all` that one family has, if any.
+std::optional<GpuSpec> familyIn(const GpuSpec& all, GpuFamily family);
 GpuSpec openClSpec();
 GpuSpec adrenoSpec();
 

@@ -52,8 +52,8 @@ std::string withCurrentKnobNames(const std::string& variant) {
          join(settings, ",", [](const auto& setting) { return setting.second; });
 }
 
-// Whether "cuda:sm_80 fp16" is, say, of some of the architectures of "cuda:sm_80,sm_90 fp16".
-bool isWithin(const std::string& recorded, const std::string& target) {
+// A record for CUDA serves a plan with which it shares an architecture, at the same precision.
+bool serves(const std::string& recorded, const std::string& target) {
   constexpr std::string_view kCuda = "cuda:";
   if (!recorded.starts_with(kCuda) || !target.starts_with(kCuda)) return recorded == target;
   const auto partsOf = [&](const std::string& key) {
@@ -63,7 +63,7 @@ bool isWithin(const std::string& recorded, const std::string& target) {
   };
   const auto [some, precision] = partsOf(recorded);
   const auto [all, wantedPrecision] = partsOf(target);
-  return precision == wantedPrecision && std::ranges::includes(all, some);
+  return precision == wantedPrecision && std::ranges::find_first_of(some, all) != some.end();
 }
 
 Record parseRecord(const std::string& line, const std::string& target) {
@@ -72,7 +72,7 @@ Record parseRecord(const std::string& line, const std::string& target) {
     if (json.at("format") != kRecordFormat)
       fail("in another format than {}; a later Kiln may read them", kRecordFormat);
     if (json.at("schedules") != kScheduleVersion) fail("for other versions of the schedules; tune again");
-    if (!isWithin(json.at("target"), target))
+    if (!serves(json.at("target"), target))
       fail("for target {}, not {}", quote(json.at("target").get<std::string>()), target);
     const auto* kind = std::ranges::find(kKinds, json.at("kind").get<std::string>());
     if (kind == kKinds.end() || !(json.at("ratio").get<double>() > 0)) fail("damaged");

@@ -17,6 +17,7 @@ struct CUfunc_st {
   std::string name;
   ptx::Program program;
   int mostSharedBytes = 48 << 10;
+  int sharedBytesOfGpu = 0;
 };
 struct CUmod_st {
   std::string text;
@@ -30,15 +31,6 @@ struct CUmod_st {
 };
 
 namespace {
-
-int sharedBytesOf(int architecture) {
-  const bool isDataCenter = architecture == 90 || architecture / 10 == 10 || architecture == 110;
-  return (architecture == 75                         ? 64
-          : architecture == 80 || architecture == 87 ? 163
-          : isDataCenter                             ? 227
-                                                     : 99)
-         << 10;
-}
 
 /// The CUDA release that first had a version of PTX, by the ISA's release notes: 12040 for 8.4.
 int releaseOf(int ptxVersion) {
@@ -100,9 +92,6 @@ CUresult cuModuleLoadData(CUmodule* module, const void* bytes) {
     requireCompatible(image.isCubin, loaded->parsed);
     for (const ptx::Declaration& variable : loaded->parsed.variables)
       loaded->addresses[variable.name] = place(variable);
-    // A machine that nobody chose has the shared memory of the one that the module was made for.
-    machine.mostSharedBytes =
-        sharedBytesOf(static_cast<int>(setting("KILN_CUDA_SIM_ARCH", loaded->parsed.architecture)));
     machine.ptxLoads += image.isCubin ? 0 : 1;
     machine.objects[*module = loaded.get()] = loaded;
   });
@@ -116,32 +105,51 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     require(found != module->parsed.functions.end(), CUDA_ERROR_NOT_FOUND);
     const auto decode = [&] { return ptx::decode(module->parsed, found->second, module->addresses); };
     *function = &module->functions.emplace(name, CUfunc_st{name, withContext(name, decode)}).first->second;
+    // A machine that nobody chose has the shared memory of the one that the module was made for.
+    (*function)->sharedBytesOfGpu = sharedBytesOr(module->parsed.architecture);
   });
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   return inContext([&] {
-    require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= machine.mostSharedBytes);
-    function->mostSharedBytes = value;
+    require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES &&
+            value <= sharedBytesOr(kRoomiestGpu));
+    function->mostSharedBytes = std::min(value, function->sharedBytesOfGpu);
   });
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned gridX, unsigned gridY, unsigned gridZ, unsigned blockX,
-                        unsigned blockY, unsigned blockZ, unsigned sharedBytes, CUstream stream,
-                        void** parameters, void** extra) {
+Work kiln::sim::launchOf(const CUDA_KERNEL_NODE_PARAMS& launch) {
+  constexpr int64_t kMostThreads = 1024, kMostParameterBytes = 4096;
+  const ptx::Program& program = launch.func->program;
+  require(launch.gridDimY == 1 && launch.gridDimZ == 1 && launch.blockDimY == 1 && launch.blockDimZ == 1 &&
+              launch.extra == nullptr,
+          CUDA_ERROR_NOT_SUPPORTED);
+  require(launch.gridDimX > 0 && launch.gridDimX <= INT32_MAX && launch.blockDimX > 0 &&
+          launch.blockDimX <= std::min(program.mostThreads, kMostThreads));
+  require(launch.sharedMemBytes <= launch.func->mostSharedBytes &&
+          program.parameterCount * sizeof(uint64_t) <= kMostParameterBytes);
+  std::vector<uint64_t> values;
+  for (int i = 0; i < program.parameterCount; ++i)
+    values.push_back(*static_cast<const uint64_t*>(launch.kernelParams[i]));
+  return [=] { run(*launch.func, values, {launch.gridDimX, launch.blockDimX, launch.sharedMemBytes}); };
+}
+
+void kiln::sim::allowEarlyStart(CUfunction function) {
+  if (!function->program.waitsForEarlierGrids)
+    fail("{} may start early, and does not wait first", function->name);
+  ++machine.earlyLaunches;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void** extra) {
   return inContext([&] {
-    constexpr int64_t kMostThreads = 1024, kMostParameterBytes = 4096;
-    const ptx::Program& program = function->program;
-    require(gridY == 1 && gridZ == 1 && blockY == 1 && blockZ == 1 && extra == nullptr,
-            CUDA_ERROR_NOT_SUPPORTED);
-    require(gridX > 0 && gridX <= INT32_MAX && blockX > 0 &&
-            blockX <= std::min(program.mostThreads, kMostThreads));
-    require(sharedBytes <= function->mostSharedBytes &&
-            program.parameterCount * sizeof(uint64_t) <= kMostParameterBytes);
-    std::vector<uint64_t> values;
-    for (int i = 0; i < program.parameterCount; ++i)
-      values.push_back(*static_cast<const uint64_t*>(parameters[i]));
-    idle(stream);
-    enqueue(stream, [=] { run(*function, values, {gridX, blockX, sharedBytes}); });
+    const bool startsEarly = config->numAttrs > 0;
+    require(!startsEarly || config->attrs[0].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+    const Work work =
+        launchOf({function, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
+                  config->blockDimY, config->blockDimZ, config->sharedMemBytes, parameters, extra});
+    if (startsEarly) allowEarlyStart(function);
+    idle(config->hStream);
+    enqueue(config->hStream, work);
   });
 }

@@ -47,6 +47,23 @@ int64_t setting(const char* name, int64_t byDefault) {
 int architecture() { return static_cast<int>(setting("KILN_CUDA_SIM_ARCH", 121)); }
 int driverVersion() { return static_cast<int>(setting("KILN_CUDA_SIM_VERSION", CUDA_VERSION)); }
 
+int sharedBytesOr(int architecture) {
+  const int64_t gpu = setting("KILN_CUDA_SIM_ARCH", architecture);
+  const bool isDataCenter = gpu == 90 || gpu / 10 == 10 || gpu == 110;
+  return (gpu == 75 ? 64 : gpu == 80 || gpu == 87 ? 163 : isDataCenter ? 227 : 99) << 10;
+}
+
+Work copyOf(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
+  require(to + bytes <= from || from + bytes <= to);
+  return [=, target = checkedRange(to, bytes), source = checkedRange(from, bytes)] {
+    std::memcpy(target, source, bytes);
+  };
+}
+
+Work fillOf(CUdeviceptr to, unsigned char value, size_t bytes) {
+  return [=, target = checkedRange(to, bytes)] { std::memset(target, value, bytes); };
+}
+
 void require(bool condition, CUresult result) {
   if (!condition) throw Failure{result};
 }
@@ -69,6 +86,8 @@ extern "C" int64_t kilnSimLiveObjects() {
          pushedContexts;
 }
 extern "C" int64_t kilnSimGraphLaunches() { return machine.graphLaunches; }
+extern "C" int64_t kilnSimCaptures() { return machine.captures; }
+extern "C" int64_t kilnSimEarlyLaunches() { return machine.earlyLaunches; }
 extern "C" int64_t kilnSimPtxLoads() { return machine.ptxLoads; }
 
 CUresult cuInit(unsigned flags) { return flags == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
@@ -92,7 +111,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     switch (attribute) {
       case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = architecture() / 10; break;
       case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = architecture() % 10; break;
-      case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = machine.mostSharedBytes; break;
+      case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = sharedBytesOr(kRoomiestGpu); break;
       default: require(false);
     }
   });
@@ -149,15 +168,9 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  return inContext([&] {
-    require(to + bytes <= from || from + bytes <= to);
-    enqueue(stream, [=, target = checkedRange(to, bytes), source = checkedRange(from, bytes)] {
-      std::memcpy(target, source, bytes);
-    });
-  });
+  return inContext([&] { enqueue(stream, copyOf(to, from, bytes)); });
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
-  return inContext(
-      [&] { enqueue(stream, [=, target = checkedRange(to, bytes)] { std::memset(target, value, bytes); }); });
+  return inContext([&] { enqueue(stream, fillOf(to, value, bytes)); });
 }

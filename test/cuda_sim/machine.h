@@ -40,8 +40,7 @@ struct Machine {
   CUstream_st defaultStream;
   ptx::GlobalMemory memory;
   std::map<const void*, std::shared_ptr<void>> objects;
-  int64_t graphLaunches = 0, ptxLoads = 0;
-  int mostSharedBytes = 0;
+  int64_t graphLaunches = 0, captures = 0, earlyLaunches = 0, ptxLoads = 0;
   double idleSeconds = 0;
 };
 extern Machine& machine;
@@ -49,12 +48,23 @@ extern Machine& machine;
 int64_t setting(const char* name, int64_t byDefault);
 int architecture();
 int driverVersion();
+constexpr int kRoomiestGpu = 90;
+/// That a block may have: on the chosen GPU, or if there is none, on this one.
+int sharedBytesOr(int architecture);
 
 /// Unless `condition` holds, ends the driver's function with `result`.
 void require(bool condition, CUresult result = CUDA_ERROR_INVALID_VALUE);
 /// The body of a driver's function that needs a current context.
 CUresult inContext(const std::function<void()>& action);
 CUresult release(const void* handle);
+
+/// Checks a launch, and takes its parameters.
+Work launchOf(const CUDA_KERNEL_NODE_PARAMS& launch);
+/// Checks a kernel that is launched before the one ahead of it has ended.
+void allowEarlyStart(CUfunction function);
+/// Check their ranges.
+Work copyOf(CUdeviceptr to, CUdeviceptr from, size_t bytes);
+Work fillOf(CUdeviceptr to, unsigned char value, size_t bytes);
 
 void enqueue(CUstream stream, Work work);
 /// What the GPU does while a launch is on its way to it, unless the stream only captures.

@@ -1,5 +1,7 @@
 // The test driver's streams, graphs and events.
+#include <algorithm>
 #include <chrono>
+#include <list>
 #include <optional>
 #include <utility>
 
@@ -11,8 +13,14 @@ struct CUevent_st {
   /// In seconds, once its record has had its turn.
   std::shared_ptr<std::optional<double>> time = std::make_shared<std::optional<double>>();
 };
+struct CUgraphNode_st {
+  CUfunction kernel = nullptr;
+  bool follows = false;  ///< The node before it.
+};
+/// A chain.
 struct CUgraph_st {
   std::vector<Work> work;
+  std::list<CUgraphNode_st> nodes;
 };
 struct CUgraphExec_st : CUgraph_st {};
 
@@ -23,6 +31,16 @@ CUstream_st& streamOf(CUstream stream) {
 }
 
 void requireNoFault() { require(machine.context.stickyError == CUDA_SUCCESS, machine.context.stickyError); }
+
+CUresult addNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
+                 const std::function<Work()>& make, CUfunction kernel = nullptr) {
+  return inContext([&] {
+    std::list<CUgraphNode_st>& nodes = live(graph).nodes;
+    require(count == 0 || (count == 1 && *after == &nodes.back()), CUDA_ERROR_NOT_SUPPORTED);
+    graph->work.push_back(make());
+    *node = &nodes.emplace_back(CUgraphNode_st{kernel, count == 1 || nodes.empty()});
+  });
+}
 
 }  // namespace
 
@@ -59,8 +77,10 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
-  return inContext(
-      [&] { require(!std::exchange(live(stream).isCapturing, true), CUDA_ERROR_ILLEGAL_STATE); });
+  return inContext([&] {
+    require(!std::exchange(live(stream).isCapturing, true), CUDA_ERROR_ILLEGAL_STATE);
+    ++machine.captures;
+  });
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
@@ -70,8 +90,61 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   });
 }
 
+CUresult cuGraphCreate(CUgraph* graph, unsigned) {
+  return inContext([&] { *graph = make<CUgraph_st>(); });
+}
+
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
+                              const CUDA_KERNEL_NODE_PARAMS* launch) {
+  return addNode(node, graph, after, count, [&] { return launchOf(*launch); }, launch->func);
+}
+
+CUresult cuGraphAddMemcpyNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
+                              const CUDA_MEMCPY3D* copy, CUcontext) {
+  return addNode(node, graph, after, count, [&] {
+    require(copy->srcMemoryType == CU_MEMORYTYPE_DEVICE && copy->dstMemoryType == CU_MEMORYTYPE_DEVICE &&
+            copy->Height == 1 && copy->Depth == 1);
+    return copyOf(copy->dstDevice, copy->srcDevice, copy->WidthInBytes);
+  });
+}
+
+CUresult cuGraphAddMemsetNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
+                              const CUDA_MEMSET_NODE_PARAMS* fill, CUcontext) {
+  return addNode(node, graph, after, count, [&] {
+    require(fill->elementSize == 1 && fill->height == 1);
+    return fillOf(fill->dst, fill->value, fill->width);
+  });
+}
+
+CUresult cuGraphAddEventRecordNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
+                                   CUevent event) {
+  return addNode(node, graph, after, count, [&]() -> Work {
+    live(event).time->reset();
+    return [time = event->time] {
+      const std::chrono::duration<double> now = std::chrono::steady_clock::now().time_since_epoch();
+      *time = now.count() + machine.idleSeconds;
+    };
+  });
+}
+
+CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
+                                const CUgraphEdgeData* edge, size_t count) {
+  return inContext([&] {
+    const auto last = live(graph).nodes.rbegin();
+    require(count == 1 && *to == &*last && *from == &*std::next(last), CUDA_ERROR_NOT_SUPPORTED);
+    require((*from)->kernel != nullptr && (*to)->kernel != nullptr &&
+            edge->type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC &&
+            edge->from_port == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);
+    allowEarlyStart((*to)->kernel);
+    (*to)->follows = true;
+  });
+}
+
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
-  return inContext([&] { (*executable = make<CUgraphExec_st>())->work = live(graph).work; });
+  return inContext([&] {
+    require(std::ranges::all_of(live(graph).nodes, &CUgraphNode_st::follows), CUDA_ERROR_NOT_SUPPORTED);
+    (*executable = make<CUgraphExec_st>())->work = graph->work;
+  });
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
@@ -90,20 +163,6 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
   return inContext([&] { *event = make<CUevent_st>(); });
 }
 CUresult cuEventDestroy(CUevent event) { return release(event); }
-
-// In a capture, only an external record becomes a node of the graph; and only there may a record be one.
-CUresult cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) {
-  return inContext([&] {
-    const bool isExternal = flags == CU_EVENT_RECORD_EXTERNAL;
-    require(!isExternal || streamOf(stream).isCapturing, CUDA_ERROR_ILLEGAL_STATE);
-    live(event).time->reset();
-    if (streamOf(stream).isCapturing && !isExternal) return;
-    enqueue(stream, [time = event->time] {
-      const std::chrono::duration<double> now = std::chrono::steady_clock::now().time_since_epoch();
-      *time = now.count() + machine.idleSeconds;
-    });
-  });
-}
 
 // The first version, which every driver has. cuda.h names a later one.
 #undef cuEventElapsedTime

@@ -3,7 +3,9 @@
 #include <array>
 #include <filesystem>
 #include <list>
+#include <span>
 
+#include "lib/driver/backends.h"
 #include "lib/driver/compiler.h"
 #include "lib/link/firmware_library.h"
 #include "lib/support/error.h"
@@ -26,7 +28,7 @@ std::string shadowedScript(const std::string& module) {
   return module.ends_with(".so") && fs::exists(script, ignored) ? script : "";
 }
 
-/// The compile for one of the CPUs that --arch lists, or the only one.
+/// The compile for one of the CPUs or families of GPUs that --arch lists, or the only one.
 struct Variant {
   Variant(CompileOptions options, const Tracing& tracing, const RecordFlags& recordFlags, tune::Warn warn)
       : records(followRecords(recordFlags, options, std::move(warn))), compilation(options, tracing) {}
@@ -48,25 +50,40 @@ class CompileCommand {
   }
 
   void run(const std::vector<CompileOptions>& variants) {
-    for (const CompileOptions& options : variants) add(options, variants.size() > 1 ? options.arch : "");
+    if (variants[0].family) {
+      addFamilies(variants);
+    } else {
+      for (const CompileOptions& options : variants) add(options, variants.size() > 1 ? options.arch : "");
+    }
     if (!arguments_.stopAfter.empty()) return;
     write();
     report();
   }
 
  private:
-  /// `cpu` tells a variant from the others, if there are any.
-  void add(CompileOptions options, const std::string& cpu) {
+  /// The first family's plan is the one that is printed. A printed graph holds that family's choices.
+  void addFamilies(const std::vector<CompileOptions>& variants) {
+    add(variants[0], "");
+    if (!arguments_.stopAfter.empty() || hasExtension(arguments_.model, ".txt")) return;
+    for (const CompileOptions& options : std::span(variants).subspan(1))
+      add(options, smName(targetOf(options).gpu.architectures[0]));
+  }
+
+  /// `label` tells a variant from the others, if there are any.
+  void add(CompileOptions options, const std::string& label) {
+    const bool isGpu = options.family.has_value();
     options.module.name = arguments_.name;
     options.module.separateWeights = arguments_.separateWeights;
     options.module.flashBudget = arguments_.flashBudget;
     options.module.ramBudget = arguments_.ramBudget;
     options.module.soname = arguments_.soname;
-    if (!cpu.empty() && !options.dumpDir.empty()) options.dumpDir += "/" + cpu;
+    if (!label.empty() && !options.dumpDir.empty()) options.dumpDir += "/" + label;
     claimDumpFolder(options.dumpDir);
     const auto warn = [this](const std::string& message) { status_.print("warning: " + message); };
-    Compilation& compilation =
-        variants_.emplace_back(std::move(options), tracing(cpu), arguments_.records, warn).compilation;
+    Compilation& compilation = variants_
+                                   .emplace_back(std::move(options), tracing(label, !isGpu || label.empty()),
+                                                 arguments_.records, warn)
+                                   .compilation;
     compilation.load(arguments_.model);
     // The inputs are known now, and a compile may be long.
     if (arguments_.stopAfter.empty())
@@ -74,17 +91,18 @@ class CompileCommand {
     compilation.runPasses();
     if (!arguments_.stopAfter.empty()) return;
     compilation.lower();
-    compilation.generateCode(cpu.empty() ? "" : "." + toIdentifier(cpu));
+    compilation.generateCode(isGpu || label.empty() ? "" : "." + toIdentifier(label));
   }
 
-  Tracing tracing(const std::string& cpu) {
+  Tracing tracing(const std::string& label, bool printsGraphs) {
     Tracing tracing{arguments_.printBefore, arguments_.printAfter, arguments_.stopAfter,
                     arguments_.timePasses, arguments_.profile};
     const bool printsAsItGoes = !tracing.printBefore.empty() || !tracing.printAfter.empty() ||
                                 !tracing.stopAfter.empty() || tracing.timeSteps;
+    if (!printsGraphs) tracing.printBefore = tracing.printAfter = {};
     if (printsAsItGoes) return tracing;
-    tracing.announce = [this, cpu](const std::string& step) {
-      status_.set(cpu.empty() ? step : fmt::format("{} for {}", step, cpu));
+    tracing.announce = [this, label](const std::string& step) {
+      status_.set(label.empty() ? step : fmt::format("{} for {}", step, label));
     };
     return tracing;
   }

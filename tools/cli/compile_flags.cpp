@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <charconv>
 
+#include "lib/driver/backends.h"
+#include "lib/module/installed_gpu.h"
 #include "lib/module/tensor_files.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
@@ -135,19 +137,36 @@ std::vector<std::string> listedCpus(const std::string& arch, const std::string& 
 }  // namespace
 
 std::vector<CompileOptions> toVariants(const CompileFlags& flags) {
-  CompileOptions options = optionsFor(withoutTvmSpellings(flags));
-  if (options.target != "cpu") {
-    tune::followBuiltInRecords(options);
-    return {options};
-  }
+  const CompileOptions options = optionsFor(withoutTvmSpellings(flags));
   std::vector<CompileOptions> variants;
-  for (const std::string& cpu : listedCpus(options.arch, options.precision))
-    variants.emplace_back(options).arch = cpu;
+  if (options.target == "cpu") {
+    for (const std::string& cpu : listedCpus(options.arch, options.precision))
+      variants.emplace_back(options).arch = cpu;
+    return variants;
+  }
+  const Target target = targetOf(options);
+  for (const GpuFamily family : kGpuFamilies) {
+    if (!familyIn(target.gpu, family)) continue;
+    variants.emplace_back(options).family = family;
+    tune::followBuiltInRecords(variants.back());
+  }
   return variants;
+}
+
+CompileOptions variantForThisGpu(const std::vector<CompileOptions>& variants) {
+  if (variants.size() == 1) return variants[0];
+  const int installed = installedCudaArchitecture();
+  return std::ranges::max(variants, {}, [&](const CompileOptions& variant) {
+    int newest = 0;
+    for (const int architecture : targetOf(variant).gpu.architectures)
+      newest = architecture <= installed ? architecture : newest;
+    return newest;
+  });
 }
 
 CompileOptions toOptions(const CompileFlags& flags) {
   const std::vector<CompileOptions> variants = toVariants(flags);
+  if (variants[0].family) return variantForThisGpu(variants);
   if (variants.size() > 1) fail("this command takes one CPU at a time; give --arch {}", variants[0].arch);
   return variants[0];
 }

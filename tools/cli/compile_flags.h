@@ -9,6 +9,8 @@ namespace kiln::cli {
 
 /// One for each CPU that --arch lists, from the one that asks least of the machine. A GPU target has one.
 std::vector<CompileOptions> toVariants(const CompileFlags& flags);
+/// The plan that this machine's first GPU would run. Without a GPU, the first plan.
+CompileOptions variantForThisGpu(const std::vector<CompileOptions>& variants);
 /// Refuses a list of CPUs.
 CompileOptions toOptions(const CompileFlags& flags);
 

@@ -181,8 +181,10 @@ void warn(const std::string& message) { fmt::print(stderr, "warning: {}\n", mess
 
 /// The first stays in any case, so that a list of which nothing runs here does not pass.
 std::vector<CompileOptions> runnableVariants(const CompileFlags& flags) {
+  const std::vector<CompileOptions> variants = toVariants(flags);
+  if (variants[0].family) return {variantForThisGpu(variants)};
   std::vector<CompileOptions> runnable;
-  for (const CompileOptions& options : toVariants(flags)) {
+  for (const CompileOptions& options : variants) {
     if (runnable.empty() ||
         std::ranges::includes(hostCpu().features,
                               makeTarget("cpu", options.arch, options.precision).cpu.features)) {

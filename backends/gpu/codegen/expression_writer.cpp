@@ -36,6 +36,16 @@ std::string_view symbolOf(Expr e) {
   }
 }
 
+/// The x of a / (exp(x) + 1). Its divisor is inexact already, so this quotient need not be IEEE's.
+Expr logisticExponent(Expr e) {
+  if (e->op != Op::Div || e->dtype != DType::F32 || e->args[1]->op != Op::Add) return {};
+  const Exprs& terms = e->args[1]->args;
+  for (const int i : {0, 1}) {
+    if (terms[i]->op == Op::Exp && terms[1 - i] == constant(DType::F32, 1)) return terms[i]->args[0];
+  }
+  return {};
+}
+
 std::string floatLiteral(Expr e) {
   const bool isSingle = e->dtype == DType::F32;
   const auto single = static_cast<float>(e->floatValue);
@@ -159,6 +169,10 @@ ExpressionWriter::Text ExpressionWriter::spellOp(Expr e) {
   if (e->dtype == DType::Bool) return e->op == Op::Not ? Text{"!" + operand(e->args[0]), true} : infix(e);
   if (e->dtype == DType::Index) return spellIndexOp(e);
   if (isInteger(e->dtype)) return spellIntegerOp(e);
+  if (const Expr exponent = logisticExponent(e); exponent.defined()) {
+    const std::string factor = operand(e->args[0]);
+    return {fmt::format("{} * logistic_of_minus({})", factor, write(exponent)), false};
+  }
   switch (e->op) {
     case Op::Neg: return {"-(" + write(e->args[0]) + ")", false};
     case Op::Abs: return call("fabs", e->args);
@@ -173,6 +187,8 @@ ExpressionWriter::Text ExpressionWriter::spellIndexOp(Expr e) {
   if (e->op == Op::Div || e->op == Op::Mod) {
     const std::string dividend = operand(a);
     const std::string divisor = b->range.min > 0 ? operand(b) : fmt::format("MAX({}, 1)", write(b));
+    if (a->range.min >= 0 && !isWide(a) && !isWide(b))
+      return {fmt::format("{}({}, {})", e->op == Op::Div ? "DIV" : "MOD", dividend, divisor), true};
     if (a->range.min >= 0) return {fmt::format("{} {} {}", dividend, symbolOf(e), divisor), false};
     return {fmt::format("{}({}, {})", e->op == Op::Div ? "FLOOR_DIV" : "FLOOR_MOD", dividend, divisor), true};
   }

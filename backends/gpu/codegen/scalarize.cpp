@@ -1,7 +1,9 @@
 #include "backends/gpu/codegen/scalarize.h"
 
+#include <algorithm>
 #include <numeric>
 
+#include "backends/gpu/intrinsics.h"
 #include "backends/gpu/words.h"
 #include "lib/ir/loop_builder.h"
 #include "lib/support/error.h"
@@ -13,7 +15,7 @@ int elementsPerWord(DType dtype) { return bytesOf(wordType(dtype)) / bytesOf(dty
 
 class Scalarizer {
  public:
-  explicit Scalarizer(bool keepsVectorFma) : keepsVectorFma_(keepsVectorFma) {}
+  explicit Scalarizer(Device device) : device_(device) {}
 
   Block rewrite(const Block& block) {
     return code_.collect([&] {
@@ -51,6 +53,14 @@ class Scalarizer {
     return found == loadedWords_.end() ? e : found->second;
   }
 
+  Expr wordOf(const Exprs& elements) {
+    const auto isRounded = [](Expr e) { return e->op == Op::Cast && isNarrowFloat(e->dtype); };
+    if (device_ != Device::Cuda || elements.size() != 2 || !std::ranges::all_of(elements, isRounded))
+      return asLoaded(packWord(elements));
+    return callIntrinsic(code_, "pack_" + std::string(nameOf(elements[0]->dtype)), DType::U32, 1,
+                         {elements[0]->args[0], elements[1]->args[0]});
+  }
+
   Exprs allLanes(const Exprs& vectors) {
     Exprs scalars;
     for (const Expr vector : vectors) {
@@ -73,7 +83,8 @@ class Scalarizer {
   void rewrite(const stmt::Read& s) { rewriteLanes<stmt::Read>(s.var, s.reg); }
 
   void rewrite(const stmt::Assign& s) {
-    if (!keepsVectorFma_ || s.value->op != Op::Fma || s.value->dtype != DType::F32 || s.value->lanes != 4) {
+    if (device_ != Device::OpenCl || s.value->op != Op::Fma || s.value->dtype != DType::F32 ||
+        s.value->lanes != 4) {
       return rewriteLanes<stmt::Assign>(s.reg, s.value);
     }
     Exprs vectors;
@@ -84,13 +95,6 @@ class Scalarizer {
   }
 
   void rewrite(const stmt::Load& s) {
-    // Loads that differ only in their masks, such as a prologue's scale for each padded element, become one.
-    const Access& from = s.from;
-    if (from.lanes == 1 && from.mask != true && from.buffer->scope == Scope::Global &&
-        from.buffer->dtype == DType::F32 && (from.offset >= 0 && from.offset < from.buffer->size) == true) {
-      const Expr loaded = code_.load(from.buffer, lane(from.offset, 0));
-      return code_.emit(stmt::Let{s.var, select(lane(from.mask, 0), loaded, 0)});
-    }
     const int width = lanesPerInstruction(s.from);
     const DType dtype = s.var->dtype;
     const int perWord = elementsPerWord(dtype);
@@ -119,7 +123,7 @@ class Scalarizer {
       for (int word = first; word < first + width; word += perWord) {
         Exprs elements;
         for (int i = 0; i < perWord; ++i) elements.push_back(lane(s.value, word + i));
-        words.push_back(asLoaded(packWord(elements)));
+        words.push_back(wordOf(elements));
       }
       const Access to = part(s.to, first, width);
       if (to.mask != false) code_.emit(stmt::Store{to, pack(words)});
@@ -145,7 +149,7 @@ class Scalarizer {
   void rewrite(const stmt::Barrier& s) { code_.emit(s); }
   void rewrite(const stmt::Comment& s) { code_.emit(s); }
 
-  bool keepsVectorFma_;
+  Device device_;
   LoopBuilder code_;
   std::unordered_map<Expr, Exprs> lanes_;
   Substitution loadedWords_;
@@ -167,9 +171,9 @@ DType wordType(DType dtype) {
   return bytesOf(dtype) < kWordBytes ? DType::U32 : dtype;
 }
 
-Function scalarize(const Function& function, bool keepsVectorFma) {
+Function scalarize(const Function& function, Device device) {
   Function result = function;
-  result.body = Scalarizer(keepsVectorFma).rewrite(function.body);
+  result.body = Scalarizer(device).rewrite(function.body);
   return result;
 }
 

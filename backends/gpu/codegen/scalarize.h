@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lib/ir/loop.h"
+#include "lib/target/target.h"
 
 namespace kiln::gpu {
 
@@ -14,7 +15,8 @@ DType wordType(DType dtype);
 
 /// Leaves only scalar expressions, but for wide accesses: their variable has one lane for each word and is
 /// used through Extract, and their value is a Pack. An intrinsic gets its lanes as separate operands.
-/// With `keepsVectorFma`, four sums are updated at once, which OpenCL devices with vector units need.
-Function scalarize(const Function& function, bool keepsVectorFma);
+/// For OpenCL, four sums are updated at once, which devices with vector units need. For CUDA, two floats
+/// become halves at once.
+Function scalarize(const Function& function, Device device);
 
 }  // namespace kiln::gpu

@@ -64,11 +64,15 @@ bool changesDuring(Expr reg, std::span<const Stmt> statements) {
 class SourceWriter {
  public:
   SourceWriter(const Function& function, Device language)
-      : function_(scalarize(function, language == Device::OpenCl)),
+      : function_(scalarize(function, language)),
         isCuda_(language == Device::Cuda),
         expressions_(function_.body, [this](const std::string& text) { line(text); }) {}
 
   std::string write() {
+    if (isCuda_) {
+      line(fmt::format("BEGIN({}, {});", function_.threadsPerBlock,
+                       std::min<int64_t>(function_.block->range.max, INT32_MAX)));
+    }
     std::vector<std::string> parameters;
     for (const Buffer& buffer : function_.buffers) parameters.push_back(declareParameter(buffer));
     for (const Expr scalar : function_.scalars) parameters.push_back(declareParameter(scalar));
@@ -76,8 +80,10 @@ class SourceWriter {
     define(function_.thread, "THREAD");
     declareShared();
     write(function_.body);
-    return fmt::format("KERNEL({}) {}(\n    {}) {{\n{}}}\n", function_.threadsPerBlock, function_.name,
-                       join(parameters, ",\n    "), text_);
+    const std::string resident =
+        isCuda_ && function_.residentBlocks > 0 ? fmt::format(", {}", function_.residentBlocks) : "";
+    return fmt::format("KERNEL({}{}) {}(\n    {}) {{\n{}}}\n", function_.threadsPerBlock, resident,
+                       function_.name, join(parameters, ",\n    "), text_);
   }
 
  private:

@@ -86,6 +86,12 @@ To convert(From a) {
   return static_cast<To>(a);
 }
 
+uint32_t halfBits(float a) { return std::bit_cast<uint16_t>(static_cast<_Float16>(a)); }
+uint32_t bfloatBits(float a) {
+  const auto bits = std::bit_cast<uint32_t>(a);
+  return a != a ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 template <typename To, typename... From>
 void defineConversionsTo(Operations& table) {
   ((table["cvt." + typeName<To>() + "." + typeName<From>()] =
@@ -110,7 +116,11 @@ void defineConversions(Operations& table) {
   defineConversionsAmong<uint8_t, int8_t, uint16_t, int16_t, uint32_t, int32_t, uint64_t, int64_t, float,
                          double>(table);
   table["cvt.f32.f16"] = lanewise([](uint16_t a) -> float { return std::bit_cast<_Float16>(a); });
-  table["cvt.f16.f32"] = lanewise([](float a) { return std::bit_cast<uint16_t>(static_cast<_Float16>(a)); });
+  table["cvt.f16.f32"] = lanewise([](float a) -> uint16_t { return halfBits(a); });
+  table["cvt.f16x2.f32"] =
+      lanewise([](float high, float low) { return halfBits(high) << 16 | halfBits(low); });
+  table["cvt.bf16x2.f32"] =
+      lanewise([](float high, float low) { return bfloatBits(high) << 16 | bfloatBits(low); });
   // To nearest with ten bits of mantissa, and ties away from zero.
   table["cvt.rna.tf32.f32"] = lanewise([](float a) {
     const auto bits = std::bit_cast<uint32_t>(a);

@@ -1,4 +1,6 @@
 // The instructions in which a warp's lanes trade values: `shfl` and `mma`.
+#include <cmath>
+
 #include "lib/support/error.h"
 #include "test/cuda_sim/ptx/instructions.h"
 
@@ -45,6 +47,14 @@ auto linesOf(const Row& row) {
   return lines;
 }
 
+/// A tensor core adds its products and the sum so far in one step, and cuts off what a float cannot hold.
+float truncated(double exact) {
+  const auto nearest = static_cast<float>(exact);
+  const bool grew = std::abs(nearest) > std::abs(exact) && std::isfinite(nearest);
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(nearest) - (grew ? 1 : 0));
+}
+int32_t truncated(int32_t exact) { return exact; }
+
 /// D = A * B + C, of `m` rows and 8 columns. A's registers go down the rows first, and then along k. Of C and
 /// D, register i of lane 4 * g + t is row g + 8 * (i / 2), column 2 * t + i % 2. An integer sum wraps.
 template <int m, int k, typename Left, typename Right, typename Sum>
@@ -52,7 +62,8 @@ Operation multiplyMatrices() {
   static constexpr int kDepth = 16 / sizeof(Left), kDown = m / kLines, kAlong = k / kDepth;
   static constexpr int kFirstA = 2 * kDown, kFirstB = kFirstA + kDown * kAlong, kFirstC = kFirstB + kAlong;
   const auto run = [](Warp& warp, const Instruction& instruction) {
-    using Line = Sum __attribute__((vector_size(kLines * sizeof(Sum))));
+    using Exact = std::conditional_t<std::is_same_v<Sum, float>, double, Sum>;
+    using Line = Exact __attribute__((vector_size(kLines * sizeof(Exact))));
     std::array<Line, k> b;
     for (int along = 0; along < kAlong; ++along) {
       const auto columns = linesOf<Sum, Right>(*warp.operand(instruction, kFirstB + along));
@@ -67,14 +78,15 @@ Operation multiplyMatrices() {
       for (int along = 0; along < kAlong; ++along) {
         const auto a = linesOf<Sum, Left>(*warp.operand(instruction, kFirstA + along * kDown + down));
         for (int i = 0; i < kDepth; ++i) {
-          for (int row = 0; row < kLines; ++row) products[row] += a[row * kDepth + i] * b[along * kDepth + i];
+          for (int row = 0; row < kLines; ++row)
+            products[row] += static_cast<Exact>(a[row * kDepth + i]) * b[along * kDepth + i];
         }
       }
-      const auto byLane = std::bit_cast<std::array<Sum, 2 * kLanes>>(products);
+      const auto byLane = std::bit_cast<std::array<Exact, 2 * kLanes>>(products);
       for (const int odd : {0, 1}) {
         const Row* c = warp.operand(instruction, kFirstC + 2 * down + odd);
         for (int lane = 0; lane < kLanes; ++lane)
-          setValue(&d[2 * down + odd], lane, valueOf<Sum>(c, lane) + byLane[2 * lane + odd]);
+          setValue(&d[2 * down + odd], lane, truncated(valueOf<Sum>(c, lane) + byLane[2 * lane + odd]));
       }
     }
     for (int i = 0; i < kFirstA; ++i) warp.write(instruction.rows[i], d[i]);

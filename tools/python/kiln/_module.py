@@ -139,6 +139,8 @@ class Module:
         except KilnError:
             self.close()
             raise
+        # A CUDA module has chosen its plan only now.
+        self.metadata = json.loads(self._api.metadata())
         if self.metadata["requirements"].get("weights_file"):
             self._files.append(self._find_weights().open("rb"))
         _modules.add(self)
