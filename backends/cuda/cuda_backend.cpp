@@ -50,25 +50,38 @@ DeviceImage::Resources resourcesOf(const std::string& log, const Function& kerne
   return {numberBefore(" registers"), numberBefore(" bytes spill stores")};
 }
 
-// ptxas spills registers to fit in the blocks that a kernel asks for, or that it aims at itself. Such a
-// kernel is compiled again for one block fewer.
-cuda::Compiled compileWithoutSpills(Source source, const std::vector<Function>& kernels, int architecture,
+// ptxas spills registers to fit in the blocks that a kernel asks for, or that it aims at itself, or to start
+// loads early. So it is asked to be frugal, and then for fewer and fewer blocks.
+cuda::Compiled compileWithoutSpills(std::string text, const Function& kernel, int architecture,
                                     const KernelCache& cache) {
-  Ints resident;
-  for (const int index : source.kernels) resident.push_back(kernels[index].residentBlocks);
-  for (;;) {
-    cuda::Compiled compiled = cuda::compile(source.text(), architecture, cache);
-    bool isFinal = true;
-    for (size_t i = 0; i < source.kernels.size(); ++i) {
-      const Function& kernel = kernels[source.kernels[i]];
-      if (resourcesOf(compiled.log, kernel).spilledBytes == 0 || resident[i] == 1) continue;
-      resident[i] = std::max<int64_t>(resident[i] - 1, 1);
-      std::string& text = source.texts[i];
-      text.replace(0, text.find(')'), fmt::format("KERNEL({}, {}", kernel.threadsPerBlock, resident[i]));
-      isFinal = false;
-    }
-    if (isFinal) return compiled;
+  for (int resident = std::max(kernel.residentBlocks, 1);; --resident) {
+    text.replace(0, text.find(')'), fmt::format("KERNEL({}, {}", kernel.threadsPerBlock, resident));
+    cuda::Compiled compiled =
+        cuda::compile(Source{{}, {text}}.text(), architecture, cuda::Registers::Frugal, cache);
+    if (resident == 1 || resourcesOf(compiled.log, kernel).spilledBytes == 0) return compiled;
   }
+}
+
+struct Piece {
+  std::vector<int> kernels;
+  cuda::Compiled compiled;
+};
+
+/// The source's kernels together, and then each that spilled there on its own.
+std::vector<Piece> compileSource(const Source& source, const std::vector<Function>& kernels, int architecture,
+                                 const KernelCache& cache) {
+  std::vector<Piece> pieces = {
+      {{}, cuda::compile(source.text(), architecture, cuda::Registers::Eager, cache)}};
+  for (size_t i = 0; i < source.kernels.size(); ++i) {
+    const int index = source.kernels[i];
+    if (resourcesOf(pieces[0].compiled.log, kernels[index]).spilledBytes == 0) {
+      pieces[0].kernels.push_back(index);
+    } else {
+      pieces.push_back({{index}, compileWithoutSpills(source.texts[i], kernels[index], architecture, cache)});
+    }
+  }
+  std::erase_if(pieces, [](const Piece& piece) { return piece.kernels.empty(); });
+  return pieces;
 }
 
 /// The default leaves out a GPU that is newer than NVRTC. Its driver is newer too, and so takes the PTX.
@@ -95,9 +108,9 @@ class CudaBackend : public gpu::GpuBackend {
     for (size_t i = 0; dump && i < count; ++i) dump(fmt::format("kernels{}.cu", i), sources[i].text());
 
     const std::vector<int> architectures = compilableArchitectures(target.gpu);
-    std::vector<cuda::Compiled> results(count * architectures.size());
+    std::vector<std::vector<Piece>> results(count * architectures.size());
     parallelFor(std::ssize(results), [&](int64_t i) {
-      results[i] = compileWithoutSpills(sources[i % count], kernels, architectures[i / count], cache_);
+      results[i] = compileSource(sources[i % count], kernels, architectures[i / count], cache_);
     });
 
     // A driver loads any cubin of its major version, but no PTX that is newer than itself.
@@ -105,23 +118,26 @@ class CudaBackend : public gpu::GpuBackend {
     DeviceCode code;
     for (size_t i = 0; i < results.size(); ++i) {
       const int architecture = architectures[i / count];
-      const std::vector<int>& held = sources[i % count].kernels;
-      auto& [cubin, ptx, log] = results[i];
-      if (dump) {
-        dump(fmt::format("kernels{}.sm_{}.ptx", i % count, architecture), ptx);
-        dump(fmt::format("kernels{}.sm_{}.log", i % count, architecture), log);
+      for (Piece& piece : results[i]) {
+        auto& [cubin, ptx, log] = piece.compiled;
+        if (dump) {
+          const std::string which = &piece == results[i].data() ? "" : "." + kernels[piece.kernels[0]].name;
+          dump(fmt::format("kernels{}{}.sm_{}.ptx", i % count, which, architecture), ptx);
+          dump(fmt::format("kernels{}{}.sm_{}.log", i % count, which, architecture), log);
+        }
+        code.push_back({.format = Format::Cubin,
+                        .architecture = architecture,
+                        .kernels = piece.kernels,
+                        .bytes = std::move(cubin),
+                        .oldestDriver = firstOfMajor});
+        for (const int index : piece.kernels)
+          code.back().resources.push_back(resourcesOf(log, kernels[index]));
+        code.push_back({.format = Format::Ptx,
+                        .architecture = architecture,
+                        .kernels = piece.kernels,
+                        .bytes = std::move(ptx),
+                        .oldestDriver = version});
       }
-      code.push_back({.format = Format::Cubin,
-                      .architecture = architecture,
-                      .kernels = held,
-                      .bytes = std::move(cubin),
-                      .oldestDriver = firstOfMajor});
-      for (const int index : held) code.back().resources.push_back(resourcesOf(log, kernels[index]));
-      code.push_back({.format = Format::Ptx,
-                      .architecture = architecture,
-                      .kernels = held,
-                      .bytes = std::move(ptx),
-                      .oldestDriver = version});
     }
     return code;
   }

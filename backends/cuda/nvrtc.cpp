@@ -138,7 +138,7 @@ bool canCompileFor(int architecture) {
   return std::ranges::count(loadedNvrtc().architectures(), architecture) > 0;
 }
 
-Compiled compile(const std::string& source, int architecture, const KernelCache& cache) {
+Compiled compile(const std::string& source, int architecture, Registers registers, const KernelCache& cache) {
   const Nvrtc& nvrtc = loadedNvrtc();
   const std::string architectureFlag = fmt::format("--gpu-architecture=sm_{}", architecture);
   std::vector<const char*> options = {
@@ -147,6 +147,7 @@ Compiled compile(const std::string& source, int architecture, const KernelCache&
       "--ptxas-options=--verbose",
       "--disable-warnings",
   };
+  if (registers == Registers::Frugal) options.push_back("--ptxas-options=--register-usage-level=3");
   // Leaves out textures and the device runtime, and starts sooner.
   if (nvrtc.version() >= 12040) options.push_back("--minimal");
   // NVRTC would otherwise start the driver to look for its cache.

@@ -20,6 +20,7 @@ typedef double f64;
 #define THREAD threadIdx.x
 #define BARRIER __syncthreads
 #define FMA fma
+#define MAX_OF_ALIKE fmaxf
 #define GLOBAL(type, address) (*(type*)(address))
 #define SHARED GLOBAL
 #define BITCAST(type, value) bitcast<type>(value)
@@ -96,18 +97,31 @@ DEVICE void shuffle_xor(T& result, Value value, int mask) {
   result = (T)__shfl_xor_sync(0xffffffff, +(T)value, mask);
 }
 
+DEVICE void read_thread(int& thread) {
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  __builtin_assume((u32)thread < 1024);
+}
+
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 #if __CUDA_ARCH__ >= 800
+template <int bytes>
 DEVICE void copy_async(bool exists, void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
+  if constexpr (bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 :: "r"(shared_address(to)), "l"(from), "n"(bytes), "r"(exists ? bytes : 0) : "memory");
+  }
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int pending>
 DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory"); }
 #else
+template <int bytes>
 DEVICE void copy_async(bool exists, void* to, const void* from) {
+  static_assert(bytes == 16);
   *(f32x4*)to = exists ? *(const f32x4*)from : make_f32x4(0, 0, 0, 0);
   asm volatile("" ::: "memory");
 }
@@ -137,8 +151,9 @@ LOAD_MATRICES(load_transposed, ".trans")
 MMA(f16, "m16n8k16")
 MMA(bf16, "m16n8k16")
 MMA(tf32, "m16n8k8")
-DEVICE void round_to_tf32(u32& result, u32 bits) {
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(result) : "f"(bitcast<f32>(bits)));
+DEVICE void round_to_tf32(u32& bits, f32 x) { bits = (bitcast<u32>(x) + 0x1000) & ~0x1fffu; }
+DEVICE void round_to_finite_tf32(u32& bits, f32 x) {
+  round_to_tf32(bits, fminf(fmaxf(x, -0x1.ffcp127f), 0x1.ffcp127f));
 }
 #else
 DEVICE void mma_half_depth(f32& d0, f32& d1, f32& d2, f32& d3, u32 a0, u32 a1, u32 b) {

@@ -6,18 +6,18 @@
 namespace kiln::gpu {
 
 GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
-  const auto offer = [&](auto make, const std::string& name, auto... rest) {
+  const auto offer = [&](auto make, const std::string& name, const auto&... rest) {
     strategies_.push_back(owned_.emplace_back(make(target.name + "." + name, rest...)).get());
   };
-  const auto offerWithInt8 = [&](auto make, OpName op, const std::string& algorithm, auto... engine) {
+  const auto offerWithInt8 = [&](auto make, OpName op, const std::string& algorithm, const auto&... rest) {
     const std::string name = std::string(op) + "." + algorithm;
-    offer(make, name, op, engine...);
-    offer(make, name + ".int8", op == "conv" ? OpName("integer_conv") : OpName("integer_matmul"), engine...);
+    offer(make, name, op, rest...);
+    offer(make, name + ".int8", op == "conv" ? OpName("integer_conv") : OpName("integer_matmul"), rest...);
   };
   if (target.gpu.prefersTextures()) {
     offerWithInt8(stripConv, "conv", "strips");
   } else {
-    offerWithInt8(implicitGemmConv, "conv", "direct", Engine::Fma);
+    offerWithInt8(implicitGemmConv, "conv", "direct", Engine::Fma, target);
     offer(winogradConv, "conv.winograd", Engine::Fma);
   }
   offerWithInt8(depthwiseConv, "conv", "depthwise");
@@ -30,9 +30,14 @@ GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
     if (!target.gpu.prefersTextures()) offer(sparseByTeams, std::string(op) + ".bsr.split", op);
   }
   if (target.device != Device::Cuda) return;
-  offerWithInt8(implicitGemmConv, "conv", "mma.direct", Engine::TensorCores);
-  offer(fusedWinogradConv, "conv.fused.winograd");
-  offer(haloConv, "conv.mma.halo");
+  offerWithInt8(implicitGemmConv, "conv", "mma.direct", Engine::TensorCores, target);
+  offer(fusedWinogradConv, "conv.fused.winograd", Engine::Fma);
+  offer(implicitGemmConv, "conv.tf32x3.direct", OpName("conv"), Engine::SplitTf32, target);
+  offer(winogradConv, "conv.tf32x3.winograd", Engine::SplitTf32);
+  offer(fusedWinogradConv, "conv.tf32x3.fused.winograd", Engine::SplitTf32);
+  offer(tiledMatmul, "matmul.tf32x3.tiled", OpName("matmul"), Engine::SplitTf32);
+  offer(fusedWinogradConv, "conv.mma.fused.winograd", Engine::TensorCores);
+  offer(haloConv, "conv.mma.halo", target);
   offer(tensorCoreAttention, "attention.mma.fused");
   offer(winogradConv, "conv.mma.winograd", Engine::TensorCores);
   offerWithInt8(tiledMatmul, "matmul", "mma.tiled", Engine::TensorCores);

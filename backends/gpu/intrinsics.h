@@ -2,10 +2,9 @@
 #pragma once
 
 #include "lib/ir/loop_builder.h"
+#include "lib/target/launch_cost.h"
 
 namespace kiln::gpu {
-
-constexpr int kWarpSize = 32;
 
 inline Expr callIntrinsic(LoopBuilder& code, const std::string& name, DType dtype, int lanes, Exprs args,
                           std::vector<Access> reads = {}) {
@@ -20,13 +19,30 @@ inline Expr dotBytes(LoopBuilder& code, DType leftByte, Expr left, Expr right, E
 }
 
 /// `value` as the thread has it whose number differs from this one's in the bits of `mask`.
-inline Expr shuffleXor(LoopBuilder& code, Expr value, int mask) {
+inline Expr shuffleXor(LoopBuilder& code, Expr value, Expr mask) {
   return callIntrinsic(code, "shuffle_xor", value->dtype, 1, {value, mask});
 }
 
-/// Starts to copy 16 bytes from global to shared memory; zeros, if the source is masked.
+/// The thread's number, of which the compiler knows nothing but that it is below `bound`.
+inline Expr readThread(LoopBuilder& code, Expr bound) {
+  const Expr fresh = makeCounter("thread", bound);
+  code.emit(stmt::Intrinsic{"read_thread", {fresh}});
+  return fresh;
+}
+
+/// Emits `body` with the thread's number read afresh. What follows from that number is then worked out here,
+/// and holds no register through the loop around it.
+inline void withoutHoisting(LoopBuilder& code, Expr thread, const LoopBuilder::Body& body) {
+  const Expr fresh = readThread(code, thread->range.max + 1);
+  Block block = code.collect(body);
+  rewriteOperands(block, [&](Expr e) { return dependsOn(e, thread) ? substitute(e, {{thread, fresh}}) : e; });
+  for (Stmt& statement : block) code.emit(std::move(statement));
+}
+
+/// Starts to copy 8 or 16 bytes from global to shared memory; zeros, if the source is masked.
 inline void copyAsync(LoopBuilder& code, const Access& to, const Access& from) {
-  code.emit(stmt::Intrinsic{"copy_async", {}, {from.mask}, {{from.buffer, from.offset, from.lanes}}, {to}});
+  const std::string name = "copy_async<" + std::to_string(to.lanes * bytesOf(to.buffer->dtype)) + ">";
+  code.emit(stmt::Intrinsic{name, {}, {from.mask}, {{from.buffer, from.offset, from.lanes}}, {to}});
 }
 /// Makes the thread's copies since the last commit a group.
 inline void commitCopies(LoopBuilder& code) { code.emit(stmt::Intrinsic{"commit_copies"}); }

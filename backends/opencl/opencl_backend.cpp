@@ -26,6 +26,7 @@ typedef ushort u16, f16, bf16;
 #define GLOBAL(type, address) (*(__global type*)(address))
 #define SHARED(type, address) (*(__local type*)(address))
 
+#define MAX_OF_ALIKE MAX
 #define DIV(a, b) ((a) / (b))
 #define MOD(a, b) ((a) % (b))
 #define logistic_of_minus(x) (1 / (exp(x) + 1))

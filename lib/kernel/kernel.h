@@ -12,6 +12,7 @@ class Kernel {
   struct Stage {
     Function function;
     Expr blocks;
+    bool followsRounds = false;  ///< It runs once, after all rounds of the others.
   };
   using StageBody = std::function<void(LoopBuilder& code, Expr block, Expr thread)>;
 

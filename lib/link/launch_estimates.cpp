@@ -1,45 +1,16 @@
 #include "lib/link/launch_estimates.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <set>
 #include <unordered_map>
 
-#include "lib/target/gpu_rates.h"
+#include "lib/link/counted_work.h"
 
 namespace kiln {
 namespace {
 
 double typical(Expr size) { return static_cast<double>(typicalValue(size)); }
-
-/// Of one thread, as if no mask were ever false.
-struct Work {
-  std::unordered_map<Buffer, double> globalBytes;
-  double copiedBytes = 0;  ///< Those that go by `cp.async`, and so always come from the L2 cache.
-  double fmas = 0, halfProducts = 0;
-
-  void add(const Block& block, double times) {
-    for (const Stmt& statement : block) {
-      for (const Access& access : accessesOf(statement)) {
-        if (access.buffer->scope != Scope::Global) continue;
-        const double bytes = times * access.lanes * bytesOf(access.buffer->dtype);
-        globalBytes[access.buffer] += bytes;
-        if (std::holds_alternative<stmt::Intrinsic>(statement)) copiedBytes += bytes;
-      }
-      statement.match(
-          [&](const stmt::For& s) { add(s.body, times * std::max(typical(s.end - s.begin), 1.0)); },
-          [&](const stmt::While& s) { add(s.body, times); }, [&](const stmt::If& s) { add(s.then, times); },
-          [&](const stmt::Assign& s) { fmas += s.value->op == Op::Fma ? times * s.value->lanes : 0; },
-          [&](const stmt::Intrinsic& s) {
-            // Every `mma` takes as long as one of 16 by 8 by 16 halves, and a `dp4a` about as long as an FMA.
-            if (s.name.starts_with("mma_")) halfProducts += times * 16 * 8 * 16 / 32;
-            if (s.name.starts_with("dot_")) fmas += times;
-          },
-          [](const auto&) {});
-    }
-  }
-};
 
 DeviceImage::Resources resourcesOf(int function, const DeviceCode& code, const GpuCard& card) {
   for (const DeviceImage& image : code) {
@@ -48,19 +19,6 @@ DeviceImage::Resources resourcesOf(int function, const DeviceCode& code, const G
       return image.resources[place];
   }
   return {};
-}
-
-double occupancyOf(const LaunchEstimate& launch, const GpuCard& card) {
-  // From CUDA's table of compute capabilities: a thread gets its registers by the eight;
-  // the blocks that every architecture can hold; and the shared memory that each block reserves.
-  constexpr int64_t kRegisterUnit = 8, kMostBlocks = 16, kReservedBytes = 1024;
-  const int64_t registers =
-      std::max((launch.resources.registers + kRegisterUnit - 1) / kRegisterUnit, int64_t{1}) * kRegisterUnit;
-  const int64_t blocks =
-      std::min({kMostBlocks, card.residentThreads / launch.threads,
-                kMultiprocessorRegisters / (registers * launch.threads),
-                (card.sharedBytes + kReservedBytes) / (launch.sharedBytes + kReservedBytes)});
-  return static_cast<double>(blocks * launch.threads) / card.residentThreads;
 }
 
 double bytesIn(const Buffer& buffer) { return typical(buffer->size) * bytesOf(buffer->dtype); }
@@ -111,27 +69,22 @@ LaunchEstimate estimate(const step::Launch& step, int64_t rounds, const ModuleVa
                         function.threadsPerBlock,
                         typicalValue(step.sharedBytes),
                         resourcesOf(step.function, variant.code, card)};
-  launch.occupancy = occupancyOf(launch, card);
-  Work work;
-  work.add(function.body, static_cast<double>(launch.threads));
+  CountedWork counted = countWork(function);
+  LaunchCost cost{
+      launch.blocks, {launch.threads, launch.resources.registers, launch.sharedBytes}, counted.work};
+  launch.occupancy = static_cast<double>(cost.size.residentOn(card) * launch.threads) / card.residentThreads;
   double partBytes = 0;
   for (size_t i = 0; i < function.buffers.size(); ++i) {
     const Buffer& buffer = function.buffers[i];
     (parts.isPart(step, i) ? partBytes : launch.bytes) +=
-        std::min(work.globalBytes[buffer] * typical(step.blocks), bytesIn(buffer));
+        std::min(counted.accessedBytes[buffer] * typical(step.blocks), bytesIn(buffer));
+    cost.work.cacheBytes += std::min(counted.requestedBytes[buffer], bytesIn(buffer));
   }
   launch.bytes += std::min(partBytes, parts.bytesFor(step.kernel));
-
-  // The busiest multiprocessor has this many blocks, and is bound by its products or by its way to the cache.
-  const double share = std::ceil(typical(step.blocks) / card.multiprocessors);
-  const double productClocks =
-      work.fmas / card.fmasPerClock + work.halfProducts / std::max(card.halfProductsPerClock, 1);
-  const double fetchClocks =
-      std::max(work.copiedBytes, launch.bytes / std::max(typical(step.blocks), 1.0)) / kCacheBytesPerClock;
-  const double busy = std::max(share * std::max(productClocks, fetchClocks) / card.clocksPerSecond,
-                               launch.bytes / memoryRate(card));
-  launch.seconds = kLaunchSeconds + busy;
-  launch.leavesCardIdle = 2 * launch.blocks < card.multiprocessors && busy > kLaunchSeconds;
+  cost.traffic = {launch.bytes};
+  launch.seconds = cost.secondsOn(card);
+  launch.leavesCardIdle =
+      2 * launch.blocks < card.multiprocessors && launch.seconds > 4 * launchSeconds(card);
   return launch;
 }
 

@@ -292,13 +292,16 @@ void PlanBuilder::lowerGroup(const Node& group) {
     reserve(storage);
   }
   const size_t firstNew = plan.functions.size();
-  emitRounds(*this, kernel, [&] {
+  const auto launchStages = [&](bool followRounds) {
     for (Kernel::Stage& stage : kernel.stages) {
+      if (stage.followsRounds != followRounds) continue;
       const bool onlyCopies = &stage == &kernel.stages.front() && keptInputs.contains(&group);
       launch(stage, kernel.parameters, addresses,
              onlyCopies ? isEmpty || keptInputs.at(&group) > 0 : isEmpty);
     }
-  });
+  };
+  emitRounds(*this, kernel, [&] { launchStages(false); });
+  launchStages(true);
   for (size_t i = firstNew; i < plan.functions.size(); ++i) {
     std::string& name = plan.functions[i].name;
     const std::string& stem = plan.kernels.back().name;

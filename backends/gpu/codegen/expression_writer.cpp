@@ -46,6 +46,13 @@ Expr logisticExponent(Expr e) {
   return {};
 }
 
+/// max(x * slope, x), whose operands agree in their signs and in being NaN. Any maximum will do for them.
+bool isLeakyRelu(Expr e) {
+  const Expr leak = e->args[0];
+  return e->dtype == DType::F32 && leak->op == Op::Mul && leak->args[0] == e->args[1] &&
+         leak->args[1].isConst() && leak->args[1]->floatValue > 0;
+}
+
 std::string floatLiteral(Expr e) {
   const bool isSingle = e->dtype == DType::F32;
   const auto single = static_cast<float>(e->floatValue);
@@ -159,10 +166,15 @@ ExpressionWriter::Text ExpressionWriter::spellOp(Expr e) {
           fmt::format("BITCAST({}, ({}){})", typeName(e->dtype), typeNameOf(e->args[0]), operand(e->args[0])),
           true};
     case Op::Min: return call("MIN", e->args);
-    case Op::Max: return call("MAX", e->args);
+    case Op::Max: return call(isLeakyRelu(e) ? "MAX_OF_ALIKE" : "MAX", e->args);
     case Op::Select: {
-      const std::string condition = operand(e->args[0]), ifTrue = operand(e->args[1]);
-      return {fmt::format("{} ? {} : {}", condition, ifTrue, operand(e->args[2])), false};
+      // Inside `?:`, arithmetic becomes a branch, which keeps later loads from starting early.
+      const auto arm = [&](Expr value) {
+        if (isFloat(value->dtype)) ++uses_[value];
+        return operand(value);
+      };
+      const std::string condition = operand(e->args[0]), ifTrue = arm(e->args[1]);
+      return {fmt::format("{} ? {} : {}", condition, ifTrue, arm(e->args[2])), false};
     }
     default: break;
   }

@@ -57,8 +57,17 @@ class Scalarizer {
     const auto isRounded = [](Expr e) { return e->op == Op::Cast && isNarrowFloat(e->dtype); };
     if (device_ != Device::Cuda || elements.size() != 2 || !std::ranges::all_of(elements, isRounded))
       return asLoaded(packWord(elements));
-    return callIntrinsic(code_, "pack_" + std::string(nameOf(elements[0]->dtype)), DType::U32, 1,
-                         {elements[0]->args[0], elements[1]->args[0]});
+    const auto packed = [&](Expr low, Expr high) {
+      return callIntrinsic(code_, "pack_" + std::string(nameOf(elements[0]->dtype)), DType::U32, 1,
+                           {low, high});
+    };
+    const Expr low = elements[0]->args[0], high = elements[1]->args[0];
+    // Padding then takes one instruction for both.
+    const auto isPadded = [&](Expr e) {
+      return e->op == Op::Select && e == select(low->args[0], e->args[1], 0);
+    };
+    return isPadded(low) && isPadded(high) ? select(low->args[0], packed(low->args[1], high->args[1]), 0)
+                                           : packed(low, high);
   }
 
   Exprs allLanes(const Exprs& vectors) {

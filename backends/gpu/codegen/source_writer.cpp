@@ -218,7 +218,10 @@ class SourceWriter {
     const std::string begin = expressions_.write(s.begin), end = expressions_.operand(s.end);
     // Unrolled, a pipeline lets ptxas put off all its products and hold their operands, until it spills.
     bool waits = false;
-    walk(s.body, [&](const Stmt& inner) { waits |= std::holds_alternative<stmt::Barrier>(inner); });
+    walk(s.body, [&](const Stmt& inner) {
+      waits |= std::holds_alternative<stmt::Barrier>(inner) ||
+               std::holds_alternative<stmt::Intrinsic>(inner) || std::holds_alternative<stmt::For>(inner);
+    });
     if (s.unroll > 1 || (isCuda_ && waits)) line(fmt::format("#pragma unroll {}", s.unroll));
     line(fmt::format("for ({0} {1} = {2}; {1} < {3}; ++{1}) {{", typeNameOf(s.var), expressions_.bind(s.var),
                      begin, end));

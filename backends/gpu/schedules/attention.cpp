@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "backends/gpu/schedules/costs.h"
+#include "backends/gpu/schedules/gemm_costs.h"
 #include "lib/kernel/knobs.h"
 
 namespace kiln::gpu {
@@ -91,11 +91,12 @@ double AttentionImplementation::productSeconds(const Node& node, const Config& c
                 keys = typicalValue(node.inputs[1]->shape().back());
   // Over all its key tiles, each product is as much work as a GEMM of that depth.
   const auto along = [&](const GemmTiling& t, int64_t depth) {
-    return tileSeconds(
-        {blocks, t.tileM, t.tileN, depth, t.arithmetic, {}, t.arithmetic.chunk(), t.arithmetic.chunk()}, t,
-        target);
+    const int64_t run = t.arithmetic.chunk();
+    return costOf({blocks, t.tileM, t.tileN, depth, t.arithmetic, {}, run, run}, t, target);
   };
-  return along(scores, divideUp(keys, config.at("keys")) * scores.tileK) + along(output, keys);
+  LaunchCost both = along(output, keys);
+  both.work.add(along(scores, divideUp(keys, config.at("keys")) * scores.tileK).work);
+  return secondsOf(both, target);
 }
 
 void AttentionImplementation::forEachBlock(Kernel& kernel, int threads,

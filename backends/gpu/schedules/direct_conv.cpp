@@ -34,9 +34,9 @@ GemmOperand unfoldedInput(Kernel& kernel, const ConvShape& conv, Arithmetic arit
   return {true, arithmetic.run(conv.inPerGroup), load};
 }
 
-class ImplicitGemmConv : public GemmImplementation {
+class ImplicitGemmConv : public GemmConv {
  public:
-  using GemmImplementation::GemmImplementation;
+  using GemmConv::GemmConv;
 
   std::string refusal(const Node& node, const Target& target) const override {
     if (!ConvShape::isKnown(node)) return "the number of channels is not fixed";
@@ -45,9 +45,9 @@ class ImplicitGemmConv : public GemmImplementation {
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     const Arithmetic arithmetic = arithmeticOf(node, target);
-    const Val panels = ops::packConvWeight(arithmetic.narrow(g.wrap(node.inputs[1])), node.integer("groups"),
+    const Val panels = ops::packConvWeight(g.wrap(node.inputs[1]), node.integer("groups"),
                                            node.choice.config.at("tile_n"), arithmetic.depth());
-    return withWeight("packed_conv", node, panels);
+    return withPanels("packed_conv", node, panels, target);
   }
 
   std::optional<Ints> inputOrder(const Node& node, int input) const override {
@@ -55,18 +55,14 @@ class ImplicitGemmConv : public GemmImplementation {
     return input == 0 && ConvShape(node).inPerGroup >= 4 ? std::optional(channelsLast(node).order)
                                                          : std::nullopt;
   }
-  Layout outputLayout(const Node& node) const override { return channelsLast(node); }
   Prologue prologue(const Node& node, int input) const override {
-    // With one tap and a tile or two of columns, each input is loaded only once or twice.
-    constexpr int64_t kFewColumns = 128;
-    const ConvShape conv(node);
-    const bool loadsOnce = conv.window.taps() == 1 && conv.outPerGroup <= kFewColumns;
-    return input == 0 && loadsOnce && !isIntegerProduct(node) ? Prologue::Elementwise : Prologue::Views;
+    return input == 0 && mayTakePrologue(node) && gainsByPrologue(node) ? Prologue::Elementwise
+                                                                        : Prologue::Views;
   }
   bool gathersMoments(const Node& node) const override {
     const ConvShape conv(node);
     const Expr rowsPerSample = product({conv.positions.begin() + 1, conv.positions.end()});
-    return engine_ == Engine::TensorCores && canGatherMoments(node) &&
+    return engine_ != Engine::Fma && canGatherMoments(node) &&
            (conv.positions[0] == 1 || rowsPerSample % node.choice.config.at("part_m") == 0);
   }
 
@@ -90,6 +86,11 @@ class ImplicitGemmConv : public GemmImplementation {
   }
 
  private:
+  /// With more taps, each input is loaded too often.
+  static bool mayTakePrologue(const Node& node) {
+    return ConvShape(node).window.taps() == 1 && !isIntegerProduct(node);
+  }
+
   GemmProblem problemOf(const Node& node, const Target& target) const override {
     const ConvShape conv(node);
     const Arithmetic arithmetic = arithmeticOf(node, target);
@@ -101,17 +102,17 @@ class ImplicitGemmConv : public GemmImplementation {
                         trafficOf(node, target),
                         arithmetic.run(conv.inPerGroup),
                         arithmetic.chunk()};
-    const Node* before = node.inputs[0]->producer;
-    problem.mayHavePrologue = prologue(node, 0) != Prologue::Views && before != nullptr &&
-                              before->op->pattern == Pattern::Elementwise;
+    problem.prologueInstructions = mayTakePrologue(node) ? prologueInstructions(node) : 0;
+    problem.gathersA = conv.window.taps() > 1;
     return problem;
   }
 };
 
 }  // namespace
 
-std::unique_ptr<Implementation> implicitGemmConv(std::string name, OpName op, Engine engine) {
-  return std::make_unique<ImplicitGemmConv>(std::move(name), op, engine);
+std::unique_ptr<Implementation> implicitGemmConv(std::string name, OpName op, Engine engine,
+                                                 const Target& target) {
+  return std::make_unique<ImplicitGemmConv>(std::move(name), op, engine, target);
 }
 
 }  // namespace kiln::gpu

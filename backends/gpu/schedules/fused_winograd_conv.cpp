@@ -1,263 +1,353 @@
 // Winograd conv in one launch, for few channels, where the three stages would mostly move their workspaces.
 //
-// A block takes 16 tiles and `columns` output channels, and keeps their sums at every point in registers:
-// eight threads have one point. For 16 values of k at a time, it transforms the inputs into shared memory,
-// and each thread multiplies its point's by weights that it reads straight from the cache. At the end the
-// sums go back through the same memory, 16 channels at a time, to the threads that transform them into
-// outputs. For a norm, the block's outputs of one channel are one part of the moments.
-#include <cmath>
+// A block takes 32 tiles and `columns` output channels, and keeps their sums at every point in registers:
+// each warp has a few of the points. In a step, the block multiplies eight transformed channels while it
+// transforms the next eight into shared memory. At the end the sums go back through the same memory, to the
+// threads that transform them into outputs. For a norm, the block's outputs of one channel are one part of
+// the moments.
+//
+// Where the first axis is not transformed, a block's tiles lie in several planes along it. Each plane of
+// inputs is then transformed once, and serves all taps of that axis.
+#include <array>
 
+#include "backends/gpu/intrinsics.h"
 #include "backends/gpu/schedules/costs.h"
+#include "backends/gpu/schedules/point_products.h"
 #include "backends/gpu/schedules/schedules.h"
 #include "backends/gpu/schedules/tile_transform.h"
 #include "backends/gpu/schedules/winograd_tiles.h"
 #include "lib/kernel/knobs.h"
-#include "lib/target/gpu_rates.h"
 
 namespace kiln::gpu {
 namespace {
 
-constexpr int64_t kTiles = 16;
-/// Of k, or of output channels, in shared memory at a time.
-constexpr int64_t kSlice = 16;
-constexpr int kLanes = 4;
-constexpr int64_t kThreadsAcross = kSlice / kLanes, kThreadsDown = 2,
-                  kThreadsPerPoint = kThreadsAcross * kThreadsDown;
-constexpr int64_t kTilesPerThread = kTiles / kThreadsDown;
+constexpr int64_t kRows = PointShape::kRows, kDepth = PointShape::kDepth;
+/// With more, a thread has under 168 registers, which three points' sums and their operands need.
+constexpr int64_t kMostWarps = 12, kMostPointsOfWarp = 3, kRegisters = 168;
+constexpr int64_t kFewestColumns = 16;
+/// The items, each one tile of one channel, that are transformed into outputs at a time.
+constexpr int64_t kItemsInPass = 256;
 
-/// The blocks by sample, tiles and panel. Unless `bySample`, all tiles count as those of one sample.
-Shape gridOf(const WinogradShape& conv, int64_t columns, bool bySample) {
-  const Expr tiles = product({conv.grid.begin() + (bySample ? 1 : 0), conv.grid.end()});
-  return {bySample ? conv.grid[0] : 1, ceilDiv(tiles, kTiles), divideUp(conv.outPerGroup, columns)};
-}
+/// How a conv is cut into blocks. A block's row is one of its planes and one of its spots within that.
+struct Blocking {
+  const WinogradShape& conv;
+  PointShape products;
+  int64_t planes = 1, depth, buffers = 2;
+  /// The leading axes of `conv.grid` that tell a block's sample, and those that its spots run over.
+  Shape samples, spots;
+
+  Blocking(const WinogradShape& conv, Engine engine, int64_t columns, bool bySample, const Target& target)
+      : conv(conv),
+        products{.arithmetic = {.engine = engine, .losesInfinities = true},
+                 .allPoints = conv.points,
+                 .points = divideUp(conv.points, kMostWarps),
+                 .columns = columns,
+                 .taps = 1},
+        depth(conv.depth),
+        samples(conv.grid.begin(), conv.grid.begin() + (bySample || hasPlanes() ? 1 : 0)),
+        spots(conv.grid.begin() + std::ssize(samples) + (hasPlanes() ? 1 : 0), conv.grid.end()) {
+    if (hasPlanes()) {
+      products.taps = conv.window.filter[0];
+      depth = conv.inPerGroup;
+      planes = std::ranges::min(std::array<int64_t, 4>{8, 4, 2, 1}, {}, [&](int64_t count) {
+        Blocking trial = *this;
+        trial.planes = count;
+        // A row takes about four times as long to multiply as to transform.
+        return typicalValue(product(trial.grid())) * (5 * kRows + (products.taps - 1) * trial.spotsInBlock());
+      });
+      products.rowsPerTap = spotsInBlock();
+    }
+    products.warps = divideUp(conv.points, products.points);
+    products.steps = divideUp(depth, kDepth);
+    if (sharedBytes() > target.gpu.sharedBytes) buffers = 1;
+  }
+
+  bool hasPlanes() const {
+    constexpr int64_t kMostTaps = 3;  // The weights of all are in registers at once.
+    const Window& window = conv.window;
+    return conv.tile[0] == 1 && window.strides[0] == 1 && window.dilations[0] == 1 && window.filter[0] > 1 &&
+           window.filter[0] <= kMostTaps && conv.depth == window.filter[0] * conv.inPerGroup;
+  }
+  int64_t spotsInBlock() const { return kRows / planes; }
+  int threads() const { return static_cast<int>(products.warps * kWarpSize); }
+  int64_t rowsInPass() const { return kItemsInPass / products.columns; }
+
+  /// By sample, planes, spots and panel.
+  Shape grid() const {
+    return {product(samples), hasPlanes() ? ceilDiv(conv.grid[1], planes) : 1,
+            ceilDiv(product(spots), spotsInBlock()), divideUp(conv.outPerGroup, products.columns)};
+  }
+  /// The floats of one step's inputs, or of one pass's sums.
+  int64_t bufferSize() const {
+    return conv.points * std::max(products.stagedRows() * kDepth, rowsInPass() * products.pitchOfSums());
+  }
+  /// With the four floats of each thread's part of the moments.
+  int64_t sharedBytes() const {
+    return (buffers * bufferSize() + products.stagedWeights() + 4 * kItemsInPass) * int64_t{sizeof(float)};
+  }
+};
 
 class BlockOfTiles {
  public:
-  /// `at` is the block's place in the grid, which goes by sample if there are `moments`.
-  BlockOfTiles(const WinogradTiles& tiles, const MomentGatherer* moments, LoopBuilder& code, Expr thread,
+  /// `at` is the block's place in the grid.
+  BlockOfTiles(const WinogradTiles& tiles, const Blocking& blocking, LoopBuilder& code, Expr thread,
                const Exprs& at)
       : tiles_(tiles),
-        conv_(tiles.conv),
-        moments_(moments),
+        blocking_(blocking),
+        shape_(blocking.products),
         code_(code),
         at_(at),
         thread_(thread),
-        point_(thread / kThreadsPerPoint),
-        tilesPerSample_(product({conv_.grid.begin() + (moments != nullptr ? 1 : 0), conv_.grid.end()})),
-        panel_(at[2]),
-        columns_(tiles.kernel.knob("columns")),
-        cells_(code.allocate("cells", DType::F32, Scope::Shared, conv_.points * kTiles * kSlice)),
-        sums_(columns_ / kSlice) {
-    for (std::vector<Register>& slice : sums_) {
-      for (int64_t i = 0; i < kTilesPerThread; ++i)
-        slice.push_back(code.declare("sum", constant(DType::F32, 0), kLanes));
-    }
-  }
+        cells_(code.allocate("cells", DType::F32, Scope::Shared, blocking.buffers * blocking.bufferSize())),
+        products_(PointProducts::make(code, thread, shape_, operands())) {}
 
-  void run() {
-    code_.loop("step", divideUp(conv_.depth, kSlice), [&](Expr step) {
-      transformInputs(step * kSlice);
-      code_.barrier();
-      multiply(step * kSlice);
+  void accumulate() {
+    const int64_t steps = shape_.steps;
+    if (blocking_.buffers == 1 || steps == 1) {
+      return code_.loop("step", steps, [&](Expr step) {
+        transformInputs(step);
+        code_.barrier();
+        multiply(step);
+        code_.barrier();
+      });
+    }
+    const auto counter = [&](Expr step) { return splitCounter(code_, step, {steps}, {"step"})[0]; };
+    // Each scheduler has warps of both kinds, so one's loads and transforms hide behind another's products.
+    const Expr transformsFirst = eq(thread_ / (4 * kWarpSize) % 2, 0);
+    code_.loop("turn", steps + 1, [&](Expr turn) {
+      const auto transformIf = [&](Expr isDue) {
+        withoutHoisting(code_, thread_,
+                        [&] { code_.when(isDue && turn < steps, [&] { transformInputs(counter(turn)); }); });
+      };
+      transformIf(transformsFirst);
+      withoutHoisting(code_, thread_, [&] { code_.when(turn > 0, [&] { multiply(counter(turn - 1)); }); });
+      transformIf(!transformsFirst);
       code_.barrier();
     });
-    for (int64_t slice = 0; slice < std::ssize(sums_); ++slice) {
-      if (slice > 0) code_.barrier();
-      for (int64_t i = 0; i < kTilesPerThread; ++i)
-        code_.store(cells_, ownCell(i, ownColumns()), code_.read(sums_[slice][i]));
+  }
+
+  void storeOutputs(const MomentGatherer* moments) {
+    const Expr channel = at_[3] * shape_.columns + thread_ % shape_.columns;
+    const Register measured = code_.declare("part", constant(DType::F32, 0), 3);
+    const auto partSoFar = [&] {
+      const Expr fields = code_.read(measured);
+      return Part{extract(fields, 0), extract(fields, 1), extract(fields, 2)};
+    };
+    for (int64_t pass = 0; pass * blocking_.rowsInPass() < kRows; ++pass) {
+      if (pass > 0 && blocking_.buffers == 1) code_.barrier();
+      shareSums(pass);
       code_.barrier();
-      transformOutputs(panel_ * columns_ + slice * kSlice);
-      if (moments_ != nullptr) joinParts(panel_ * columns_ + slice * kSlice);
+      code_.when(thread_ < kItemsInPass, [&] {
+        const std::vector<Stored> outputs = transformOutputs(pass, channel);
+        if (moments == nullptr) return;
+        Part part = Part::of(code_, tiles_.kernel.target, {0, 1, 1}, outputs)[0];
+        if (pass > 0) part = Part::joined(code_, {partSoFar(), part});
+        code_.assign(measured, pack({part.count, part.mean, part.squares}));
+      });
     }
+    if (moments == nullptr) return;
+    code_.comment("Gather the moments.");
+    const PartsOfBlock block(code_, blocking_.rowsInPass(), shape_.columns);
+    block.put(thread_ / shape_.columns, thread_ % shape_.columns, partSoFar(), thread_ < kItemsInPass);
+    block.join(thread_, blocking_.threads(), [&](Expr, const Part& part) {
+      moments->add(code_, part, at_[0], at_[1] * blocking_.grid()[2] + at_[2], channel,
+                   channel < tiles_.conv.outPerGroup);
+    });
   }
 
  private:
-  /// An item is one tile's place in a slice.
-  Expr cellOf(const Exprs& point, Expr item) const { return tiles_.numberOf(point) * kTiles * kSlice + item; }
-  Expr tileOf(Expr item) const { return at_[0] * tilesPerSample_ + at_[1] * kTiles + item / kSlice; }
-  Expr hasTile(Expr item) const { return at_[1] * kTiles + item / kSlice < tilesPerSample_; }
-  /// An item's part of the moments takes the place of its first three sums.
-  static Expr cellOfField(int64_t field, Expr item) { return field * kTiles * kSlice + item; }
-  /// The two threads of a point take the tiles in turn, so that they read different banks.
-  Expr ownCell(int64_t i, Expr place) const {
-    return (point_ * kTiles + i * kThreadsDown + thread_ / kThreadsAcross % kThreadsDown) * kSlice + place;
+  /// A row's place in the grid of tiles, and whether the grid has its spot. Rows of inputs go on past the
+  /// block's planes.
+  std::pair<Exprs, Expr> tileOf(Expr row) const {
+    const Expr spot = at_[2] * blocking_.spotsInBlock() + row % blocking_.spotsInBlock();
+    Exprs tile = unflatten(at_[0], blocking_.samples);
+    if (blocking_.hasPlanes()) tile.push_back(at_[1] * blocking_.planes + row / blocking_.spotsInBlock());
+    return {joined(tile, unflatten(spot, blocking_.spots)), spot < product(blocking_.spots)};
   }
-  Expr ownColumns() const { return thread_ % kThreadsAcross * kLanes + laneIndex(kLanes); }
 
-  void transformItems(const TileTransform& transform, const std::function<void(Expr item)>& after = {}) {
-    const int64_t threads = conv_.points * kThreadsPerPoint;
-    code_.loop("trip", ceilDiv(transform.items, threads), [&](Expr trip) {
-      const Expr item = trip * threads + thread_;
+  /// The last warp may have fewer points than the others.
+  Expr pointOf(int64_t own) const { return thread_ / kWarpSize * shape_.points + own; }
+  Expr nearestPoint(int64_t own) const { return min(pointOf(own), tiles_.conv.points - 1); }
+  Expr bufferOf(Expr turn) const { return turn % blocking_.buffers * blocking_.bufferSize(); }
+  Expr inputCell(Expr step, Expr point, Expr item) const {
+    return bufferOf(step) + point * shape_.stagedRows() * kDepth + item;
+  }
+  Expr sumCell(int64_t pass, Expr point, Expr row, Expr column) const {
+    return bufferOf(pass) + (point * blocking_.rowsInPass() + row) * shape_.pitchOfSums() + column;
+  }
+
+  void transformInputs(Expr step) {
+    code_.comment("Transform the inputs.");
+    const auto load = [&](LoopBuilder& code, Expr item, const Exprs& position, Expr) {
+      const Expr k = step * kDepth + item % kDepth;
+      const auto [tile, exists] = tileOf(item / kDepth);
+      return tiles_.loadInput(code, tile, k, position, exists && k < blocking_.depth);
+    };
+    const auto store = [&](LoopBuilder& code, Expr item, const Exprs& point, Expr value, Expr) {
+      code.store(cells_, inputCell(step, tiles_.numberOf(point), item), shape_.arithmetic.narrow(value));
+    };
+    const TileTransform transform{tiles_.matrices(&WinogradMatrices::input), shape_.stagedRows() * kDepth,
+                                  load, store};
+    code_.loop("trip", ceilDiv(transform.items, blocking_.threads()), [&](Expr trip) {
+      const Expr item = trip * blocking_.threads() + thread_;
       code_.when(item < transform.items, [&] {
-        const Expr bounded = splitCounter(code_, item, {transform.items}, {"item"})[0];
-        transformInRegisters(code_, transform, bounded);
-        if (after) after(bounded);
+        transformInRegisters(code_, transform, splitCounter(code_, item, {transform.items}, {"item"})[0]);
       });
     });
   }
 
-  void transformInputs(Expr firstK) {
-    code_.comment("Transform the inputs.");
-    const auto load = [&](LoopBuilder& code, Expr item, const Exprs& position, Expr) {
-      const Expr k = firstK + item % kSlice;
-      return tiles_.loadInput(code, tileOf(item), k, position, hasTile(item) && k < conv_.depth);
+  PointProducts::Operands operands() {
+    const auto input = [this](Expr step, int64_t point, Expr row, Expr k) {
+      return code_.load(cells_, inputCell(step, nearestPoint(point), row * kDepth + k));
     };
-    const auto store = [&](LoopBuilder& code, Expr item, const Exprs& point, Expr value, Expr) {
-      code.store(cells_, cellOf(point, item), value);
+    const auto weight = [this](Expr step, int64_t point, Expr tap, Expr k, Expr column) {
+      const Expr along = step * kDepth + k;
+      Access from = *tiles_.kernel.ports.locate(
+          1, {at_[3], nearestPoint(point), tap * blocking_.depth + along, column});
+      from.mask = along < blocking_.depth;
+      return from;
     };
-    transformItems({tiles_.matrices(&WinogradMatrices::input), kTiles * kSlice, load, store});
+    return {input, weight};
   }
 
-  void multiply(Expr firstK) {
+  void multiply(Expr step) {
     code_.comment("Multiply.");
-    code_.loop(
-        "quad", kSlice / kLanes,
-        [&](Expr quad) {
-          Exprs inputs;
-          for (int64_t i = 0; i < kTilesPerThread; ++i)
-            inputs.push_back(code_.load(cells_, ownCell(i, quad * kLanes + laneIndex(kLanes))));
-          for (int lane = 0; lane < kLanes; ++lane) {
-            const Expr k = firstK + quad * kLanes + lane;
-            for (int64_t slice = 0; slice < std::ssize(sums_); ++slice) {
-              const Expr weights = tiles_.kernel.ports.load(
-                  code_, 1, {panel_, point_, k, slice * kSlice + ownColumns()}, k < conv_.depth);
-              for (int64_t i = 0; i < kTilesPerThread; ++i)
-                code_.assign(sums_[slice][i],
-                             fma(extract(inputs[i], lane), weights, code_.read(sums_[slice][i])));
-            }
-          }
-        },
-        2);
+    products_->addStep(step);
   }
 
-  void transformOutputs(Expr firstChannel) {
+  void shareSums(int64_t pass) {
+    const int64_t firstRow = pass * blocking_.rowsInPass();
+    products_->forEachSum(firstRow, blocking_.rowsInPass(),
+                          [&](int64_t point, Expr row, Expr column, Expr sums) {
+                            code_.store(cells_, sumCell(pass, pointOf(point), row - firstRow, column), sums,
+                                        pointOf(point) < tiles_.conv.points);
+                          });
+  }
+
+  std::vector<Stored> transformOutputs(int64_t pass, Expr channel) {
     code_.comment("Transform the sums into outputs.");
-    const auto load = [&](LoopBuilder& code, Expr item, const Exprs& point, Expr) {
-      return code.load(cells_, cellOf(point, item));
+    const Expr row = splitCounter(code_, thread_ / shape_.columns, {blocking_.rowsInPass()}, {"row"})[0];
+    const auto [tile, hasSpot] = tileOf(pass * blocking_.rowsInPass() + row);
+    const Expr exists = hasSpot && channel < tiles_.conv.outPerGroup &&
+                        (!blocking_.hasPlanes() || tile[1] < tiles_.conv.grid[1]);
+    const auto load = [&](LoopBuilder& code, Expr, const Exprs& point, Expr) {
+      return code.load(cells_, sumCell(pass, tiles_.numberOf(point), row, thread_ % shape_.columns));
     };
     std::vector<Stored> outputs;
-    const auto store = [&](LoopBuilder& code, Expr item, const Exprs& position, Expr value, Expr) {
-      const Expr channel = firstChannel + item % kSlice;
-      outputs.push_back(tiles_.storeOutput(code, tileOf(item), channel, position, value,
-                                           hasTile(item) && channel < conv_.outPerGroup));
+    const auto store = [&](LoopBuilder& code, Expr, const Exprs& position, Expr value, Expr) {
+      outputs.push_back(tiles_.storeOutput(code, tile, channel, position, value, exists));
     };
-    transformItems({tiles_.matrices(&WinogradMatrices::output), kTiles * kSlice, load, store},
-                   [&](Expr item) {
-                     if (moments_ == nullptr) return;
-                     const Part part = Part::of(code_, tiles_.kernel.target, {0, 1, 1}, outputs);
-                     int64_t field = 0;
-                     for (const Expr value : {part.count, part.mean, part.squares})
-                       code_.store(cells_, cellOfField(field++, item), value);
-                   });
-  }
-
-  void joinParts(Expr firstChannel) {
-    code_.comment("Gather the moments.");
-    code_.barrier();
-    code_.when(thread_ < kSlice, [&] {
-      std::vector<Part> parts;
-      for (int64_t tile = 0; tile < kTiles; ++tile) {
-        const auto field = [&](int64_t i) {
-          return code_.load(cells_, cellOfField(i, tile * kSlice + thread_));
-        };
-        parts.push_back({field(0), field(1), field(2)});
-      }
-      const Expr channel = firstChannel + thread_;
-      moments_->add(code_, Part::joined(code_, parts), at_[0], at_[1], channel, channel < conv_.outPerGroup);
-    });
+    transformInRegisters(code_, {tiles_.matrices(&WinogradMatrices::output), 1, load, store}, 0);
+    return outputs;
   }
 
   const WinogradTiles& tiles_;
-  const WinogradShape& conv_;
-  const MomentGatherer* moments_;
+  const Blocking& blocking_;
+  const PointShape& shape_;
   LoopBuilder& code_;
   Exprs at_;
-  Expr thread_, point_, tilesPerSample_, panel_;
-  int64_t columns_;
+  Expr thread_;
   Buffer cells_;
-  std::vector<std::vector<Register>> sums_;  ///< By slice of channels, and by tile.
+  std::unique_ptr<PointProducts> products_;
 };
 
 class FusedWinogradConv : public WinogradImplementation {
  public:
-  explicit FusedWinogradConv(std::string name) : WinogradImplementation(std::move(name), "conv") {}
+  FusedWinogradConv(std::string name, Engine engine)
+      : WinogradImplementation(std::move(name), "conv"), engine_(engine) {}
 
   std::string refusal(const Node& node, const Target& target) const override {
-    if (std::string reason = Arithmetic::refusal(Engine::Fma, node, target); !reason.empty()) return reason;
+    if (std::string reason = Arithmetic::refusal(engine_, node, target); !reason.empty()) return reason;
+    if (Arithmetic::of(engine_, node, target).staged != DType::F32) return "it takes no 16-bit operands";
     return WinogradImplementation::refusal(node, target);
   }
 
   double seconds(const Node& node, const Config& config, const Target& target) const override {
-    // A thread's instructions for each point of an item: its address, its load and store, and the transform.
-    constexpr double kInstructionsPerPoint = 10;
     const WinogradShape conv(node, config);
-    const int64_t columns = config.at("columns"),
-                  blocks = typicalValue(product(gridOf(conv, columns, false)));
-    const int64_t steps = divideUp(conv.depth, kSlice), transforms = steps + columns / kSlice;
-    const auto cells = static_cast<double>(conv.points * kTiles * kSlice);
-    // Four FMAs of four lanes need about one load.
-    const double multiplying = cells * static_cast<double>(steps * columns) * (1 + 1.0 / 16);
-    const double transforming = cells * static_cast<double>(transforms) * kInstructionsPerPoint;
-    const double weightBytes = cells / kTiles * static_cast<double>(steps * columns) * sizeof(float);
-    return meanOverCards(target, [&](const GpuCard& card) {
-      // A multiprocessor may hold only one block, so nothing hides the wait at the start of each phase.
-      const double clocks = std::max(multiplying / card.fmasPerClock, weightBytes / kCacheBytesPerClock) +
-                            transforming / card.fmasPerClock +
-                            static_cast<double>(transforms + steps) * kLoadLatencyClocks;
-      const double busy =
-          static_cast<double>(divideUp(blocks, card.multiprocessors)) * clocks / card.clocksPerSecond;
-      return std::hypot(kLaunchSeconds + busy, streamSeconds(trafficOf(node, target), card));
-    });
+    const Blocking blocking(conv, engine_, config.at("columns"), false, target);
+    const double steps = real(blocking.products.steps), passes = real(kRows / blocking.rowsInPass());
+    const double inputs = real(conv.points * blocking.products.stagedRows() * kDepth);
+    const double sums = real(conv.points * kRows * blocking.products.columns);
+    const double forInput = kTransformInstructions + prologueInstructions(node);
+    BlockWork work{.instructions = sums / kWarpSize * kTransformInstructions,
+                   .sharedBytes = 2 * sums * sizeof(float),
+                   .cacheBytes = sums / real(conv.points) * real(elementCount(conv.tile)) * sizeof(float),
+                   .waits = 2 + passes};
+    // A warp's load touches four lines, and about half of its inputs are its neighbours' too.
+    work.add({.instructions = inputs / kWarpSize * forInput,
+              .sharedBytes = 5 * inputs * sizeof(float),
+              .cacheBytes = inputs / 2 * sizeof(float),
+              .waits = blocking.buffers == 1 ? 2.0 : 1.0},
+             steps);
+    work.add(blocking.products.work(), steps * real(blocking.products.warps));
+    return secondsOf({typicalValue(product(blocking.grid())),
+                      {blocking.threads(), kRegisters, blocking.sharedBytes()},
+                      work,
+                      trafficOf(node, target)},
+                     target);
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target&) const override {
-    return withTransformedWeight(node,
-                                 transformedWeight(g, node, DType::F32, node.choice.config.at("columns")));
+    const Val weight = transformedWeight(g, node, DType::F32, node.choice.config.at("columns"));
+    return withTransformedWeight(node, Arithmetic{engine_}.narrow(weight));
   }
 
   bool gathersMoments(const Node& node) const override {
     // Each sample then has blocks of its own, which a small one would leave mostly empty.
     const WinogradShape conv(node, node.choice.config);
-    const auto blocks = [&](bool bySample) { return typicalValue(product(gridOf(conv, kSlice, bySample))); };
+    const auto blocks = [&](bool bySample) {
+      return typicalValue(product(Blocking(conv, engine_, kFewestColumns, bySample, {}).grid()));
+    };
     return 4 * blocks(true) <= 5 * blocks(false);
   }
 
   void schedule(Kernel& kernel) const override {
     const WinogradTiles tiles{kernel};
-    const Shape grid = gridOf(tiles.conv, kernel.knob("columns"), kernel.ports.moments() != nullptr);
+    const bool measures = kernel.ports.moments() != nullptr;
+    const Blocking blocking(tiles.conv, engine_, kernel.knob("columns"), measures, kernel.target);
+    const Shape grid = blocking.grid();
     std::optional<MomentGatherer> moments;
-    if (kernel.ports.moments() != nullptr) moments.emplace(kernel, grid[1]);
-    kernel.stage("winograd", product(grid), static_cast<int>(tiles.conv.points * kThreadsPerPoint),
-                 [&](LoopBuilder& code, Expr block, Expr thread) {
-                   const Exprs at = splitCounter(code, block, grid, {"sample", "tiles", "panel"});
-                   BlockOfTiles(tiles, moments ? &*moments : nullptr, code, thread, at).run();
-                 });
+    if (measures) moments.emplace(kernel, grid[1] * grid[2]);
+    kernel.stage(
+        "winograd", product(grid), blocking.threads(), [&](LoopBuilder& code, Expr block, Expr thread) {
+          BlockOfTiles program(tiles, blocking, code, thread,
+                               splitCounter(code, block, grid, {"sample", "planes", "spots", "panel"}));
+          program.accumulate();
+          program.storeOutputs(moments ? &*moments : nullptr);
+        });
+    keepResident(kernel, kRegisters);
     if (moments) moments->finish();
   }
 
  private:
-  bool suits(const WinogradShape& conv, const Target&) const override {
-    // Fewer leave too few threads. With more, a tile in transformation and the sums outgrow the registers.
-    constexpr int64_t kFewestPoints = 16, kMostPoints = 36;
-    return hasEvenTile(conv) && conv.points >= kFewestPoints && conv.points <= kMostPoints;
+  bool roundsOperands() const override { return engine_ == Engine::TensorCores; }
+
+  bool suits(const WinogradShape& conv, const Target& target) const override {
+    constexpr int64_t kFewestPoints = 16;
+    if (!hasEvenTile(conv) || conv.points < kFewestPoints || conv.points > kMostWarps * kMostPointsOfWarp)
+      return false;
+    const Blocking widest(conv, engine_, kFewestColumns, false, target);
+    return widest.threads() >= kItemsInPass && widest.sharedBytes() <= target.gpu.sharedBytes;
   }
   bool knobsSuitAnyTile() const override { return true; }
 
   std::vector<Config> configsFor(const Node&, const WinogradShape&, const Target&) const override {
-    return {{{"columns", kSlice}}, {{"columns", 2 * kSlice}}};
+    return {{{"columns", kFewestColumns}}, {{"columns", 2 * kFewestColumns}}};
   }
   std::vector<Config> neighborsFor(const Node&, const WinogradShape&, const Config& config,
                                    const Target&) const override {
     Config other = config;
-    other["columns"] = config.at("columns") == kSlice ? 2 * kSlice : kSlice;
+    other["columns"] = config.at("columns") == kFewestColumns ? 2 * kFewestColumns : kFewestColumns;
     return {other};
   }
+
+  const Engine engine_;
 };
 
 }  // namespace
 
-std::unique_ptr<Implementation> fusedWinogradConv(std::string name) {
-  return std::make_unique<FusedWinogradConv>(std::move(name));
+std::unique_ptr<Implementation> fusedWinogradConv(std::string name, Engine engine) {
+  return std::make_unique<FusedWinogradConv>(std::move(name), engine);
 }
 
 }  // namespace kiln::gpu

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "backends/gpu/intrinsics.h"
+#include "backends/gpu/schedules/fragments.h"
+#include "backends/gpu/schedules/gemm_costs.h"
 #include "backends/gpu/schedules/multiplier.h"
 #include "backends/gpu/schedules/schedules.h"
 #include "backends/gpu/schedules/stager.h"
-#include "lib/graph/integer_ops.h"
 #include "lib/graph/ops.h"
 #include "lib/kernel/knobs.h"
 
@@ -38,7 +38,7 @@ class TileProgram {
       code_.comment("Fetch a later slice into the slot that the last step has just left.");
       fetch(step + ahead);
       code_.comment("Multiply.");
-      sums.multiply(a_.slice(step), b_.slice(step));
+      sums.multiply({{a_.slice(step), b_.slice(step)}});
       storeFetched();
     });
     if (isAsync()) awaitCopies(code_, 0);
@@ -74,61 +74,47 @@ void mergeParts(Kernel& kernel, const GemmOutput& c, const Buffer& parts, const 
   mapOver(kernel, "merge", {.shape = {c.batch, c.m, c.n}}, c.n != 1, addParts);
 }
 
-/// A warp's share of a column is one part of the moments. Eight of its threads hold it, four apart.
-void storeAndMeasure(const MomentGatherer& moments, Expr rowsPerSample, const GemmOutput& c,
-                     const GemmTiling& tiling, LoopBuilder& code, Expr thread, const TilePlace& place,
-                     const Multiplier& sums) {
+/// A part of the moments is a tile's share of a column, if all the block's warps have sums of one sample.
+/// Otherwise it is a warp's.
+int64_t rowsInPart(const GemmOutput& c, Expr rowsPerSample, const GemmTiling& tiling) {
+  const bool isOfOneSample = rowsPerSample == c.m || rowsPerSample % tiling.tileM == 0;
+  return isOfOneSample && tiling.warpsAlongK() == 1 ? tiling.tileM : tiling.partM;
+}
+
+void storeAndMeasure(const MomentGatherer& moments, const Target& target, Expr rowsPerSample,
+                     const GemmOutput& c, const GemmTiling& tiling, LoopBuilder& code, Expr thread,
+                     const TilePlace& place, const Multiplier& sums) {
   std::vector<std::pair<Expr, std::vector<Stored>>> columns;
   sums.forEachResult([&](Expr row, Expr column, Expr value) {
     const Expr m = place.m + row, n = place.n + column;
-    auto known = std::ranges::find(columns, n, [](const auto& each) { return each.first; });
-    if (known == columns.end()) known = columns.insert(known, {n, {}});
+    auto known = std::ranges::find(columns, column, [](const auto& each) { return each.first; });
+    if (known == columns.end()) known = columns.insert(known, {column, {}});
     known->second.push_back(c.store(code, place.batch, m, n, value, m < c.m && n < c.n));
   });
   code.comment("Gather the moments.");
-  const Expr firstRow = place.m + thread / kWarpSize / (tiling.tileN / tiling.partN) * tiling.partM;
-  for (const auto& [n, values] : columns) {
-    moments.add(code, {thread, tiling.threads(), 8, 4}, values, firstRow / rowsPerSample,
-                firstRow % rowsPerSample / tiling.partM, place.batch * c.n + n, firstRow < c.m && n < c.n);
+  const int64_t rows = rowsInPart(c, rowsPerSample, tiling);
+  const Expr warpDown = thread / kWarpSize / (tiling.tileN / tiling.partN);
+  const Expr firstRow = rows == tiling.tileM ? place.m : place.m + warpDown * rows;
+  const auto keep = [&](Expr column, const Part& part, Expr mask) {
+    const Expr n = place.n + column;
+    moments.add(code, part, firstRow / rowsPerSample, firstRow % rowsPerSample / rows, place.batch * c.n + n,
+                mask && firstRow < c.m && n < c.n);
+  };
+  std::optional<PartsOfBlock> block;
+  if (rows > tiling.partM) block.emplace(code, rows / tiling.partM, tiling.tileN);
+  const Team team{thread, tiling.threads(), FragmentLane::kLines, FragmentLane::kPlaces};
+  for (const auto& [column, values] : columns) {
+    const std::vector<Part> parts = Part::of(code, target, team, values);
+    for (int lane = 0; lane < column->lanes; ++lane) {
+      const Expr isFirst = eq(team.member(), 0), own = extract(column, lane);
+      block ? block->put(warpDown, own, parts[lane], isFirst) : keep(own, parts[lane], isFirst);
+    }
   }
+  if (block)
+    block->join(thread, tiling.threads(), [&](Expr column, const Part& part) { keep(column, part, true); });
 }
 
 }  // namespace
-
-Arithmetic Arithmetic::of(Engine engine, DType dtype, const Target& target) {
-  if (engine == Engine::Fma || dtype != DType::F32)
-    return {engine, engine == Engine::Fma ? DType::F32 : dtype};
-  return {engine, target.precision == Precision::Fp16   ? DType::F16
-                  : target.precision == Precision::Bf16 ? DType::BF16
-                                                        : DType::F32};
-}
-
-Arithmetic Arithmetic::of(Engine engine, const Node& product, const Target& target) {
-  if (isIntegerProduct(product)) return {engine, DType::U32, product.inputs[0]->dtype()};
-  return of(engine, product.output()->dtype(), target);
-}
-
-std::string Arithmetic::refusal(Engine engine, const Node& product, const Target& target) {
-  if (isIntegerProduct(product)) return "";
-  const DType dtype = product.output()->dtype();
-  if (dtype != DType::F32 && dtype != DType::F16 && dtype != DType::BF16)
-    return "it takes only f32, f16 and bf16";
-  if (engine == Engine::Fma) return "";
-  if (dtype == DType::F32 && target.precision == Precision::Fp32)
-    return "tensor cores need --precision tf32, fp16 or bf16";
-  const bool isHalf = of(engine, dtype, target).staged == DType::F16;
-  return isHalf || target.gpu.architectures.front() >= 80
-             ? ""
-             : "tf32 and bf16 tensor cores need --arch sm_80 or later";
-}
-
-double Arithmetic::unitRoundoff() const {
-  return !usesTensorCores() ? 0x1p-24 : staged == DType::BF16 ? 0x1p-8 : 0x1p-11;
-}
-
-Val Arithmetic::narrow(Val operand) const {
-  return isNarrowFloat(staged) ? ops::cast(operand, staged) : operand;
-}
 
 GemmTiling::GemmTiling(const Config& config, Arithmetic arithmetic)
     : tileM(config.at("tile_m")),
@@ -138,12 +124,37 @@ GemmTiling::GemmTiling(const Config& config, Arithmetic arithmetic)
       partN(config.at("part_n")),
       stages(config.at("stages")),
       splitK(config.at("split_k")),
-      arithmetic(arithmetic),
-      warpsAlongK(arithmetic.usesTensorCores() ? divideUp(tileK, 8 * arithmetic.chunk()) : 1) {}
+      arithmetic(arithmetic) {}
+
+int64_t GemmTiling::warpsAlongK() const {
+  return arithmetic.usesTensorCores() ? divideUp(tileK, chunksOfWarp * arithmetic.chunk()) : 1;
+}
+
+Config GemmTiling::config() const {
+  return {{"tile_m", tileM}, {"tile_n", tileN},  {"tile_k", tileK},  {"part_m", partM},
+          {"part_n", partN}, {"stages", stages}, {"split_k", splitK}};
+}
+
+// A thread can take words from any columns. `ldmatrix` takes halves as they lie, so those must be prepared.
+int64_t GemmTiling::interleavedColumns() const {
+  if (!isNarrowFloat(arithmetic.staged)) return 2 * kFragmentColumns;
+  return isBPrepared ? std::min(partN, 4 * kFragmentColumns) : kFragmentColumns;
+}
+
+Val preparedPanels(Val panels, const Config& config, Arithmetic arithmetic) {
+  const Val narrowed = arithmetic.narrow(panels);
+  if (!isNarrowFloat(arithmetic.staged)) return narrowed;
+  GemmTiling tiling(config, arithmetic);
+  tiling.isBPrepared = true;
+  const int64_t group = tiling.interleavedColumns();
+  const Val groups =
+      ops::reshape(narrowed, {panels->type.size() / group, kFragmentColumns, group / kFragmentColumns});
+  return ops::copy(ops::reshape(ops::transpose(groups, {0, 2, 1}), panels.shape()));
+}
 
 int GemmTiling::threads() const {
   return static_cast<int>(tileM / partM * (tileN / partN) *
-                          (arithmetic.usesTensorCores() ? warpsAlongK * kWarpSize : 1));
+                          (arithmetic.usesTensorCores() ? warpsAlongK() * kWarpSize : 1));
 }
 
 GemmOperand panelsOfWeights(Kernel& kernel, Arithmetic arithmetic,
@@ -153,11 +164,13 @@ GemmOperand panelsOfWeights(Kernel& kernel, Arithmetic arithmetic,
     const Expr column = n % panel * arithmetic.depth() + arithmetic.elementLanes(lane);
     return arithmetic.joined(kernel.ports.load(code, 1, index(batch, n / panel, k, column), mask), lane);
   };
-  return {.runsAlongK = false, .run = panel, .load = load, .isPadded = true};
+  return {.runsAlongK = false, .run = panel, .load = load, .isPadded = true, .isPrepared = true};
 }
 
 void scheduleGemm(Kernel& kernel, const Gemm& gemm, Arithmetic arithmetic) {
-  const GemmTiling tiling(kernel.node.choice.config, arithmetic);
+  GemmTiling tiling(kernel.node.choice.config, arithmetic);
+  tiling.isANarrowed = gemm.a.isPrepared;
+  tiling.isBPrepared = gemm.b.isPrepared;
   scheduleTiles(kernel, gemm.c, tiling,
                 [&](LoopBuilder& code, Expr thread, const TilePlace& place, Multiplier& sums) {
                   TileProgram(gemm, tiling, kernel.target, code, thread, place).accumulate(sums);
@@ -169,10 +182,11 @@ void scheduleTiles(Kernel& kernel, const GemmOutput& c, const GemmTiling& tiling
   const Shape partExtents = {tiling.splitK, c.batch, c.m, c.n};
   const Buffer parts =
       tiling.splitK > 1 ? kernel.workspace("parts", tiling.arithmetic.sum(), product(partExtents)) : nullptr;
-  const Node* measured = kernel.ports.moments();
+  const Node* measured = c.isFinal ? kernel.ports.moments() : nullptr;
   const Expr rowsPerSample = measured != nullptr ? c.m / measured->inputs[0]->shape()[0] : c.m;
   std::optional<MomentGatherer> moments;
-  if (measured != nullptr) moments.emplace(kernel, ceilDiv(rowsPerSample, tiling.partM));
+  if (measured != nullptr)
+    moments.emplace(kernel, ceilDiv(rowsPerSample, rowsInPart(c, rowsPerSample, tiling)));
   // Blocks that run together share their rows of A, which then come from the L2 cache.
   const Shape grid = {c.batch, tiling.splitK, ceilDiv(c.m, tiling.tileM), ceilDiv(c.n, tiling.tileN)};
   kernel.stage("gemm", product(grid), tiling.threads(), [&](LoopBuilder& code, Expr block, Expr thread) {
@@ -182,7 +196,8 @@ void scheduleTiles(Kernel& kernel, const GemmOutput& c, const GemmTiling& tiling
     accumulate(code, thread, place, *sums);
     code.when(sums->joinWarps(), [&] {
       code.comment("Store the tile.");
-      if (moments) return storeAndMeasure(*moments, rowsPerSample, c, tiling, code, thread, place, *sums);
+      if (moments)
+        return storeAndMeasure(*moments, kernel.target, rowsPerSample, c, tiling, code, thread, place, *sums);
       sums->forEachResult([&](Expr row, Expr column, Expr value) {
         const Expr m = place.m + row, n = place.n + column, mask = m < c.m && n < c.n;
         if (parts == nullptr) {
@@ -193,6 +208,7 @@ void scheduleTiles(Kernel& kernel, const GemmOutput& c, const GemmTiling& tiling
       });
     });
   });
+  keepResident(kernel, registersOf(tiling) + kRegistersToStage);
   if (parts != nullptr) mergeParts(kernel, c, parts, partExtents);
   if (moments) moments->finish();
 }

@@ -11,61 +11,36 @@
 // along the sum. So its k counts words, and only the instruction that multiplies them differs.
 #pragma once
 
+#include "backends/gpu/schedules/arithmetic.h"
 #include "backends/gpu/schedules/moments.h"
-#include "backends/gpu/words.h"
-#include "lib/kernel/implementation.h"
 
 namespace kiln::gpu {
 
-enum class Engine : uint8_t { Fma, TensorCores };
-
-/// How operands are held in shared memory and multiplied.
-struct Arithmetic {
-  Engine engine;
-  DType staged = DType::F32;  ///< On tensor cores, F32 means TF32. U32 means words of bytes.
-  DType byte = DType::I8;     ///< Of A's words. B's are I8.
-
-  /// For tensors of `dtype`.
-  static Arithmetic of(Engine engine, DType dtype, const Target& target);
-  static Arithmetic of(Engine engine, const Node& product, const Target& target);
-  /// Why `engine` cannot multiply the node's tensors, or nothing.
-  static std::string refusal(Engine engine, const Node& product, const Target& target);
-
-  bool usesTensorCores() const { return engine == Engine::TensorCores; }
-  bool isInteger() const { return staged == DType::U32; }
-  DType sum() const { return isInteger() ? DType::I32 : DType::F32; }
-  /// The terms of a sum that one staged element holds.
-  int depth() const { return isInteger() ? kWordBytes : 1; }
-  /// The lanes of the tensor's elements behind those of the staged ones.
-  Expr elementLanes(Expr lane) const { return laneIndex(lane->lanes * depth()); }
-  /// Those elements as the staged ones.
-  Expr joined(Expr elements, Expr lane) const {
-    return isInteger() ? wordsOf(elements, lane->lanes) : elements;
-  }
-  /// An operand's `run` along k, given that of its tensor's elements.
-  int64_t run(int64_t elements) const { return elements % depth() == 0 ? elements / depth() : 1; }
-  /// The staged elements in 16 bytes.
-  int64_t chunk() const { return 16 / bytesOf(staged); }
-  double unitRoundoff() const;
-  /// An operand in the staged type, if that is narrower.
-  Val narrow(Val operand) const;
-};
-
 /// The knobs. Each thread, or on tensor cores each warp, owns a part of the block's tile.
 struct GemmTiling {
-  int64_t tileM, tileN, tileK, partM, partN, stages, splitK;
+  int64_t tileM = 0, tileN = 0, tileK = 0, partM = 0, partN = 0, stages = 0, splitK = 1;
   Arithmetic arithmetic;
-  /// The warps that share a part's sum. Each takes at most 128 bytes of a slice's depth.
-  int64_t warpsAlongK;
+  /// The most of a slice's depth that one warp takes, in chunks of 16 bytes.
+  int64_t chunksOfWarp = 8;
+  /// Whether A comes from Arithmetic::narrow, and B from `preparedPanels`.
+  bool isANarrowed = false, isBPrepared = false;
 
+  explicit GemmTiling(Arithmetic arithmetic) : arithmetic(arithmetic) {}
   GemmTiling(const Config& config, Arithmetic arithmetic);
+  Config config() const;
 
+  /// The warps that share a part's sum.
+  int64_t warpsAlongK() const;
   int threads() const;
+  int64_t sumsPerThread() const { return warpsAlongK() * tileM * tileN / threads(); }
+  /// On tensor cores, so many neighbouring columns take turns among the fragments that hold them. A thread's
+  /// sums then lie side by side, and it stores up to 16 bytes at once.
+  int64_t interleavedColumns() const;
   /// Slices are A[tileM][pitchA] and B[tileK][pitchB]. The padding spreads a column over the banks.
   int64_t pitchA() const { return tileK + arithmetic.chunk(); }
   int64_t pitchB() const { return tileN + (arithmetic.usesTensorCores() ? 8 : 4); }
   /// The sums that those warps hand to the first of them.
-  int64_t handedSums() const { return (warpsAlongK - 1) * tileM * tileN; }
+  int64_t handedSums() const { return (warpsAlongK() - 1) * tileM * tileN; }
   int64_t sharedBytes() const {
     return stages * (tileM * pitchA() + tileK * pitchB()) * bytesOf(arithmetic.staged) +
            handedSums() * bytesOf(arithmetic.sum());
@@ -81,12 +56,16 @@ struct GemmOperand {
   std::function<Expr(LoopBuilder&, Expr batch, Expr outer, Expr k, Expr lane, Expr mask)> load;
   /// Whether m or n may pass its extent, up to a whole tile.
   bool isPadded = false;
+  /// A: it comes from Arithmetic::narrow. B: from `preparedPanels`.
+  bool isPrepared = false;
 };
 
 struct GemmOutput {
   Expr batch, m, n;
   /// Takes the results at (batch, m, n), where n has lanes.
   std::function<Stored(LoopBuilder&, Expr batch, Expr m, Expr n, Expr value, Expr mask)> store;
+  /// Whether they are the kernel's own results, whose moments it may have to gather.
+  bool isFinal = true;
 };
 
 struct Gemm {
@@ -95,7 +74,9 @@ struct Gemm {
   GemmOperand a, b;
 };
 
-/// B as an anchor's input 1, in panels of one tile's width. `index` orders (batch, panel, k, column).
+/// Weights in panels of one tile's width, [..., panel], narrowed and ordered for the GEMM under `config`.
+Val preparedPanels(Val panels, const Config& config, Arithmetic arithmetic);
+/// B as an anchor's input 1, from `preparedPanels`. `index` orders (batch, panel, k, column).
 GemmOperand panelsOfWeights(Kernel& kernel, Arithmetic arithmetic,
                             std::function<Exprs(Expr, Expr, Expr, Expr)> index);
 

@@ -2,12 +2,14 @@
 //
 // A block's rows are a patch of neighbouring outputs. For `tile_k` channels at a time, it stages the patch's
 // inputs with the halo that the filter needs around them. Each tap is then the same slice of shared memory,
-// seen from another corner, and only the weights stream past: a row of the filter in each step.
+// seen from another corner, and only the weights stream past. A step takes the taps along the first axis, and
+// a warp's fragments lie along that axis too, so each fragment of inputs is loaded once for all of those
+// taps. Where there is room, the next channels' halo arrives meanwhile.
 #include <algorithm>
 #include <set>
 #include <utility>
 
-#include "backends/gpu/intrinsics.h"
+#include "backends/gpu/schedules/fragments.h"
 #include "backends/gpu/schedules/gemm_implementation.h"
 #include "backends/gpu/schedules/matrix_operand.h"
 #include "backends/gpu/schedules/moments.h"
@@ -54,11 +56,11 @@ class Patch {
 
   /// The patches along the batch and each spatial axis.
   const Shape& grid() const { return grid_; }
-  Halo size() const { return {typicalValue(product(grid_)), product(cells_).value()}; }
+  Halo size() const { return {typicalValue(product(grid_)), product(cells_).value(), outputs_[0].value()}; }
 
   /// Among the conv's `positions`, that of one of a patch's outputs.
   Exprs positionOf(const Exprs& patch, Expr row) const {
-    Exprs position = joined({patch[0]}, unflatten(row, outputs_));
+    Exprs position = joined({patch[0]}, outputAt(row));
     for (int axis = 0; axis < window_.rank(); ++axis)
       position[axis + 1] = patch[axis + 1] * outputs_[axis] + position[axis + 1];
     return position;
@@ -75,10 +77,18 @@ class Patch {
   }
 
   /// An output's cell for a tap is the sum of these two.
-  Expr cellOfRow(Expr row) const { return cellAt(unflatten(row, outputs_), window_.strides); }
+  Expr cellOfRow(Expr row) const { return cellAt(outputAt(row), window_.strides); }
   Expr cellOfTap(const Exprs& tap) const { return cellAt(tap, window_.dilations); }
 
  private:
+  /// Rows fill a fragment across the first axis, and then go along it.
+  Exprs outputAt(Expr row) const {
+    const Shape across(outputs_.begin() + 1, outputs_.end());
+    const int64_t spots = product(across).value(), together = std::min(spots, kFragmentRows);
+    const Exprs parts = unflatten(row, {spots / together, outputs_[0], together});
+    return joined({parts[1]}, unflatten(parts[0] * together + parts[2], across));
+  }
+
   int64_t phases() const { return window_.strides.back(); }
 
   Expr cellAt(Exprs index, const Ints& steps) const {
@@ -90,12 +100,17 @@ class Patch {
   Shape outputs_, grid_, spans_, cells_;
 };
 
-/// The work of one block. Its steps run through the rows of the filter, for one chunk of channels after
-/// another.
+/// The axis whose taps make a step: the first that has several.
+int axisOfStep(const Window& window) {
+  return static_cast<int>(std::ranges::find_if(window.filter, [](int64_t taps) { return taps > 1; }) -
+                          window.filter.begin());
+}
+
+/// The work of one block. Its steps run through the filter, for one chunk of channels after another.
 class PatchProgram {
  public:
-  PatchProgram(Kernel& kernel, const Patch& patch, const GemmTiling& tiling, LoopBuilder& code, Expr thread,
-               const TilePlace& place)
+  PatchProgram(Kernel& kernel, const Patch& patch, const GemmTiling& tiling, int64_t halos, LoopBuilder& code,
+               Expr thread, const TilePlace& place)
       : kernel_(kernel),
         conv_(kernel.node),
         patch_(patch),
@@ -105,23 +120,26 @@ class PatchProgram {
         place_(place),
         at_(splitCounter(code, place.m / tiling.tileM, patch.grid(),
                          std::vector<std::string>(patch.grid().size(), "patch"))),
-        width_(conv_.window.filter.back()),
-        filterRows_(conv_.window.taps() / width_),
+        axis_(axisOfStep(conv_.window)),
+        tapsPerStep_(conv_.window.filter[axis_]),
+        stepsPerChunk_(conv_.window.taps() / tapsPerStep_),
         chunks_(divideUp(divideUp(conv_.inPerGroup, tiling.tileK), tiling.splitK)),
-        halo_(code.allocate("halo", tiling.arithmetic.staged, Scope::Shared,
-                            patch.size().cells * tiling.pitchA())) {}
+        halos_(halos),
+        haloSize_(patch.size().cells * tiling.pitchA()),
+        halo_(code, tiling.arithmetic,
+              code.allocate("halo", tiling.arithmetic.staged, Scope::Shared, halos * haloSize_), true) {}
 
   void accumulate(Multiplier& sums) {
-    const int64_t ahead = tiling_.stages - 1;
-    GemmTiling rowTiling = tiling_;
-    rowTiling.tileK *= width_;
-    const GemmOperand operand = weightsInOrderOfUse();
-    const int64_t steps = chunks_ * filterRows_;
-    Stager weights(
-        code_, thread_, rowTiling, kernel_.target,
-        {"weights", operand, place_.batch, place_.n, conv_.outPerGroup, steps * rowTiling.tileK, false});
+    const int64_t ahead = tiling_.stages - 1, steps = chunks_ * stepsPerChunk_;
+    GemmTiling stepTiling = tiling_;
+    stepTiling.tileK *= tapsPerStep_;
+    stepTiling.chunksOfWarp *= tapsPerStep_;
+    GemmOperand operand = weightsOf(0);
+    Stager weights(code_, thread_, stepTiling, kernel_.target,
+                   {"weights", operand, place_.batch, place_.n, conv_.outPerGroup, stepTiling.tileK, false});
     const auto fetch = [&](Expr step) {
-      weights.fetch(step, step * rowTiling.tileK, step < steps);
+      operand = weightsOf(step);
+      weights.fetch(step, 0, step < steps);
       commitCopies(code_);
     };
     code_.comment("Fill the pipeline of weights.");
@@ -129,35 +147,50 @@ class PatchProgram {
       fetch(step);
       weights.storeFetched();
     }
-    code_.loop("chunk", chunks_, [&](Expr chunk) {
-      if (chunks_ > 1) code_.barrier();
-      stageHalo(firstChannelOf(chunk));
-      commitCopies(code_);
-      awaitCopies(code_, 0);
-      code_.loop("filter_row", filterRows_, [&](Expr row) {
-        const Expr step = chunk * filterRows_ + row;
+    const auto multiplyChunk = [&](Expr chunk, bool stagesNext) {
+      // A copy that starts in a later step may still be on its way when the next chunk begins.
+      const int64_t tripsPerStep = stagesNext ? divideUp(trips(), stepsPerChunk_ - ahead + 1) : 0;
+      code_.loop("step", stepsPerChunk_, [&](Expr within) {
+        const Expr step = chunk * stepsPerChunk_ + within;
         awaitCopies(code_, ahead - 1);
         code_.barrier();
+        fetchHalo(chunk + 1, within * tripsPerStep, tripsPerStep);
         fetch(step + ahead);
-        multiplyRow(sums, row, weights.slice(step));
+        sums.multiply(termsOf(chunk, within, weights.slice(step)));
         weights.storeFetched();
+        halo_.storeFetched();
       });
-    });
+    };
+    if (halos_ > 1) {
+      stageHalo(0);
+      code_.loop("chunk", chunks_ - 1, [&](Expr chunk) { multiplyChunk(chunk, true); });
+      multiplyChunk(chunks_ - 1, false);
+    } else {
+      code_.loop("chunk", chunks_, [&](Expr chunk) {
+        if (chunks_ > 1) code_.barrier();
+        stageHalo(chunk);
+        multiplyChunk(chunk, false);
+      });
+    }
     awaitCopies(code_, 0);
   }
 
  private:
   Expr firstChannelOf(Expr chunk) const { return (place_.split * chunks_ + chunk) * tiling_.tileK; }
 
-  /// Its k runs over this block's chunks, within each over the taps, and within each over the channels.
-  GemmOperand weightsInOrderOfUse() const {
+  Exprs tapOf(Expr step, Expr along) const {
+    return withDim(unflatten(step, withDim(toShape(conv_.window.filter), axis_, 1)), axis_, along);
+  }
+
+  /// Its k runs over the step's taps, and within each over the chunk's channels.
+  GemmOperand weightsOf(Expr step) const {
     GemmOperand operand = panelsOfWeights(
         kernel_, tiling_.arithmetic,
         [](Expr group, Expr panel, Expr k, Expr column) { return Exprs{group, panel, k, column}; });
-    operand.load = [this, packed = operand.load](LoopBuilder& code, Expr group, Expr n, Expr k, Expr lane,
-                                                 Expr mask) {
-      const Expr tap = k / tiling_.tileK % conv_.window.taps();
-      const Expr channel = firstChannelOf(k / tiling_.tileK / conv_.window.taps()) + k % tiling_.tileK;
+    operand.load = [this, step, packed = operand.load](LoopBuilder& code, Expr group, Expr n, Expr k,
+                                                       Expr lane, Expr mask) {
+      const Expr tap = flatten(tapOf(step % stepsPerChunk_, k / tiling_.tileK), toShape(conv_.window.filter));
+      const Expr channel = firstChannelOf(step / stepsPerChunk_) + k % tiling_.tileK;
       if (chunks_ * tiling_.splitK * tiling_.tileK != conv_.inPerGroup)
         mask = mask && channel < conv_.inPerGroup;
       return packed(code, group, n, tap * conv_.inPerGroup + channel, lane, mask);
@@ -165,43 +198,56 @@ class PatchProgram {
     return operand;
   }
 
-  void stageHalo(Expr firstChannel) {
-    constexpr int64_t kLoadsInFlight = 4;
-    const int lanes = static_cast<int>(tiling_.arithmetic.chunk());
-    const int64_t piecesPerCell = tiling_.tileK / lanes, cells = patch_.size().cells;
-    const int64_t trips = divideUp(roundUp(cells, 8).value() * piecesPerCell, tiling_.threads());
-    const int64_t batches = divideUp(trips, kLoadsInFlight), tripsPerBatch = divideUp(trips, batches);
-    code_.comment("Stage the patch with its halo.");
-    code_.loop("batch", batches, [&](Expr batch) {
-      PieceMover mover(code_, tiling_.arithmetic, halo_);
-      for (int64_t trip = 0; trip < tripsPerBatch; ++trip) {
-        const Expr piece = (batch * tripsPerBatch + trip) * tiling_.threads() + thread_;
-        const Expr cell = code_.let(
-            "cell", spreadOverBanks(piece / piecesPerCell, piecesPerCell, tiling_.pitchA() / lanes));
-        const Expr within = piece % piecesPerCell * lanes;
-        mover.fetch(cell * tiling_.pitchA() + within + laneIndex(lanes), cell < cells, true,
-                    [&] { return loadCell(cell, firstChannel + within, lanes); });
-      }
-      mover.storeFetched();
-    });
+  int lanes() const { return static_cast<int>(tiling_.arithmetic.chunk()); }
+  int64_t piecesPerCell() const { return tiling_.tileK / lanes(); }
+  /// In a trip, each thread takes one piece of a halo.
+  int64_t trips() const {
+    return divideUp(roundUp(patch_.size().cells, 8).value() * piecesPerCell(), tiling_.threads());
   }
 
-  Expr loadCell(Expr cell, Expr channel, int lanes) {
+  void fetchHalo(Expr chunk, Expr firstTrip, int64_t count) {
+    for (int64_t trip = 0; trip < count; ++trip) {
+      const Expr piece = (firstTrip + trip) * tiling_.threads() + thread_;
+      const Expr cell = code_.let(
+          "cell", spreadOverBanks(piece / piecesPerCell(), piecesPerCell(), tiling_.pitchA() / lanes()));
+      const Expr within = piece % piecesPerCell() * lanes();
+      halo_.fetch(chunk % halos_ * haloSize_ + cell * tiling_.pitchA() + within + laneIndex(lanes()),
+                  cell < patch_.size().cells, true,
+                  [&] { return loadCell(cell, firstChannelOf(chunk) + within); });
+    }
+  }
+
+  void stageHalo(Expr chunk) {
+    // The sums are not live yet in the first chunk, so their registers can hold loads.
+    const int64_t inFlight = chunk == 0 ? 10 : 5, batches = divideUp(trips(), inFlight);
+    const int64_t tripsPerBatch = divideUp(trips(), batches);
+    code_.comment("Stage the patch with its halo.");
+    code_.loop("batch", batches, [&](Expr batch) {
+      fetchHalo(chunk, batch * tripsPerBatch, tripsPerBatch);
+      halo_.storeFetched();
+    });
+    commitCopies(code_);
+    awaitCopies(code_, 0);
+  }
+
+  Expr loadCell(Expr cell, Expr channel) {
     auto [source, mask] = patch_.sourceOf(at_, cell);
     for (size_t axis = 0; axis < source.size(); ++axis)
       mask = mask && source[axis] >= 0 && source[axis] < conv_.input[axis + 2];
     const Exprs index =
-        joined({at_[0], place_.batch * conv_.inPerGroup + channel + laneIndex(lanes)}, source);
+        joined({at_[0], place_.batch * conv_.inPerGroup + channel + laneIndex(lanes())}, source);
     return kernel_.ports.load(code_, 0, index, mask && channel < conv_.inPerGroup);
   }
 
-  void multiplyRow(Multiplier& sums, Expr row, const Slice& weights) {
-    const Exprs outerTap = unflatten(row, leadingDims(toShape(conv_.window.filter), 1));
-    for (int64_t tap = 0; tap < width_; ++tap) {
-      const Slice inputs{halo_, patch_.cellOfTap(joined(outerTap, {tap})) * tiling_.pitchA(),
-                         tiling_.pitchA(), [this](Expr output) { return patch_.cellOfRow(output); }};
-      sums.multiply(inputs, {weights.buffer, weights.at(tap * tiling_.tileK, 0), weights.pitch});
+  std::vector<Multiplier::Term> termsOf(Expr chunk, Expr step, const Slice& weights) const {
+    std::vector<Multiplier::Term> terms;
+    for (int64_t tap = 0; tap < tapsPerStep_; ++tap) {
+      const Expr start = chunk % halos_ * haloSize_ + patch_.cellOfTap(tapOf(step, tap)) * tiling_.pitchA();
+      terms.push_back(
+          {{halo_.buffer(), start, tiling_.pitchA(), [this](Expr row) { return patch_.cellOfRow(row); }},
+           {weights.buffer, weights.at(tap * tiling_.tileK, 0), weights.pitch}});
     }
+    return terms;
   }
 
   Kernel& kernel_;
@@ -212,13 +258,15 @@ class PatchProgram {
   Expr thread_;
   TilePlace place_;
   Exprs at_;
-  int64_t width_, filterRows_, chunks_;
-  Buffer halo_;
+  int axis_;
+  int64_t tapsPerStep_, stepsPerChunk_, chunks_, halos_, haloSize_;
+  PieceMover halo_;
 };
 
-class HaloConv : public GemmImplementation {
+class HaloConv : public GemmConv {
  public:
-  explicit HaloConv(std::string name) : GemmImplementation(std::move(name), "conv", Engine::TensorCores) {}
+  HaloConv(std::string name, const Target& target)
+      : GemmConv(std::move(name), "conv", Engine::TensorCores, target) {}
 
   std::string refusal(const Node& node, const Target& target) const override {
     if (!ConvShape::isKnown(node)) return "the number of channels is not fixed";
@@ -231,23 +279,24 @@ class HaloConv : public GemmImplementation {
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
-    const Val weight = arithmeticOf(node, target).narrow(g.wrap(node.inputs[1]));
-    return withWeight("packed_conv", node,
-                      ops::packConvWeight(weight, node.integer("groups"), node.choice.config.at("tile_n")));
+    const Val panels =
+        ops::packConvWeight(g.wrap(node.inputs[1]), node.integer("groups"), node.choice.config.at("tile_n"));
+    return withPanels("packed_conv", node, panels, target);
   }
 
   std::optional<Ints> inputOrder(const Node& node, int input) const override {
     return input == 0 ? std::optional(channelsLast(node).order) : std::nullopt;
   }
-  Layout outputLayout(const Node& node) const override { return channelsLast(node); }
-  Prologue prologue(const Node&, int input) const override {
-    return input == 0 ? Prologue::Movement : Prologue::Views;
+  Prologue prologue(const Node& node, int input) const override {
+    return input == 0 && gainsByPrologue(node) ? Prologue::Movement : Prologue::Views;
   }
   bool gathersMoments(const Node& node) const override { return canGatherMoments(node); }
 
   void schedule(Kernel& kernel) const override {
     const ConvShape conv(kernel.node);
-    const GemmTiling tiling(kernel.node.choice.config, arithmeticOf(kernel.node, kernel.target));
+    GemmTiling tiling(kernel.node.choice.config, arithmeticOf(kernel.node, kernel.target));
+    tiling.isANarrowed = tiling.isBPrepared = true;
+    const int64_t halos = halosOf(problemOf(kernel.node, kernel.target), tiling, kernel.target);
     const Patch patch = Patch::bestFor(conv, tiling.tileM);
     const auto store = [&](LoopBuilder& code, Expr group, Expr row, Expr channel, Expr value, Expr mask) {
       const Exprs position =
@@ -258,7 +307,7 @@ class HaloConv : public GemmImplementation {
     };
     scheduleTiles(kernel, {conv.groups, product(patch.grid()) * tiling.tileM, conv.outPerGroup, store},
                   tiling, [&](LoopBuilder& code, Expr thread, const TilePlace& tile, Multiplier& sums) {
-                    PatchProgram(kernel, patch, tiling, code, thread, tile).accumulate(sums);
+                    PatchProgram(kernel, patch, tiling, halos, code, thread, tile).accumulate(sums);
                   });
   }
 
@@ -268,7 +317,10 @@ class HaloConv : public GemmImplementation {
     const Arithmetic arithmetic = arithmeticOf(node, target);
     GemmProblem problem{conv.groups, typicalValue(conv.rows()), conv.outPerGroup,   conv.inPerGroup,
                         arithmetic,  trafficOf(node, target),   arithmetic.chunk(), arithmetic.chunk()};
-    problem.tapsPerStep = conv.window.filter.back();
+    const int axis = axisOfStep(conv.window);
+    problem.tapsPerStep = conv.window.filter[axis];
+    problem.sharesRows = axis == 0 && conv.window.strides[0] == 1 && conv.window.dilations[0] == 1;
+    problem.prologueInstructions = prologueInstructions(node);
     problem.stepsPerSlice = conv.window.taps() / problem.tapsPerStep;
     for (const int64_t rows : kTileSizes) problem.halos[rows] = Patch::bestFor(conv, rows).size();
     return problem;
@@ -277,8 +329,8 @@ class HaloConv : public GemmImplementation {
 
 }  // namespace
 
-std::unique_ptr<Implementation> haloConv(std::string name) {
-  return std::make_unique<HaloConv>(std::move(name));
+std::unique_ptr<Implementation> haloConv(std::string name, const Target& target) {
+  return std::make_unique<HaloConv>(std::move(name), target);
 }
 
 }  // namespace kiln::gpu

@@ -48,9 +48,9 @@ class TiledMatmul : public GemmImplementation {
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     if (!needsPacking(node)) return {};
     const Arithmetic arithmetic = arithmeticOf(node, target);
-    const Val weight = arithmetic.narrow(g.wrap(node.inputs[1]));
-    return withWeight("packed_matmul", node,
-                      ops::packMatrix(weight, node.choice.config.at("tile_n"), arithmetic.depth()));
+    const Val panels =
+        ops::packMatrix(g.wrap(node.inputs[1]), node.choice.config.at("tile_n"), arithmetic.depth());
+    return withPanels("packed_matmul", node, panels, target);
   }
 
   void schedule(Kernel& kernel) const override {

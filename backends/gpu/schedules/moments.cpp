@@ -7,7 +7,6 @@
 #include "backends/gpu/schedules/costs.h"
 #include "backends/gpu/schedules/schedules.h"
 #include "lib/kernel/knobs.h"
-#include "lib/target/gpu_rates.h"
 
 namespace kiln::gpu {
 namespace {
@@ -20,6 +19,11 @@ Expr positionsOf(const Shape& shape) { return product({shape.begin() + 2, shape.
 void storePart(LoopBuilder& code, const Buffer& parts, Expr place, const Part& part, Expr mask) {
   code.store(parts, place * kFields + laneIndex(kFields),
              pack({part.count, part.mean, part.squares, constant(DType::F32, 0)}), mask);
+}
+
+Part loadPart(LoopBuilder& code, const Buffer& parts, Expr place, Expr mask) {
+  const Expr fields = code.load(parts, place * kFields + laneIndex(kFields), mask);
+  return {extract(fields, 0), extract(fields, 1), extract(fields, 2)};
 }
 
 Expr squaresAround(Expr center, const Part& part) {
@@ -39,9 +43,8 @@ void joinRows(Kernel& kernel, const std::string& stage, const Buffer& parts, Exp
       const Register sum = code.declare("sum", constant(DType::F32, 0), lanes);
       const auto addPart = [&](Expr trip) {
         const Expr part = (trip * shares + block % shares) * threads + thread;
-        const Expr fields =
-            code.load(parts, (block / shares * length + part) * kFields + laneIndex(kFields), part < length);
-        code.assign(sum, code.read(sum) + term({extract(fields, 0), extract(fields, 1), extract(fields, 2)}));
+        code.assign(
+            sum, code.read(sum) + term(loadPart(code, parts, block / shares * length + part, part < length)));
       };
       code.loop("trip", ceilDiv(length, shares * threads), addPart, kLoadsInFlight);
       const Expr own = code.read(sum);
@@ -51,21 +54,25 @@ void joinRows(Kernel& kernel, const std::string& stage, const Buffer& parts, Exp
             Team{thread, threads, threads}.combineAll(code, kernel.target, Reducer::Sum, extract(own, lane)));
       return totals;
     };
-    const Exprs sums = total([](const Part& part) { return pack({part.count, part.count * part.mean}); }, 2);
-    const Expr center = code.let("center", sums[1] / max(sums[0], 1));
+    const Expr pivot = loadPart(code, parts, block / shares * length, length > 0).mean;
+    const Exprs sums =
+        total([&](const Part& part) { return pack({part.count, part.count * (part.mean - pivot)}); }, 2);
+    const Expr center = code.let("center", pivot + sums[1] / max(sums[0], 1));
     const Expr squares = total([&](const Part& part) { return squaresAround(center, part); }, 1)[0];
     keep(code, block, {sums[0], center, squares}, eq(thread, 0));
   });
+  kernel.stages.back().followsRounds = true;
 }
 
 /// The blocks among which each row of parts is best shared out, at the price of one more launch.
 int64_t sharesOf(int64_t rows, int64_t length, const Target& target) {
   constexpr int64_t kBlocksToFill = 2;
   const auto rowBytes = static_cast<double>(length * kFields * sizeof(float));
-  // A row is read twice, and the further launch has its own two waits for memory.
+  // The further launch has its own waits for memory.
   const double aloneSeconds = meanOverCards(
-      target, [&](const GpuCard& card) { return 2 * rowBytes / kCacheBytesPerClock / card.clocksPerSecond; });
-  const bool pays = aloneSeconds > 2 * kLaunchSeconds || static_cast<double>(rows) * rowBytes > kManyBytes;
+      target, [&](const GpuCard& card) { return rowBytes / kCacheBytesPerClock / card.clocksPerSecond; });
+  const bool pays = aloneSeconds > 2 * meanOverCards(target, launchSeconds) ||
+                    static_cast<double>(rows) * rowBytes > kManyBytes;
   return pays && rows < target.gpu.multiprocessors
              ? divideUp(kBlocksToFill * target.gpu.multiprocessors, std::max<int64_t>(rows, 1))
              : 1;
@@ -119,16 +126,29 @@ class ChannelMoments : public Implementation {
 
 }  // namespace
 
-Part Part::of(LoopBuilder& code, const Target& target, const Team& team, const std::vector<Stored>& values) {
+// Sums are of the distances from the first value, which keeps them small, and exact for equal values.
+std::vector<Part> Part::of(LoopBuilder& code, const Target& target, const Team& team,
+                           const std::vector<Stored>& values) {
   const Expr zero = constant(DType::F32, 0);
-  const auto total = [&](const std::function<Expr(Expr)>& term) {
-    Expr sum = zero;
-    for (const auto& [value, mask] : values) sum = sum + select(mask, term(value), zero);
-    return team.combineAll(code, target, Reducer::Sum, sum);
-  };
-  const Expr count = total([](Expr) { return constant(DType::F32, 1); });
-  const Expr mean = code.let("mean", total([](Expr x) { return x; }) / max(count, 1));
-  return {count, mean, total([&](Expr x) { return (x - mean) * (x - mean); })};
+  const auto total = [&](Expr own) { return team.combineAll(code, target, Reducer::Sum, own); };
+  Substitution counts;
+  std::vector<Part> parts;
+  for (int lane = 0; lane < values[0].value->lanes; ++lane) {
+    const Expr first = select(extract(values[0].mask, lane), extract(values[0].value, lane), zero);
+    const Expr pivot = code.let("pivot", team.broadcast(code, target, first));
+    Expr ownCount = zero, sum = zero, squares = zero;
+    for (const auto& [value, mask] : values) {
+      const Expr distance = select(extract(mask, lane), extract(value, lane) - pivot, zero);
+      ownCount = ownCount + select(extract(mask, lane), constant(DType::F32, 1), zero);
+      sum = sum + distance;
+      squares = fma(distance, distance, squares);
+    }
+    if (!counts.contains(ownCount)) counts[ownCount] = total(ownCount);
+    const Expr count = counts.at(ownCount), distances = total(sum);
+    const Expr shift = code.let("shift", distances * (1 / max(count, 1)));
+    parts.push_back({count, pivot + shift, max(zero, total(squares) - distances * shift)});
+  }
+  return parts;
 }
 
 Part Part::joined(LoopBuilder& code, const std::vector<Part>& parts) {
@@ -137,10 +157,33 @@ Part Part::joined(LoopBuilder& code, const std::vector<Part>& parts) {
     for (const Part& part : parts) sum = sum + term(part);
     return code.let("total", sum);
   };
-  const Expr count = total([](const Part& part) { return part.count; });
-  const Expr mean =
-      code.let("mean", total([](const Part& part) { return part.count * part.mean; }) / max(count, 1));
+  const Expr count = total([](const Part& part) { return part.count; }), pivot = parts[0].mean;
+  const Expr distances = total([&](const Part& part) { return part.count * (part.mean - pivot); });
+  const Expr mean = code.let("mean", pivot + distances / max(count, 1));
   return {count, mean, total([&](const Part& part) { return squaresAround(mean, part); })};
+}
+
+PartsOfBlock::PartsOfBlock(LoopBuilder& code, int64_t members, int64_t places)
+    : code_(code),
+      members_(members),
+      places_(places),
+      parts_(code.allocate("parts", DType::F32, Scope::Shared, members * places * kFields)) {}
+
+void PartsOfBlock::put(Expr member, Expr place, const Part& part, Expr mask) const {
+  storePart(code_, parts_, member * places_ + place, part, mask);
+}
+
+void PartsOfBlock::join(Expr thread, int64_t threads,
+                        const std::function<void(Expr, const Part&)>& keep) const {
+  code_.barrier();
+  for (int64_t first = 0; first < places_; first += threads) {
+    code_.when(first + thread < places_, [&] {
+      std::vector<Part> parts;
+      for (int64_t member = 0; member < members_; ++member)
+        parts.push_back(loadPart(code_, parts_, member * places_ + first + thread, true));
+      keep(first + thread, Part::joined(code_, parts));
+    });
+  }
 }
 
 MomentGatherer::MomentGatherer(Kernel& kernel, Expr parts)
@@ -151,12 +194,10 @@ MomentGatherer::MomentGatherer(Kernel& kernel, Expr parts)
 
 void MomentGatherer::add(LoopBuilder& code, const Team& team, const std::vector<Stored>& values, Expr sample,
                          Expr part, Expr channel, Expr exists) const {
-  for (int lane = 0; lane < channel->lanes; ++lane) {
-    std::vector<Stored> own;
-    for (const auto& [value, mask] : values) own.push_back({extract(value, lane), extract(mask, lane)});
-    add(code, Part::of(code, kernel_.target, team, own), sample, part, extract(channel, lane),
+  const std::vector<Part> measured = Part::of(code, kernel_.target, team, values);
+  for (int lane = 0; lane < channel->lanes; ++lane)
+    add(code, measured[lane], sample, part, extract(channel, lane),
         extract(exists, lane) && eq(team.member(), 0));
-  }
 }
 
 void MomentGatherer::add(LoopBuilder& code, const Part& measured, Expr sample, Expr part, Expr channel,

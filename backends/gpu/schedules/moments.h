@@ -17,10 +17,26 @@ struct Stored {
 struct Part {
   Expr count, mean, squares;
 
-  /// Of scalars that lie with the threads of `team`.
-  static Part of(LoopBuilder& code, const Target& target, const Team& team,
-                 const std::vector<Stored>& values);
+  /// One for each lane of the values, which lie with the threads of `team`.
+  static std::vector<Part> of(LoopBuilder& code, const Target& target, const Team& team,
+                              const std::vector<Stored>& values);
   static Part joined(LoopBuilder& code, const std::vector<Part>& parts);
+};
+
+/// Joins parts through shared memory: at each of `places`, those of several members of a block.
+class PartsOfBlock {
+ public:
+  PartsOfBlock(LoopBuilder& code, int64_t members, int64_t places);
+
+  void put(Expr member, Expr place, const Part& part, Expr mask) const;
+  /// Every thread of the block must come here. A place goes to the thread of that number, as far as there is
+  /// one.
+  void join(Expr thread, int64_t threads, const std::function<void(Expr place, const Part&)>& keep) const;
+
+ private:
+  LoopBuilder& code_;
+  int64_t members_, places_;
+  Buffer parts_;
 };
 
 class MomentGatherer {
@@ -32,7 +48,7 @@ class MomentGatherer {
   void add(LoopBuilder& code, const Team& team, const std::vector<Stored>& values, Expr sample, Expr part,
            Expr channel, Expr exists) const;
   void add(LoopBuilder& code, const Part& measured, Expr sample, Expr part, Expr channel, Expr exists) const;
-  /// Adds the stages that store the moments.
+  /// Adds the stages that store the moments. They follow the kernel's last round.
   void finish() const;
 
  private:

@@ -25,9 +25,8 @@ class TensorCoreMultiplier : public Multiplier {
   TensorCoreMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling)
       : code_(code),
         tiling_(tiling),
-        isTf32_(tiling.arithmetic.staged == DType::F32),
-        lane_(thread % kWarpSize),
-        threadsPerShare_(tiling.threads() / tiling.warpsAlongK),
+        lane_(thread),
+        threadsPerShare_(tiling.threads() / tiling.warpsAlongK()),
         share_(thread / threadsPerShare_),
         member_(thread % threadsPerShare_),
         firstRow_(member_ / kWarpSize / (tiling.tileN / tiling.partN) * tiling.partM),
@@ -35,24 +34,20 @@ class TensorCoreMultiplier : public Multiplier {
         sums_(declareSums(code, tiling.arithmetic.sum(), tiling.partM / kFragmentRows,
                           tiling.partN / kFragmentColumns)) {}
 
-  void multiply(const Slice& a, const Slice& b) override {
-    const int64_t depth = 2 * tiling_.arithmetic.chunk();
-    const Arithmetic& arithmetic = tiling_.arithmetic;
-    const int64_t steps = tiling_.tileK / depth / tiling_.warpsAlongK;
+  void multiply(const std::vector<Term>& terms) override {
+    const int64_t depth = 2 * tiling_.arithmetic.chunk() * (tiling_.arithmetic.isSplit() ? kSplitSteps : 1);
+    const int64_t steps = tiling_.tileK / depth / tiling_.warpsAlongK();
     const auto multiplyOnce = [&](Expr step) {
+      loadedRows_.clear();
       const Expr k = (share_ * steps + step) * depth;
-      const Exprs right = isNarrowFloat(arithmetic.staged) ? loadHalfColumns(b, k) : loadWordColumns(b, k);
-      for (size_t i = 0; i < sums_.size(); ++i) {
-        const Expr left = loadRows(a, i, k);
-        for (size_t j = 0; j < right.size(); ++j)
-          multiplyFragments(code_, arithmetic, left, right[j], sums_[i][j]);
-      }
+      for (const auto& [a, b] : terms) tiling_.arithmetic.isSplit() ? addSplit(a, b, k) : add(a, b, k);
     };
-    code_.loop("k", steps, multiplyOnce, static_cast<int>(steps));
+    // Given several split steps at once, ptxas starts on them all, until it spills.
+    code_.loop("k", steps, multiplyOnce, tiling_.arithmetic.isSplit() ? 1 : static_cast<int>(steps));
   }
 
   Expr joinWarps() override {
-    if (tiling_.warpsAlongK == 1) return true;
+    if (tiling_.warpsAlongK() == 1) return true;
     const Buffer handed =
         code_.allocate("handed", tiling_.arithmetic.sum(), Scope::Shared, tiling_.handedSums());
     const auto forEachCell = [&](Expr share, const std::function<void(Register, Expr cell)>& visit) {
@@ -67,7 +62,7 @@ class TensorCoreMultiplier : public Multiplier {
     });
     code_.barrier();
     code_.when(eq(share_, 0), [&] {
-      for (int64_t share = 1; share < tiling_.warpsAlongK; ++share) {
+      for (int64_t share = 1; share < tiling_.warpsAlongK(); ++share) {
         forEachCell(share, [&](Register sum, Expr cell) {
           code_.assign(sum, code_.read(sum) + code_.load(handed, cell));
         });
@@ -77,56 +72,89 @@ class TensorCoreMultiplier : public Multiplier {
   }
 
   void forEachResult(const std::function<void(Expr, Expr, Expr)>& visit) const override {
+    const int group = fragmentsInGroup();
     for (size_t i = 0; i < sums_.size(); ++i) {
       for (const int half : {0, 1}) {
-        for (size_t j = 0; j < sums_[i].size(); ++j) {
-          const Expr sums = code_.read(sums_[i][j]);
-          visit(firstRow_ + i * kFragmentRows + half * 8 + lane_ / 4,
-                firstColumn_ + j * kFragmentColumns + lane_ % 4 * 2 + laneIndex(2),
-                pairOf(sums, 2 * half, 2 * half + 1));
+        for (size_t first = 0; first < sums_[i].size(); first += group) {
+          Exprs values;
+          for (int n = 0; n < 2 * group; ++n)
+            values.push_back(extract(code_.read(sums_[i][first + n % group]), 2 * half + n / group));
+          visit(firstRow_ + i * kFragmentRows + lane_.row(half),
+                firstColumn_ + first * kFragmentColumns + lane_.place * 2 * group + laneIndex(2 * group),
+                pack(values));
         }
       }
     }
   }
 
  private:
-  /// The instruction would only cut off the low bits, which biases every sum.
-  Expr roundToTf32(Expr bits) { return callIntrinsic(code_, "round_to_tf32", DType::U32, 1, {bits}); }
+  /// The instructions' depths that one split product spans.
+  static constexpr int kSplitSteps = 2;
+
+  int fragmentsInGroup() const { return static_cast<int>(tiling_.interleavedColumns() / kFragmentColumns); }
+
+  void add(const Slice& a, const Slice& b, Expr k) {
+    Exprs right = isNarrowFloat(tiling_.arithmetic.staged) ? loadHalfColumns(b, k) : loadWordColumns(b, k);
+    for (Expr& fragment : right) fragment = asOperand(fragment, tiling_.isBPrepared);
+    for (size_t i = 0; i < sums_.size(); ++i) {
+      const Expr left = asOperand(loadRows(a, i, k), tiling_.isANarrowed);
+      for (size_t j = 0; j < right.size(); ++j)
+        multiplyFragments(code_, tiling_.arithmetic, left, right[j], sums_[i][j]);
+    }
+  }
+
+  void addSplit(const Slice& a, const Slice& b, Expr k) {
+    const int64_t depth = 2 * tiling_.arithmetic.chunk();
+    std::vector<std::vector<SplitFragment>> right(sums_[0].size());
+    for (int step = 0; step < kSplitSteps; ++step) {
+      const Exprs columns = loadWordColumns(b, k + step * depth);
+      for (size_t j = 0; j < right.size(); ++j) right[j].emplace_back(code_, tiling_.arithmetic, columns[j]);
+    }
+    for (size_t i = 0; i < sums_.size(); ++i) {
+      std::vector<SplitFragment> left;
+      for (int step = 0; step < kSplitSteps; ++step)
+        left.emplace_back(code_, tiling_.arithmetic, bitcast(DType::F32, loadRows(a, i, k + step * depth)));
+      for (size_t j = 0; j < right.size(); ++j) multiplySplit(code_, left, right[j], sums_[i][j]);
+    }
+  }
+
+  Expr asOperand(Expr words, bool isNarrowed) const {
+    const bool rounds = tiling_.arithmetic.isTf32() && !isNarrowed;
+    return bitcast(DType::U32, rounds ? roundedForTf32(bitcast(DType::F32, words)) : words);
+  }
 
   Expr loadRows(const Slice& a, size_t i, Expr k) {
-    const Expr fragment = loadSquare(code_, lane_, a, firstRow_ + i * kFragmentRows, k, false);
-    if (!isTf32_) return fragment;
-    Exprs rounded;
-    for (int lane = 0; lane < kLanes; ++lane) rounded.push_back(roundToTf32(extract(fragment, lane)));
-    return pack(rounded);
+    const Access rows = lane_.square(a, firstRow_ + i * kFragmentRows, k);
+    Expr& fragment = loadedRows_[rows.offset];
+    if (!fragment.defined()) fragment = loadMatrices(code_, rows, false);
+    return fragment;
   }
 
   Exprs loadHalfColumns(const Slice& b, Expr k) {
     Exprs fragments;
     for (int64_t column = 0; column < tiling_.partN; column += 2 * kFragmentColumns) {
-      const Expr two = loadSquare(code_, lane_, b, k, firstColumn_ + column, true);
+      const Expr two = loadMatrices(code_, lane_.square(b, k, firstColumn_ + column), true);
       for (const int first : {0, 2}) fragments.push_back(pairOf(two, first, first + 1));
     }
     return fragments;
   }
 
   Exprs loadWordColumns(const Slice& b, Expr k) {
+    const int group = fragmentsInGroup();
     Exprs fragments;
-    for (int64_t column = 0; column < tiling_.partN; column += kFragmentColumns) {
-      Exprs halves;
-      for (const int row : {0, 4}) {
-        const Expr value = code_.load(b.buffer, b.at(k + row + lane_ % 4, firstColumn_ + column + lane_ / 4));
-        halves.push_back(isTf32_ ? roundToTf32(bitcast(DType::U32, value)) : value);
-      }
-      fragments.push_back(pack(halves));
+    for (int64_t first = 0; first < tiling_.partN; first += tiling_.interleavedColumns()) {
+      const Expr columns = firstColumn_ + first + lane_.line * group + laneIndex(group);
+      const Expr upper = code_.load(b.buffer, b.at(k + lane_.place, columns));
+      const Expr lower = code_.load(b.buffer, b.at(k + lane_.place + FragmentLane::kPlaces, columns));
+      for (int j = 0; j < group; ++j) fragments.push_back(pack({extract(upper, j), extract(lower, j)}));
     }
     return fragments;
   }
 
   LoopBuilder& code_;
   const GemmTiling& tiling_;
-  bool isTf32_;
-  Expr lane_;
+  FragmentLane lane_;
+  Substitution loadedRows_;  ///< By their offset, in the current step.
   int64_t threadsPerShare_;
   Expr share_, member_;  ///< Which share of each slice's depth a thread takes, and its number within that.
   Expr firstRow_, firstColumn_;

@@ -11,7 +11,11 @@ class Multiplier {
  public:
   virtual ~Multiplier() = default;
 
-  virtual void multiply(const Slice& a, const Slice& b) = 0;
+  struct Term {
+    Slice a, b;
+  };
+  /// Adds the products. Rows of A that several terms share are loaded once.
+  virtual void multiply(const std::vector<Term>& terms) = 0;
   /// After the last slice, adds up the warps that share a sum. Returns whether this thread has results.
   virtual Expr joinWarps() { return true; }
   /// Visits this thread's sums, each a few consecutive columns of one row of the tile.
@@ -24,7 +28,10 @@ class FmaMultiplier : public Multiplier {
  public:
   FmaMultiplier(LoopBuilder& code, Expr thread, const GemmTiling& tiling);
 
-  void multiply(const Slice& a, const Slice& b) override;
+  void multiply(const std::vector<Term>& terms) override {
+    for (const auto& [a, b] : terms) multiply(a, b);
+  }
+  void multiply(const Slice& a, const Slice& b);
   void forEachResult(const std::function<void(Expr, Expr, Expr)>& visit) const override;
 
   const Exprs& rows() const { return rows_; }

@@ -11,10 +11,11 @@ namespace kiln::gpu {
 /// A mobile GPU allows a kernel that needs many registers no larger a group.
 constexpr int kTextureThreads = 64;
 
-std::unique_ptr<Implementation> implicitGemmConv(std::string name, OpName op, Engine engine);
-std::unique_ptr<Implementation> haloConv(std::string name);
+std::unique_ptr<Implementation> implicitGemmConv(std::string name, OpName op, Engine engine,
+                                                 const Target& target);
+std::unique_ptr<Implementation> haloConv(std::string name, const Target& target);
 std::unique_ptr<Implementation> winogradConv(std::string name, Engine engine);
-std::unique_ptr<Implementation> fusedWinogradConv(std::string name);
+std::unique_ptr<Implementation> fusedWinogradConv(std::string name, Engine engine);
 std::unique_ptr<Implementation> depthwiseConv(std::string name, OpName op);
 std::unique_ptr<Implementation> stripConv(std::string name, OpName op);
 std::unique_ptr<Implementation> fmaAttention(std::string name);

@@ -17,7 +17,8 @@ Expr spreadOverBanks(Expr line, int64_t length, int64_t pitch) {
 
 Expr PieceMover::staged(Expr value) const {
   const bool wasWidened = value->op == Op::Cast && value->args[0]->dtype == buffer_->dtype;
-  return wasWidened ? value->args[0] : cast(buffer_->dtype, value);
+  if (wasWidened) return value->args[0];
+  return narrows_ ? arithmetic_.narrow(value) : cast(buffer_->dtype, value);
 }
 
 std::optional<Access> PieceMover::asPlainCopy(const Load& load) const {

@@ -33,8 +33,9 @@ class PieceMover {
   /// Emits the loads of a piece, and returns its elements.
   using Load = std::function<Expr()>;
 
-  PieceMover(LoopBuilder& code, Arithmetic arithmetic, Buffer buffer)
-      : code_(code), arithmetic_(arithmetic), buffer_(std::move(buffer)) {}
+  /// With `narrows`, it rounds for TF32 too.
+  PieceMover(LoopBuilder& code, Arithmetic arithmetic, Buffer buffer, bool narrows = false)
+      : code_(code), arithmetic_(arithmetic), buffer_(std::move(buffer)), narrows_(narrows) {}
 
   const Buffer& buffer() const { return buffer_; }
   /// The access, if that is all there is to `load`, and it takes one 16-byte instruction.
@@ -52,6 +53,7 @@ class PieceMover {
   LoopBuilder& code_;
   Arithmetic arithmetic_;
   Buffer buffer_;
+  bool narrows_;
   std::vector<Fetched> fetched_;
 };
 

@@ -17,6 +17,8 @@ struct Team {
   /// Gives every member the combination of all their values: by warp shuffles as far as they reach, and then
   /// through shared memory, always in the same order. Every thread of the block must come here.
   Expr combineAll(LoopBuilder& code, const Target& target, Reducer reducer, Expr value) const;
+  /// The first member's value.
+  Expr broadcast(LoopBuilder& code, const Target& target, Expr value) const;
 };
 
 }  // namespace kiln::gpu

@@ -46,7 +46,7 @@ struct WarpTiling {
                        {"stages", stages},
                        {"split_k", 1}},
                       arithmetic};
-    result.warpsAlongK = 1;
+    result.chunksOfWarp = k;
     return result;
   }
 };
@@ -58,7 +58,7 @@ class WarpOfQueries {
       : block_(block),
         tiling_(tiling),
         code_(block.code),
-        lane_(block.thread % kWarpSize),
+        lane_(block.thread),
         firstRow_(block.thread / kWarpSize * kFragmentRows),
         sums_(declareFragments(tiling.valueHead)) {
     for (const int half : {0, 1}) {
@@ -108,22 +108,22 @@ class WarpOfQueries {
       fragments.push_back(code_.declare("sum", constant(DType::F32, 0), kFragmentSums));
     return fragments;
   }
-  Expr rowOf(int half) const { return firstRow_ + half * 8 + lane_ / 4; }
-  Expr columnsOf(size_t fragment) const { return fragment * kFragmentColumns + lane_ % 4 * 2 + laneIndex(2); }
+  Expr rowOf(int half) const { return firstRow_ + lane_.row(half); }
+  Expr columnsOf(size_t fragment) const { return fragment * kFragmentColumns + lane_.columns(); }
   Expr pairIn(Register fragment, int half) { return pairOf(code_.read(fragment), 2 * half, 2 * half + 1); }
 
   /// Over the four threads that share a query.
   Expr combineAcross(Reducer reducer, Expr own) {
-    return Team{block_.thread, tiling_.scores().threads(), 4}.combineAll(code_, block_.kernel.target, reducer,
-                                                                         own);
+    return Team{block_.thread, tiling_.scores().threads(), FragmentLane::kPlaces}.combineAll(
+        code_, block_.kernel.target, reducer, own);
   }
 
   Pairs score(const Slice& queries, const Slice& keys, Expr firstKey) {
     const std::vector<Register> products = declareFragments(tiling_.keys);
     for (int64_t k = 0; k < tiling_.queryHead; k += kDepth) {
-      const Expr left = loadSquare(code_, lane_, queries, firstRow_, k, false);
+      const Expr left = loadMatrices(code_, lane_.square(queries, firstRow_, k), false);
       for (size_t j = 0; j < products.size(); j += 2) {
-        const Expr two = loadSquare(code_, lane_, keys, j * kFragmentColumns, k, false);
+        const Expr two = loadMatrices(code_, lane_.square(keys, j * kFragmentColumns, k), false);
         for (const int i : {0, 1})
           multiplyFragments(code_, tiling_.arithmetic, left, pairOf(two, i, i + 2), products[j + i]);
       }
@@ -169,7 +169,8 @@ class WarpOfQueries {
     for (size_t i = 0; i < weights[0].size(); i += 2) {
       const Expr left = pack({weights[0][i], weights[1][i], weights[0][i + 1], weights[1][i + 1]});
       for (size_t j = 0; j < sums_.size(); j += 2) {
-        const Expr two = loadSquare(code_, lane_, values, i * kFragmentColumns, j * kFragmentColumns, true);
+        const Expr two =
+            loadMatrices(code_, lane_.square(values, i * kFragmentColumns, j * kFragmentColumns), true);
         for (const int k : {0, 1})
           multiplyFragments(code_, tiling_.arithmetic, left, pairOf(two, 2 * k, 2 * k + 1), sums_[j + k]);
       }
@@ -188,7 +189,8 @@ class WarpOfQueries {
   const QueryBlock& block_;
   const WarpTiling& tiling_;
   LoopBuilder& code_;
-  Expr lane_, firstRow_;
+  FragmentLane lane_;
+  Expr firstRow_;
   std::vector<Register> sums_;
   std::array<Register, 2> largest_, total_;  ///< A total covers only this thread's keys.
 };

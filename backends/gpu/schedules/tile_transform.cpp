@@ -3,12 +3,14 @@
 #include <algorithm>
 
 #include "backends/gpu/intrinsics.h"
+#include "lib/kernel/knobs.h"
 #include "lib/kernel/winograd_transform.h"
 
 namespace kiln::gpu {
 namespace {
 
 constexpr int64_t kMostValuesInRegisters = 64;
+constexpr int kThreadsUnsliced = 128;
 
 /// The axis whose slices go to different threads, or -1.
 int64_t slicedAxis(const Ints& points) {
@@ -60,20 +62,18 @@ class TileProgram {
       code_.store(exchange, flatten({slice, i, lane}, cells), values.elements[i]);
     code_.barrier();
     code_.comment("Transform across the slices.");
-    code_.loop("round", ceilDiv(columns, slices), [&](Expr round) {
-      const Expr column = round * slices + slice;
-      code_.when(exists() && column < columns, [&] {
-        Exprs line;
-        for (int64_t i = 0; i < slices; ++i)
-          line.push_back(code_.load(exchange, flatten({i, column, lane}, cells)));
-        line = applyMatrix(transform_.matrices[axis], line);
-        Exprs position = unflatten(column, toShape(values.extents));
-        for (int64_t i = 0; i < std::ssize(line); ++i) {
-          position[axis] = i;
-          transform_.store(code_, item_, position, line[i], true);
-        }
-      });
-    });
+    for (int64_t first = 0; first < columns; first += slices) {
+      const Expr column = min(first + slice, columns - 1), mask = exists() && first + slice < columns;
+      Exprs line;
+      for (int64_t i = 0; i < slices; ++i)
+        line.push_back(code_.load(exchange, flatten({i, column, lane}, cells)));
+      line = applyMatrix(transform_.matrices[axis], line);
+      Exprs position = unflatten(column, toShape(values.extents));
+      for (int64_t i = 0; i < std::ssize(line); ++i) {
+        position[axis] = i;
+        transform_.store(code_, item_, position, line[i], mask);
+      }
+    }
   }
 
  private:
@@ -114,17 +114,35 @@ bool canTransformTiles(const Ints& points, const GpuSpec& gpu) {
                       count * kWarpSize * int64_t{sizeof(float)} <= gpu.sharedBytes);
 }
 
+LaunchCost costOfTileTransform(const Ints& points, int64_t items, double loadInstructions) {
+  constexpr int64_t kOtherRegisters = 28;
+  constexpr double kExchangeInstructions = 4;
+  const int64_t axis = slicedAxis(points), slices = axis < 0 ? 1 : points[axis];
+  const int64_t itemsPerBlock = axis < 0 ? kThreadsUnsliced : kWarpSize,
+                values = itemsPerBlock * elementCount(points);
+  const auto bytes = static_cast<double>(values * sizeof(float));
+  const double each = kTransformInstructions + loadInstructions + (axis < 0 ? 0 : kExchangeInstructions);
+  return {
+      divideUp(items, itemsPerBlock),
+      {itemsPerBlock * slices, elementCount(points) / slices + kOtherRegisters, axis < 0 ? 0 : values * 4},
+      {.instructions = static_cast<double>(values) / kWarpSize * each,
+       .sharedBytes = (axis < 0 ? 2 : 4) * bytes,
+       .cacheBytes = 1.4 * bytes,  // The tensor's side of a tile is smaller, or shared with its neighbours.
+       .waits = 2}};
+}
+
 void scheduleTileTransform(Kernel& kernel, const std::string& stage, const TileTransform& transform) {
-  constexpr int kThreadsUnsliced = 128;
   const Ints points = pointsOf(transform);
   const int64_t axis = slicedAxis(points);
   const int itemsPerBlock = axis < 0 ? kThreadsUnsliced : kWarpSize;
   const int threads = axis < 0 ? kThreadsUnsliced : static_cast<int>(points[axis]) * kWarpSize;
   const Expr blocks = ceilDiv(transform.items, itemsPerBlock);
   kernel.stage(stage, blocks, threads, [&](LoopBuilder& code, Expr block, Expr thread) {
-    TileProgram program(transform, code, code.let("item", block * itemsPerBlock + thread % itemsPerBlock));
-    if (axis < 0) return program.runAlone(points);
-    program.runSliced(points, axis, thread / kWarpSize, thread % kWarpSize);
+    const Expr item = code.let("item", block * itemsPerBlock + thread % itemsPerBlock);
+    TileProgram program(transform, code, item);
+    axis < 0 ? program.runAlone(points)
+             : program.runSliced(points, axis, thread / kWarpSize, thread % kWarpSize);
+    if (transform.finish) transform.finish(code, item, thread, threads / itemsPerBlock, itemsPerBlock);
   });
 }
 

@@ -11,12 +11,11 @@
 #include <numeric>
 #include <set>
 
-#include "backends/gpu/schedules/costs.h"
+#include "backends/gpu/schedules/gemm_costs.h"
 #include "backends/gpu/schedules/schedules.h"
 #include "backends/gpu/schedules/tile_transform.h"
 #include "backends/gpu/schedules/winograd_tiles.h"
 #include "lib/ir/conversion.h"
-#include "lib/target/gpu_rates.h"
 
 namespace kiln::gpu {
 namespace {
@@ -58,12 +57,12 @@ class WinogradStages {
 
   void transformInput() {
     const auto load = [&](LoopBuilder& code, Expr item, const Exprs& position, Expr mask) {
-      return places_.loadInput(code, firstTile_ + item / conv_.depth, item % conv_.depth, position,
-                               mask && exists(item / conv_.depth));
+      return places_.loadInput(code, unflatten(firstTile_ + item / conv_.depth, conv_.grid),
+                               item % conv_.depth, position, mask && exists(item / conv_.depth));
     };
     const auto store = [&](LoopBuilder& code, Expr item, const Exprs& point, Expr value, Expr mask) {
       code.store(transformed_, places_.numberOf(point) * tiles_ * conv_.depth + item,
-                 toStorage(value * (1 / gain_), arithmetic_.staged), mask);
+                 arithmetic_.narrow(value * (1 / gain_)), mask);
     };
     scheduleTileTransform(kernel_, "input",
                           {places_.matrices(&WinogradMatrices::input), tiles_ * conv_.depth, load, store});
@@ -81,10 +80,12 @@ class WinogradStages {
     const GemmOperand weights = panelsOfWeights(
         kernel_, arithmetic_,
         [](Expr point, Expr panel, Expr k, Expr column) { return Exprs{panel, point, k, column}; });
-    scheduleGemm(
-        kernel_,
-        {{conv_.points, tiles_, conv_.outPerGroup, store}, conv_.depth, {true, conv_.depth, load}, weights},
-        arithmetic_);
+    scheduleGemm(kernel_,
+                 {{conv_.points, tiles_, conv_.outPerGroup, store, false},
+                  conv_.depth,
+                  {.runsAlongK = true, .run = conv_.depth, .load = load, .isPrepared = true},
+                  weights},
+                 arithmetic_);
   }
 
   void transformOutput() {
@@ -92,12 +93,30 @@ class WinogradStages {
     const auto load = [&](LoopBuilder& code, Expr item, const Exprs& point, Expr mask) {
       return code.load(products_, places_.numberOf(point) * tiles_ * channels + item, mask);
     };
+    std::vector<Stored> outputs;
     const auto store = [&](LoopBuilder& code, Expr item, const Exprs& position, Expr value, Expr mask) {
-      places_.storeOutput(code, firstTile_ + item / channels, item % channels, position, value * gain_,
-                          mask && exists(item / channels));
+      outputs.push_back(places_.storeOutput(code, unflatten(firstTile_ + item / channels, conv_.grid),
+                                            item % channels, position, value * gain_,
+                                            mask && exists(item / channels)));
     };
-    scheduleTileTransform(kernel_, "output",
-                          {places_.matrices(&WinogradMatrices::output), tiles_ * channels, load, store});
+    TileTransform transform{places_.matrices(&WinogradMatrices::output), tiles_ * channels, load, store};
+    if (kernel_.ports.moments() == nullptr) return scheduleTileTransform(kernel_, "output", transform);
+
+    // A tile's outputs are one part of the moments.
+    const Expr tilesPerSample = product({conv_.grid.begin() + 1, conv_.grid.end()});
+    const MomentGatherer moments(kernel_, tilesPerSample);
+    transform.finish = [&](LoopBuilder& code, Expr item, Expr thread, int64_t members, int64_t stride) {
+      const Expr tile = firstTile_ + item / channels;
+      const PartsOfBlock block(code, members, stride);
+      block.put(thread / stride, thread % stride, Part::of(code, kernel_.target, {0, 1, 1}, outputs)[0],
+                true);
+      block.join(thread, members * stride, [&](Expr, const Part& part) {
+        moments.add(code, part, tile / tilesPerSample, tile % tilesPerSample, item % channels,
+                    item < transform.items && exists(item / channels));
+      });
+    };
+    scheduleTileTransform(kernel_, "output", transform);
+    moments.finish();
   }
 
  private:
@@ -128,18 +147,27 @@ class WinogradConv : public WinogradImplementation {
   double seconds(const Node& node, const Config& config, const Target& target) const override {
     const WinogradShape conv(node, config);
     const Round round = roundOf(node, conv, config.at("chunk"), target);
-    const auto transformSeconds = [&](const Value* tensor, double workspace) {
-      return streamSeconds(
-          {storedBytes(tensor, target) / round.count, workspace, round.gemm.traffic.workingSet}, target);
+    const auto transformSeconds = [&](const Value* tensor, int64_t channels, double workspace, double extra) {
+      LaunchCost launch = costOfTileTransform(conv.tiling.points(), round.gemm.m * channels, extra);
+      launch.traffic = {storedBytes(tensor, target) / round.count, workspace, round.gemm.traffic.workingSet};
+      return secondsOf(launch, target);
     };
     return round.count *
-           (transformSeconds(node.inputs[0], round.transformedBytes) +
-            gemmSeconds(round.gemm, config, target) + transformSeconds(node.output(), round.productBytes));
+           (transformSeconds(node.inputs[0], conv.depth, round.transformedBytes, prologueInstructions(node)) +
+            gemmSeconds(round.gemm, config, target) +
+            transformSeconds(node.output(), conv.outPerGroup, round.productBytes, 0));
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     const Val weight = transformedWeight(g, node, DType::F32, node.choice.config.at("tile_n"));
-    return withTransformedWeight(node, arithmeticOf(node, target).narrow(weight));
+    return withTransformedWeight(node,
+                                 preparedPanels(weight, node.choice.config, arithmeticOf(node, target)));
+  }
+
+  // A smaller tile's part would be nearly as large as its outputs.
+  bool gathersMoments(const Node& node) const override {
+    constexpr int64_t kFewestOutputs = 16;
+    return elementCount(WinogradShape(node, node.choice.config).tile) >= kFewestOutputs;
   }
 
   void schedule(Kernel& kernel) const override {
@@ -156,7 +184,9 @@ class WinogradConv : public WinogradImplementation {
   };
 
   Arithmetic arithmeticOf(const Node& node, const Target& target) const {
-    return Arithmetic::of(engine_, node, target);
+    Arithmetic arithmetic = Arithmetic::of(engine_, node, target);
+    arithmetic.losesInfinities = true;
+    return arithmetic;
   }
 
   /// The largest legal chunk whose two workspaces fit in `bytes`.
@@ -165,7 +195,7 @@ class WinogradConv : public WinogradImplementation {
     return std::max(static_cast<int64_t>(std::bit_floor(tiles)), kLeastChunk);
   }
 
-  bool roundsOperands() const override { return engine_ != Engine::Fma; }
+  bool roundsOperands() const override { return engine_ == Engine::TensorCores; }
 
   bool suits(const WinogradShape& conv, const Target& target) const override {
     return hasEvenTile(conv) &&

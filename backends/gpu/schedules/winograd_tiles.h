@@ -8,15 +8,14 @@
 
 namespace kiln::gpu {
 
-/// A `tile` is a number below `conv.tiles()`, and a `position` an index within it.
+/// A tile lies `at` an index of `conv.grid`, and a `position` is an index within it.
 struct WinogradTiles {
   Kernel& kernel;
   WinogradShape conv{kernel.node, kernel.node.choice.config};
 
   /// `k` runs over the taps of the axes that are not transformed, and within each over the channels.
-  Expr loadInput(LoopBuilder& code, Expr tile, Expr k, const Exprs& position, Expr mask) const {
-    const Exprs at = unflatten(tile, conv.grid),
-                tap = unflatten(k / conv.inPerGroup, toShape(conv.tiling.taps()));
+  Expr loadInput(LoopBuilder& code, const Exprs& at, Expr k, const Exprs& position, Expr mask) const {
+    const Exprs tap = unflatten(k / conv.inPerGroup, toShape(conv.tiling.taps()));
     Exprs index = {at[0], k % conv.inPerGroup};
     for (int axis = 0; axis < conv.window.rank(); ++axis) {
       index.push_back(conv.window.source(axis, at[axis + 1] * conv.tile[axis], tap[axis]) + position[axis]);
@@ -25,9 +24,8 @@ struct WinogradTiles {
     return kernel.ports.load(code, 0, index, mask);
   }
 
-  Stored storeOutput(LoopBuilder& code, Expr tile, Expr channel, const Exprs& position, Expr value,
+  Stored storeOutput(LoopBuilder& code, const Exprs& at, Expr channel, const Exprs& position, Expr value,
                      Expr mask) const {
-    const Exprs at = unflatten(tile, conv.grid);
     Exprs index = {at[0], channel};
     for (int axis = 0; axis < conv.window.rank(); ++axis) {
       index.push_back(at[axis + 1] * conv.tile[axis] + position[axis]);

@@ -109,9 +109,8 @@ void defineLoadsAndStores(Operations& table) {
    ...);
 }
 
-constexpr int kCopyBytes = 16;
-
-/// cp.async [to], [from], 16, read. What is not read is zero. Until the wait, the target holds NaNs.
+/// cp.async [to], [from], size, read. What is not read is zero. Until the wait, the target holds NaNs.
+template <int kCopyBytes>
 void startCopies(Warp& warp, const Instruction& instruction) {
   const Row &size = *warp.operand(instruction, 2), &read = *warp.operand(instruction, 3);
   uint32_t reading = 0;
@@ -125,8 +124,10 @@ void startCopies(Warp& warp, const Instruction& instruction) {
   locateGlobal(warp, addressesOf(warp.operand(instruction, 1), 0, Space::Global), reading, kCopyBytes,
                Use::Read, sources);
   forEachLane(warp.active, [&](uint32_t lane) {
-    PendingCopy& copy = warp.copies.emplace_back(PendingCopy{
-        .to = static_cast<uint32_t>(to[lane]), .lane = lane, .group = warp.committedGroups[lane]});
+    PendingCopy& copy = warp.copies.emplace_back(PendingCopy{.to = static_cast<uint32_t>(to[lane]),
+                                                             .lane = lane,
+                                                             .group = warp.committedGroups[lane],
+                                                             .bytes = kCopyBytes});
     if (read[lane] > 0) std::memcpy(copy.data.data(), sources[lane], read[lane]);
     std::memset(targets[lane], 0xff, kCopyBytes);
   });
@@ -142,8 +143,10 @@ void awaitCopies(Warp& warp, const Instruction& instruction) {
   std::erase_if(warp.copies, [&](const PendingCopy& copy) {
     if (!warp.isActive(static_cast<int>(copy.lane)) || copy.group + newest >= warp.committedGroups[copy.lane])
       return false;
-    std::memcpy(warp.shared.access<kCopyBytes, Use::Write>(copy.to, warp.firstThread + copy.lane),
-                copy.data.data(), kCopyBytes);
+    const uint32_t thread = warp.firstThread + copy.lane;
+    uint8_t* to = copy.bytes == 8 ? warp.shared.access<8, Use::Write>(copy.to, thread)
+                                  : warp.shared.access<16, Use::Write>(copy.to, thread);
+    std::memcpy(to, copy.data.data(), copy.bytes);
     return true;
   });
 }
@@ -179,7 +182,8 @@ void defineMemoryAccesses(Operations& table) {
   defineLoadsAndStores<uint16_t, 1, 2, 4>(table);
   defineLoadsAndStores<int16_t, 1, 2, 4>(table);
   defineLoadsAndStores<uint32_t, 1, 2, 4, 8>(table);
-  table["cp.async.cg.shared.global"] = table["cp.async.ca.shared.global"] = {startCopies, 0, 4};
+  table["cp.async.cg.shared.global"] = {startCopies<16>, 0, 4};
+  table["cp.async.ca.shared.global"] = {startCopies<8>, 0, 4};
   table["cp.async.commit_group"] = {commitCopies, 0, 0};
   table["cp.async.wait_group"] = {awaitCopies, 0, 1};
   table["ldmatrix.sync.aligned.m8n8.x4.shared.b16"] = {loadMatrices<4, false>, 4, 1, Flow::WholeWarp};

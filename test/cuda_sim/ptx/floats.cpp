@@ -121,11 +121,6 @@ void defineConversions(Operations& table) {
       lanewise([](float high, float low) { return halfBits(high) << 16 | halfBits(low); });
   table["cvt.bf16x2.f32"] =
       lanewise([](float high, float low) { return bfloatBits(high) << 16 | bfloatBits(low); });
-  // To nearest with ten bits of mantissa, and ties away from zero.
-  table["cvt.rna.tf32.f32"] = lanewise([](float a) {
-    const auto bits = std::bit_cast<uint32_t>(a);
-    return std::isfinite(a) ? (bits + 0x1000) & ~0x1fffU : bits;
-  });
 }
 
 }  // namespace kiln::ptx

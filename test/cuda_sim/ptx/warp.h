@@ -14,7 +14,7 @@ namespace kiln::ptx {
 /// A `cp.async` on its way.
 struct PendingCopy {
   std::array<uint8_t, 16> data;
-  uint32_t to, lane, group;
+  uint32_t to, lane, group, bytes;
 };
 
 struct Warp {
