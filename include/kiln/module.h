@@ -86,8 +86,10 @@ typedef struct {
   const char* cache_folder; /* OpenCL: an existing folder in which to keep built programs. */
   /* For a module with separate weights. Null: the module's own path, with the extension ".weights". */
   const char* weights_path;
-  /* Nonzero: read the whole module and its weights, and compare them with their checksums. */
+  /* The first context compares the module and its weights with their checksums, and later ones rely on it.
+   * Nonzero `verify` compares them again. Otherwise, nonzero `skip_checksums` leaves them unread. */
   int32_t verify;
+  int64_t skip_checksums; /* Of 64 bits, to lie beyond the padding that ended the shorter struct. */
 } KilnOptions;
 
 /* The time of one operation: an entry of the metadata's "kernels". */

@@ -1,8 +1,8 @@
 # The runtime is not part of Kiln's own program: it is compiled for each processor family and device, and
 # lib/link embeds the objects.
 set(common api.cpp context.cpp interpreter.cpp tensors.cpp error.cpp system.cpp cgroup.cpp cpu_features.cpp
-           progress.cpp weights.cpp)
-set(cpu_sources cpu_device.cpp thread_pool.cpp cores.cpp)
+           progress.cpp weights.cpp parallel_checksum.cpp cores.cpp)
+set(cpu_sources cpu_device.cpp thread_pool.cpp)
 set(cuda_sources cuda_device.cpp cuda_gpu.cpp cuda_queue.cpp)
 set(opencl_sources opencl_device.cpp opencl_gpu.cpp)
 

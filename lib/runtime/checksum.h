@@ -11,6 +11,17 @@ namespace kiln::format {
 
 class Checksum {
  public:
+  Checksum() = default;
+  /// For a part that starts `offset` bytes, a multiple of 8, into the whole. See `append`.
+  explicit Checksum(int64_t offset) : salt_(static_cast<uint64_t>(offset / 8) * kOdd) {}
+
+  /// Continues with the part that starts where this one ends.
+  void append(const Checksum& part) {
+    const uint64_t sum = sum_;
+    *this = part;
+    sum_ += sum;
+  }
+
   /// The result does not depend on how the bytes are divided among the calls.
   Checksum& add(const char* bytes, int64_t count) {
     const char* const end = bytes + count;

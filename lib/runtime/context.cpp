@@ -87,8 +87,7 @@ Context::~Context() {
 }
 
 bool Context::open(const KilnOptions& options) {
-  if (options.verify != 0 && !verifyModule(error)) return false;
-  if (!checkProcessor(error) || !weights.open(options, error)) return false;
+  if (!checkModule(options, error) || !checkProcessor(error) || !weights.open(options, error)) return false;
   if ((device = createDevice(error)) == nullptr) return error.outOfMemory();
   if (!device->open(options) || !allocateTables(*this) || !device->enter()) return false;
   frame[0] = device->threads();

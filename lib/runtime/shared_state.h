@@ -31,14 +31,18 @@ class Shared {
 
   Shared() = default;
   Shared(const Shared&) = delete;
-  ~Shared() {
-    if (entry_ == nullptr) return;
+  ~Shared() { release(); }
+
+  void release() {
+    Entry* const entry = entry_;
+    if (entry == nullptr) return;
+    entry_ = nullptr;
     const Lock lock(lockWord_);
-    if (--entry_->users > 0) return;
+    if (--entry->users > 0) return;
     Entry** link = &first_;
-    while (*link != entry_) link = &(*link)->next;
-    *link = entry_->next;
-    destroy(entry_);
+    while (*link != entry) link = &(*link)->next;
+    *link = entry->next;
+    destroy(entry);
   }
 
   /// Calls `state.open(key, error, extras...)` if there is none yet. Its destructor undoes a failed one.

@@ -1,6 +1,7 @@
 #include "lib/runtime/weights.h"
 
 #include "lib/runtime/checksum.h"
+#include "lib/runtime/parallel_checksum.h"
 #include "lib/runtime/payload.h"
 
 namespace kiln::runtime {
@@ -10,14 +11,23 @@ using Bytes = Span<const char>;
 
 Bytes mappedFile;
 
+// What has matched its checksum since it was mapped. Contexts that open at once wait for the one that reads.
+uint32_t checkingLock;
+bool isModuleChecked, areWeightsChecked;
+
 bool areSeparate() { return kiln_payload.weightsFingerprint.count > 0; }
 
 const format::Checksums& checksums() {
   return reinterpret_cast<const format::Checksums*>(addressOf(kiln_payload.weights.position))[-1];
 }
 
-bool areIntact(const char* weights) {
-  return format::Checksum().add(weights, kiln_payload.weights.count).value() == checksums().weights;
+bool areIntact(const char* weights, const KilnOptions& options) {
+  return parallelChecksum({weights, kiln_payload.weights.count}, options.threads) == checksums().weights;
+}
+
+/// Whether a context must compare what an earlier one may have found intact.
+bool mustCheck(const KilnOptions& options, bool isChecked) {
+  return options.verify != 0 || (options.skip_checksums == 0 && !isChecked);
 }
 
 bool refuseModule(Error& error) {
@@ -59,7 +69,7 @@ Bytes mapDefaultFile(Message& path) {
   return other;
 }
 
-bool check(Bytes file, const char* path, bool verify, Error& error) {
+bool isRightFile(Bytes file, const char* path, Error& error) {
   if (file.items == nullptr) {
     return error.fail(KILN_UNAVAILABLE,
                       "cannot read the weights in '{}'; put the file there, or give its path in the options",
@@ -72,26 +82,48 @@ bool check(Bytes file, const char* path, bool verify, Error& error) {
         "this one",
         path);
   }
-  return !verify || areIntact(file.items) ||
-         error.fail(KILN_DAMAGED, "'{}' does not match its checksum; copy or compile it again", path);
+  return true;
+}
+
+bool areCodeAndTablesIntact() {
+  const auto* start = reinterpret_cast<const char*>(&kiln_payload);
+  const auto* end = reinterpret_cast<const char*>(&checksums().tables);
+  if (format::Checksum().add(start, end - start).value() != checksums().tables) return false;
+  format::Checksum code;
+  for (const format::Table<char> section : view(kiln_payload.codeSections))
+    code.add(view(section).items, section.count);
+  return kiln_payload.codeSections.count == 0 || code.value() == checksums().code;
 }
 
 }  // namespace
 
 bool HeldWeights::open(const KilnOptions& options, Error& error) {
-  const bool verify = options.verify != 0;
-  if (!areSeparate()) return !verify || areIntact(hostWeights().items) || refuseModule(error);
+  const Lock lock(checkingLock);
+  if (areSeparate()) return openFile(options, error);
+  if (!mustCheck(options, areWeightsChecked)) return true;
+  areWeightsChecked = areIntact(hostWeights().items, options);
+  return areWeightsChecked || refuseModule(error);
+}
+
+bool HeldWeights::openFile(const KilnOptions& options, Error& error) {
   Message defaultPath;
-  const char* given = options.weights_path;
-  Bytes file = given != nullptr ? mapFile(given) : mapDefaultFile(defaultPath);
-  bool held = check(file, given != nullptr ? given : defaultPath.text(), verify, error) &&
-              mapping_.acquire({}, error, &file);
-  // Where the file that other contexts mapped is in doubt, this good one takes its place.
-  if (held && file.items != nullptr && (verify || !belongsToThisModule(mappedFile))) {
-    if (moveMapping(file, mappedFile.items)) return true;
-    held = error.outOfMemory();
+  Bytes file = options.weights_path != nullptr ? mapFile(options.weights_path) : mapDefaultFile(defaultPath);
+  const char* path = options.weights_path != nullptr ? options.weights_path : defaultPath.text();
+  const char* const weights = file.items;
+  // Unless other contexts have mapped a file, this one becomes the mapping, and `file` is left empty.
+  bool held = isRightFile(file, path, error) && mapping_.acquire({}, error, &file);
+  const bool isStale = held && !belongsToThisModule(mappedFile);
+  const bool checks = held && mustCheck(options, mapping_->isChecked && !isStale);
+  if (checks && !areIntact(weights, options)) {
+    held = error.fail(KILN_DAMAGED, "'{}' does not match its checksum; copy or compile it again", path);
+  } else if (checks || isStale) {
+    // The file that other contexts mapped is in doubt, so this one takes its place.
+    held = file.items == nullptr || moveMapping(file, mappedFile.items) || error.outOfMemory();
+    if (held) file = {};
+    mapping_->isChecked = held && checks;
   }
   unmapFile(file);
+  if (!held) mapping_.release();
   return held;
 }
 
@@ -117,14 +149,11 @@ Bytes hostWeights() {
   return areSeparate() ? Bytes{mappedFile.items, kiln_payload.weights.count} : view(kiln_payload.weights);
 }
 
-bool verifyModule(Error& error) {
-  const auto* start = reinterpret_cast<const char*>(&kiln_payload);
-  const auto* end = reinterpret_cast<const char*>(&checksums().tables);
-  if (format::Checksum().add(start, end - start).value() != checksums().tables) return refuseModule(error);
-  format::Checksum code;
-  for (const format::Table<char> section : view(kiln_payload.codeSections))
-    code.add(view(section).items, section.count);
-  return kiln_payload.codeSections.count == 0 || code.value() == checksums().code || refuseModule(error);
+bool checkModule(const KilnOptions& options, Error& error) {
+  const Lock lock(checkingLock);
+  if (!mustCheck(options, isModuleChecked)) return true;
+  isModuleChecked = areCodeAndTablesIntact();
+  return isModuleChecked || refuseModule(error);
 }
 
 }  // namespace kiln::runtime

@@ -18,14 +18,17 @@ class HeldWeights {
     using Key = int;
     bool open(Key, Error& error, Span<const char>* file);
     ~Mapping();
+    bool isChecked = false;
   };
+  bool openFile(const KilnOptions& options, Error& error);
+
   Shared<Mapping> mapping_;
 };
 
 /// For a context that holds them.
 Span<const char> hostWeights();
 
-/// Compares the module's code and tables with their checksums.
-bool verifyModule(Error& error);
+/// Compares the module's code and tables with their checksums, where the options ask for that.
+bool checkModule(const KilnOptions& options, Error& error);
 
 }  // namespace kiln::runtime

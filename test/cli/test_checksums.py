@@ -40,7 +40,7 @@ class Checksums(Workbench):
             flip(name, offset)
             for command in ("inspect", "inspect --json", "verify", "run --input x.npy", "bench"):
                 self.assert_refused(f"kiln {command} {name}", "checksum")
-            self.assertRaisesRegex(kiln.KilnError, "checksum", kiln.load, name, verify=True)
+            self.assertRaisesRegex(kiln.KilnError, "checksum", kiln.load, name)
 
     def test_damage_to_separate_weights_or_a_static_library_shows(self) -> None:
         self.shell("kiln compile model.onnx --separate-weights && kiln compile model.onnx -o static.a")
@@ -56,6 +56,19 @@ class Checksums(Workbench):
         flip("static.a", -100)
         for name in ("model.so", "static.a"):
             self.assert_refused(f"kiln inspect {name}", "checksum")
+
+    def test_every_thread_checks_its_part_and_a_refusal_is_not_forgotten(self) -> None:
+        layer = Layer(columns=70_001)
+        for flags, victim in (([], "so"), (["--separate-weights"], "weights")):
+            good = kiln.compile(layer.model, f"good_{victim}.so", flags=flags)
+            layer.check(kiln.load(good, threads=3).run({"x": layer.x})["y"])
+            for offset in (-100, -9_000_000, -17_000_000):
+                name = f"bad{offset}_{victim}"
+                for extension in {"so", victim}:
+                    shutil.copy(good.with_suffix(f".{extension}"), f"{name}.{extension}")
+                flip(f"{name}.{victim}", offset)
+                for threads in (3, 1):
+                    self.assertRaisesRegex(kiln.KilnError, "checksum", kiln.load, f"{name}.so", threads=threads)
 
     def test_a_stripped_module_is_not_damaged(self) -> None:
         self.shell("kiln compile model.onnx && llvm-strip-19 model.so && kiln verify model.so")

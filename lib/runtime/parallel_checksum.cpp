@@ -1,0 +1,54 @@
+#include "lib/runtime/parallel_checksum.h"
+
+#include "lib/runtime/checksum.h"
+#include "lib/runtime/cores.h"
+
+namespace kiln::runtime {
+namespace {
+
+// A thread takes about as long to start as to read a tenth of this.
+constexpr int64_t kLeastPartBytes = 4 << 20;
+// Fewer than these fill any memory's bandwidth.
+constexpr int64_t kMostParts = 64;
+
+struct Part {
+  Span<const char> bytes;
+  format::Checksum checksum;
+  uintptr_t thread;
+  bool hasThread;
+
+  static void* read(void* self) {
+    Part& part = *static_cast<Part*>(self);
+    part.checksum.add(part.bytes.items, part.bytes.count);
+    return nullptr;
+  }
+};
+
+}  // namespace
+
+uint64_t parallelChecksum(Span<const char> bytes, int threads) {
+  int64_t count = min(bytes.count / kLeastPartBytes, kMostParts);
+  if (count > 1) count = min<int64_t>(count, threads > 0 ? threads : usableCores());
+  Array<Part> parts;
+  if (count <= 1 || !parts.allocate(count)) return format::Checksum().add(bytes.items, bytes.count).value();
+
+  const int64_t size = roundUp(bytes.count / count, sizeof(uint64_t));
+  for (int64_t i = 0; i < count; ++i) {
+    Part& part = parts[i];
+    part.bytes = {bytes.items + i * size, i + 1 < count ? size : bytes.count - i * size};
+    part.checksum = format::Checksum(i * size);
+    part.hasThread = i > 0 && startThread(part.thread, Part::read, &part);
+  }
+  format::Checksum whole;
+  for (Part& part : parts) {
+    if (part.hasThread) {
+      pthread_join(part.thread, nullptr);
+    } else {
+      Part::read(&part);
+    }
+    whole.append(part.checksum);
+  }
+  return whole.value();
+}
+
+}  // namespace kiln::runtime
