@@ -22,7 +22,7 @@ inline constexpr std::string_view kOpNames[] = {
     // packed.cpp
     "winograd_weight_transform", "winograd_conv", "packed_conv", "packed_matmul", "sparse_product",
     // control.cpp
-    "guard", "read_dim", "if", "loop", "fused"};
+    "guard", "read_dim", "draw", "if", "loop", "fused"};
 
 class OpName {
  public:

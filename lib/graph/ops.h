@@ -145,6 +145,10 @@ Val attention(Val query, Val keys, Val values, double scale, Val bias = {});
 /// "read_dim" {symbol}: a new symbol holding the value of a one-element integer tensor, guarded to `range`.
 Expr readDim(Val x, std::string name, Range range, int64_t typical);
 
+/// "draw" {symbol}: an I64 scalar of kDrawnBits random bits, which are new each time that a run comes by.
+Val draw(GraphBuilder& g);
+constexpr int kDrawnBits = 56;
+
 /// "if" {shapes, defines}; inputs: a one-element Bool, then the `captures`, which are each region's
 /// parameters. Results must agree in dtype and rank. Where their sizes differ, the output gets a new symbol.
 Vals ifElse(Val condition, const Vals& captures, Graph then, Graph otherwise);

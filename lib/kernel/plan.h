@@ -95,6 +95,10 @@ struct Read {
   Address from;
   DType dtype;
 };
+/// Sets a symbol, whose greatest value is one less than a power of two, to random bits.
+struct Draw {
+  Expr symbol;
+};
 /// Sets the symbols all at once.
 struct Assign {
   Exprs symbols, values;
@@ -113,8 +117,8 @@ struct While {
 
 }  // namespace step
 
-struct Step : std::variant<step::Guard, step::Reserve, step::Launch, step::Copy, step::Read, step::Assign,
-                           step::If, step::While> {
+struct Step : std::variant<step::Guard, step::Reserve, step::Launch, step::Copy, step::Read, step::Draw,
+                           step::Assign, step::If, step::While> {
   using variant::variant;
 };
 
@@ -150,7 +154,7 @@ struct Endpoint {
 
 /// Expressions in a plan are Index or Bool, built from Add, Mul, Div, Mod, Min, Max, Eq, Lt, Le, Not, And, Or
 /// and Select. Their variables are input dims, `threadCount()`, those of continuations, and symbols that a
-/// Read or an Assign sets.
+/// Read, a Draw or an Assign sets.
 struct Plan {
   std::vector<Endpoint> inputs, outputs;
   std::vector<Storage> storages;

@@ -57,6 +57,7 @@ struct StepPrinter {
   std::string operator()(const step::Read& s) const {
     return fmt::format("{} = read {}", spell(s.symbol), toString(s.from));
   }
+  std::string operator()(const step::Draw& s) const { return spell(s.symbol) + " = draw"; }
   std::string operator()(const step::Assign& s) const { return spell(s.symbols) + " = " + spell(s.values); }
   std::string operator()(const step::If& s) const {
     return fmt::format("if {}:{}\n{}else:{}", spell(s.condition), lines(s.then), indent, lines(s.otherwise));

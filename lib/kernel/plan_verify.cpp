@@ -59,6 +59,7 @@ struct Progress {
     use(s.from);
     set.insert(s.symbol);
   }
+  void operator()(const step::Draw& s) { set.insert(s.symbol); }
   void operator()(const step::Assign& s) {
     for (const Expr value : s.values) use(value);
     set.insert(s.symbols.begin(), s.symbols.end());

@@ -119,6 +119,11 @@ void ProgramEncoder::encodeStep(const step::Read& read) {
   computed_.clear();
 }
 
+void ProgramEncoder::encodeStep(const step::Draw& draw) {
+  emit({Opcode::Draw, cellOf(draw.symbol), cellOf(draw.symbol->range.max)});
+  computed_.clear();
+}
+
 void ProgramEncoder::encodeStep(const step::Assign& assign) {
   std::vector<int32_t> copies;  // A value may be one of the symbols that are being set.
   for (const Expr value : assign.values) emit({Opcode::Move, copies.emplace_back(newCell()), compute(value)});

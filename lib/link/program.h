@@ -34,6 +34,7 @@ class ProgramEncoder {
   void encodeStep(const step::Launch& launch);
   void encodeStep(const step::Copy& copy);
   void encodeStep(const step::Read& read);
+  void encodeStep(const step::Draw& draw);
   void encodeStep(const step::Assign& assign);
   void encodeStep(const step::If& branch);
   void encodeStep(const step::While& loop);

@@ -42,6 +42,7 @@ Model importOnce(const SourceModel& source, const ImportOptions& options, const 
   Region region;
   const Items inputs = declareInputs(source.graph, options, groups, region.g);
   state.seed = declareSeed(source.graph, options.seedInput, region.g);
+  state.repeatsDraws = options.repeatsDraws;
   const Items results = Scope(source, region, state).run(source.graph, inputs);
   Model model;
   for (size_t i = 0; i < results.size(); ++i) {

@@ -19,6 +19,8 @@ struct ImportOptions {
   std::map<std::string, Tensor> constants;  ///< Inputs that become constants, and leave the model's inputs.
   std::string
       seedInput;  ///< Unless empty, names one more input, the last: an I64 scalar that seeds the random ops.
+  /// Makes random ops with no seed draw the same in every run, so that two runs can be compared.
+  bool repeatsDraws = false;
 };
 
 /// An input that has an initializer is a constant. Errors start with `path`.

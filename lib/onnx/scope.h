@@ -37,6 +37,7 @@ using Items = std::vector<Item>;
 struct ImportState {
   int64_t nodesImported = 0;
   Val seed;  ///< Of the random ops, if the model takes one at run time.
+  bool repeatsDraws = false;
 
   // Whether a Squeeze with no axes, and an If whose branches differ in rank, may give a tensor several forms.
   bool squeezeHasForms = false, ifHasForms = false;

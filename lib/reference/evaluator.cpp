@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <random>
 
 #include "lib/graph/builder.h"
 #include "lib/reference/routines.h"
@@ -104,6 +105,7 @@ class Evaluator {
     withContext(node.origins.empty() ? std::string(node.op->name) : "node '" + node.origins[0] + "'", [&] {
       if (node.is("guard")) return checkGuard(node);
       if (node.is("read_dim")) return define(node.get<Expr>("symbol"), inputs[0].getInt(0));
+      if (node.is("draw")) return draw(node.get<Expr>("symbol"));
       outputs = routineOf(node)({node, inputs, symbols_});
     });
     for (int i = 0; i < std::ssize(outputs); ++i) {
@@ -122,6 +124,11 @@ class Evaluator {
       fail("'{}' is {}, but must lie in {}..{}", symbol->name, value, range.min, range.max);
     }
     symbols_.set(symbol, value);
+  }
+
+  void draw(Expr symbol) {
+    std::random_device source;
+    define(symbol, std::uniform_int_distribution<int64_t>(0, symbol->range.max)(source));
   }
 
   void checkGuard(const Node& node) const {

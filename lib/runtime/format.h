@@ -51,6 +51,7 @@ enum class Opcode : int32_t {
   ExpectWork,  ///< Loops will add frame[a] to the run's work.
   EndTrip,     ///< A loop goes back over a units of work.
   EndTrips,    ///< It goes on past them.
+  Draw,        ///< frame[a] = random bits, under the mask frame[b].
 };
 
 struct Instruction {

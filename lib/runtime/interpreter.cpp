@@ -62,6 +62,7 @@ class Interpreter {
       case Opcode::Launch: return launch(view(context_.plan().launches)[a]);
       case Opcode::Copy: return isSize(c) && (frame_[c] == 0 || copy(a, b, frame_[c]));
       case Opcode::Read: return read(frame_[a], b, c);
+      case Opcode::Draw: frame_[a] = static_cast<int64_t>(randomBits()) & frame_[b]; break;
       case Opcode::EndOperation: return options_.observer == nullptr || observe(a);
       case Opcode::ExpectWork: progress_.expect(frame_[a]); break;
       case Opcode::EndTrip:

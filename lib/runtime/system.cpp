@@ -6,6 +6,7 @@ namespace {
 #ifdef __x86_64__
 enum : long { kRead = 0, kWrite = 1, kClose = 3, kMmap = 9, kMunmap = 11, kSigprocmask = 14, kMadvise = 28 };
 enum : long { kSeek = 8, kMremap = 25, kGetpid = 39, kFutex = 202, kGetAffinity = 204, kOpenat = 257 };
+constexpr long kGetRandom = 318;
 #else
 enum : long {
   kRead = 63,
@@ -17,6 +18,7 @@ enum : long {
   kMadvise = 233
 };
 enum : long { kSeek = 62, kMremap = 216, kGetpid = 172, kFutex = 98, kGetAffinity = 123, kOpenat = 56 };
+constexpr long kGetRandom = 278;
 #endif
 
 constexpr long kCurrentFolder = -100;
@@ -67,6 +69,14 @@ int64_t nanoseconds() { return readClock(kMonotonicClock); }
 int64_t coarseNanoseconds() { return readClock(kCoarseMonotonicClock); }
 
 int processId() { return static_cast<int>(syscall(kGetpid)); }
+
+uint64_t randomBits() {
+  constexpr long kDoNotWait = 1;
+  uint64_t bits = 0;
+  if (syscall(kGetRandom, &bits, sizeof(bits), kDoNotWait) == sizeof(bits)) return bits;
+  // A sandbox may forbid that call.
+  return static_cast<uint64_t>(nanoseconds()) ^ (static_cast<uint64_t>(processId()) << 32);
+}
 
 void readAffinity(uint64_t* mask, int64_t bytes) { syscall(kGetAffinity, 0L, bytes, mask); }
 

@@ -103,6 +103,8 @@ int64_t nanoseconds();
 /// Good to a few milliseconds, and much cheaper to read.
 int64_t coarseNanoseconds();
 int processId();
+/// From the kernel, so that neither two contexts nor a forked child repeat each other.
+uint64_t randomBits();
 /// A bit for each processor that this thread may run on.
 void readAffinity(uint64_t* mask, int64_t bytes);
 

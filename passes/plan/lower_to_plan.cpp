@@ -169,6 +169,8 @@ void PlanBuilder::lower(const Graph& graph) {
                    node->get<Exprs>("values")));
     } else if (node->is("read_dim")) {
       lowerReadDim(*this, *node);
+    } else if (node->is("draw")) {
+      emit(step::Draw{node->get<Expr>("symbol")});
     } else if (node->is("if")) {
       lowerIf(*this, *node);
     } else if (node->is("loop")) {

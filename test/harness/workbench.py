@@ -1,5 +1,6 @@
 """A folder to run `kiln` in, and the models that the Python tests share."""
 
+import ctypes
 import os
 import platform
 import subprocess
@@ -16,6 +17,15 @@ BUILD = Path(os.environ["KILN_BUILD_DIR"])
 DEMO = SOURCE / "models/demo3d"
 
 needs_x86 = unittest.skipUnless(platform.machine() == "x86_64", "compiles for x86-64 and runs the result")
+
+
+def targets() -> list[dict[str, Any]]:
+    """Keywords for `kiln.compile`: the CPU, OpenCL, and CUDA if its test driver has been built."""
+    found = [{"target": "cpu"}, {"target": "opencl"}]
+    if (driver := BUILD / "cuda-sim/libcuda.so.1").exists():
+        ctypes.CDLL(str(driver))  # Modules then find it by its name.
+        found.append({"target": "cuda", "arch": "sm_80"})
+    return found
 
 
 def parse(graph: str, **weights: Any) -> onnx.ModelProto:

@@ -30,7 +30,8 @@ void declareCompileFlags(CLI::App& command, CompileFlags& flags) {
   repeatable("--dim", flags.dims, "SYMBOL=N|MIN:TYPICAL:MAX", "Pin or bound a symbolic size");
   repeatable("--const", flags.constants, "NAME=FILE", "Make an input a constant");
   command
-      .add_option("--seed-input", flags.seedInput, "Add an int64 input that seeds the random ops in each run")
+      .add_option("--seed-input", flags.seedInput,
+                  "Add an int64 input that seeds the random ops, so that a run can be repeated")
       ->type_name("NAME");
   command
       .add_option("-O", flags.level, "0: no rewrites; 1: fusion; 2: schedules; 3: Winograd too (the default)")

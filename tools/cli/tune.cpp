@@ -120,6 +120,7 @@ int tune(const TuneArguments& arguments) {
             std::fprintf(stderr, "warning: %s\n", message.c_str());
           }};
   if (options.compile.typicalThreads == 0) options.compile.typicalThreads = arguments.threads;
+  options.compile.import.repeatsDraws = true;  // Trials are compared by their outputs.
   parseShard(arguments.shard, options);
   requireTuningRecords(arguments.records);
   claimTrialFolder(exchange);

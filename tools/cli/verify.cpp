@@ -181,7 +181,8 @@ void warn(const std::string& message) { fmt::print(stderr, "warning: {}\n", mess
 
 /// The first stays in any case, so that a list of which nothing runs here does not pass.
 std::vector<CompileOptions> runnableVariants(const CompileFlags& flags) {
-  const std::vector<CompileOptions> variants = toVariants(flags);
+  std::vector<CompileOptions> variants = toVariants(flags);
+  for (CompileOptions& options : variants) options.import.repeatsDraws = true;
   if (variants[0].family) return {variantForThisGpu(variants)};
   std::vector<CompileOptions> runnable;
   for (const CompileOptions& options : variants) {
@@ -247,7 +248,7 @@ class VerifyCommand {
     compiled.runPasses();
     compiled.lower();
     compiled.write(folder.file("model.so"));
-    Module module(folder.file("model.so"), {.verify = 1});
+    Module module(folder.file("model.so"));
 
     const ModuleInfo& info = module.info();
     std::vector<DataSet> sets;

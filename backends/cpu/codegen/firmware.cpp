@@ -6,6 +6,7 @@
 #include "backends/cpu/codegen/values.h"
 #include "lib/graph/builder.h"
 #include "lib/kernel/firmware.h"
+#include "lib/support/error.h"
 
 namespace kiln::cpu {
 namespace {
@@ -153,6 +154,10 @@ class EntryEmitter {
     std::vector<Value*> values;
     for (const Expr value : s.values) values.push_back(valueOf(value));
     for (size_t i = 0; i < values.size(); ++i) ir_.CreateStore(values[i], cellOf(s.symbols[i]));
+  }
+
+  static void emit(const step::Draw&) {
+    fail("firmware has no source of random numbers; add --seed-input NAME, and pass a new seed to each run");
   }
 
   void emit(const step::Read& s) {

@@ -34,7 +34,7 @@ Expr symbolLike(const std::string& name, Expr dim) {
 // The symbols that get their values inside `graph`, and so mean nothing outside it.
 void collectDefinedSymbols(const Graph& graph, Exprs& symbols) {
   for (const auto& node : graph.nodes) {
-    if (node->is("read_dim")) symbols.push_back(node->get<Expr>("symbol"));
+    if (node->is("read_dim") || node->is("draw")) symbols.push_back(node->get<Expr>("symbol"));
     if (node->op->pattern != Pattern::Control) continue;
     const auto& own = node->get<Exprs>("defines");
     symbols.insert(symbols.end(), own.begin(), own.end());
@@ -99,6 +99,7 @@ OpDefs controlOps() {
   return {
       {.name = "guard", .pattern = Pattern::Effect, .operands = 0, .infer = inferNothing},
       {.name = "read_dim", .pattern = Pattern::Effect, .operands = 1, .infer = inferNothing},
+      {.name = "draw", .pattern = Pattern::Effect, .operands = 0, .infer = inferNothing},
       {.name = "if",
        .pattern = Pattern::Control,
        .operands = Arity::atLeast(1),
@@ -127,6 +128,12 @@ Expr readDim(Val x, std::string name, Range range, int64_t typical) {
   const Expr symbol = makeSymbol(std::move(name), range, typical);
   x.builder().addNode("read_dim", {cast(reshape(x, {}), DType::I64)}, {{"symbol", symbol}});
   return symbol;
+}
+
+Val draw(GraphBuilder& g) {
+  const Expr symbol = makeSymbol("drawn", {0, (int64_t{1} << kDrawnBits) - 1}, 0);
+  g.addNode("draw", {}, {{"symbol", symbol}});
+  return g.dim(symbol);
 }
 
 Vals ifElse(Val condition, const Vals& captures, Graph then, Graph otherwise) {

@@ -1,5 +1,5 @@
-// Random ops. A module keeps no state, so each element is a hash of its position, the node's seed and,
-// if the model takes one, the run's.
+// Random ops. A module keeps no state, so each element is a hash of its position and of a key. The key comes
+// from the node's seed and the run's, if there are any, and is otherwise drawn each time that the node runs.
 #include <bit>
 #include <numbers>
 
@@ -9,10 +9,15 @@ namespace kiln::frontend {
 namespace {
 
 // A node with no seed takes one from its name, so that two such nodes differ.
-uint32_t seedOf(Call& call) {
+uint32_t seedFromName(const Call& call) {
   uint32_t hash = 0;
   for (const char c : call.g.origins[0]) hash = hash * 16777619 + static_cast<unsigned char>(c);
-  return call.has("seed") ? std::bit_cast<uint32_t>(static_cast<float>(call.real("seed"))) : hash;
+  return hash;
+}
+
+uint32_t seedOf(Call& call) {
+  return call.has("seed") ? std::bit_cast<uint32_t>(static_cast<float>(call.real("seed")))
+                          : seedFromName(call);
 }
 
 // MurmurHash3's finaliser.
@@ -22,25 +27,35 @@ Val mixed(Val x) {
   return x ^ binary(Op::Shr, x, 16);
 }
 
-// With a seed of the run's, each trip of a loop draws afresh too. Zeros change nothing, since they hash to
-// zero.
-Val keyOf(Call& call, uint32_t seed) {
-  Val key = call.g.scalar(DType::U32, seed) + 0x9e3779b9;
+Val highWord(Val x) { return cast(binary(Op::Shr, x, 32), DType::U32); }
+
+/// Two U32 scalars.
+struct Key {
+  Val first, second;
+};
+
+Key keyOf(Call& call, uint32_t seed) {
   Region& region = call.scope.region();
-  if (const Val given = region.bring(call.scope.state().seed); given.defined()) {
-    Val run = mixed(cast(given, DType::U32) ^ mixed(cast(binary(Op::Shr, given, 32), DType::U32)));
-    for (const Expr step : region.loopSteps) run = mixed(run + number(call.g, step, DType::U32));
-    key = key ^ run;
+  const ImportState& state = call.scope.state();
+  const Val given = region.bring(state.seed);
+  if (!given.defined() && !call.has("seed") && !state.repeatsDraws) {
+    const Val drawn = draw(call.g);
+    const Val first = mixed(cast(drawn, DType::U32));
+    return {first, mixed(highWord(drawn) ^ first)};
   }
-  return mixed(key);
+  // Zero hashes to zero, so a run's seed of 0 is as good as none.
+  Val run = given.defined() ? mixed(cast(given, DType::U32) ^ mixed(highWord(given)))
+                            : call.g.scalar(DType::U32, 0);
+  for (const Expr step : region.loopSteps) run = mixed(run + number(call.g, step, DType::U32));
+  const Val key = mixed((call.g.scalar(DType::U32, seed) + 0x9e3779b9) ^ run);
+  return {key, key};
 }
 
 // F32 numbers strictly between 0 and 1. Each `stream` is independent of the others.
 Val uniform(Call& call, const Shape& shape, uint32_t seed, int stream = 0) {
   const Val position = reshape(positions(call.g, product(shape)), shape) * 2 + stream;
-  const Val key = keyOf(call, seed);
-  const Val bits =
-      mixed(mixed(cast(position, DType::U32) ^ key) + key + cast(binary(Op::Shr, position, 32), DType::U32));
+  const Key key = keyOf(call, seed);
+  const Val bits = mixed(mixed(cast(position, DType::U32) ^ key.first) + key.second + highWord(position));
   return (cast(binary(Op::Shr, bits, 9), DType::F32) + 0.5) * 0x1p-23;
 }
 
@@ -58,16 +73,16 @@ Val normalValues(Call& call, const Shape& shape) {
 
 using Distribution = Val (*)(Call&, const Shape&);
 
-std::function<Outputs(Call&)> ofShape(Distribution draw) {
+std::function<Outputs(Call&)> ofShape(Distribution distribution) {
   return [=](Call& call) {
     const Shape shape = toShape(call.intsFrom("shape", call.ints("shape").size(), 0));
-    return cast(draw(call, shape), call.dtype("dtype", DType::F32));
+    return cast(distribution(call, shape), call.dtype("dtype", DType::F32));
   };
 }
 
-std::function<Outputs(Call&)> likeInput(Distribution draw) {
+std::function<Outputs(Call&)> likeInput(Distribution distribution) {
   return [=](Call& call) {
-    return cast(draw(call, call.input(0).shape()), call.dtype("dtype", call.input(0).dtype()));
+    return cast(distribution(call, call.input(0).shape()), call.dtype("dtype", call.input(0).dtype()));
   };
 }
 
@@ -86,7 +101,7 @@ Outputs multinomial(Call& call) {
 
 Outputs dropout(Call& call) {
   const Val x = call.input(0);
-  const auto seed = static_cast<uint32_t>(call.integer("seed", 0));
+  const auto seed = static_cast<uint32_t>(call.integer("seed", seedFromName(call)));
   const Val ratio =
       call.has(1) ? cast(call.scalar(1), DType::F32) : call.g.scalar(DType::F32, call.real("ratio", 0.5));
   if (call.opset < 7) call.ignore("is_test");
@@ -99,19 +114,20 @@ Outputs dropout(Call& call) {
   return Vals{cast(select(kept, promoted(x) * factor, 0), x.dtype()), kept};
 }
 
-constexpr std::string_view kRepeats = "Every run gives the same draw, unless `--seed-input` adds a seed.";
+constexpr std::string_view kDraws =
+    "Draws afresh in each run, unless it has a `seed` or `--seed-input` adds one.";
 
 }  // namespace
 
 OnnxOps randomOps() {
   return {
-      {"Bernoulli", 15, likeInput(bernoulliValues), kRepeats},
+      {"Bernoulli", 15, likeInput(bernoulliValues), kDraws},
       {"Dropout", 1, dropout, "The identity unless `training_mode` is true; then it draws as the others do."},
-      {"Multinomial", 7, multinomial, kRepeats},
-      {"RandomNormal", 1, ofShape(normalValues), kRepeats},
-      {"RandomNormalLike", 1, likeInput(normalValues), kRepeats},
-      {"RandomUniform", 1, ofShape(uniformValues), kRepeats},
-      {"RandomUniformLike", 1, likeInput(uniformValues), kRepeats},
+      {"Multinomial", 7, multinomial, kDraws},
+      {"RandomNormal", 1, ofShape(normalValues), kDraws},
+      {"RandomNormalLike", 1, likeInput(normalValues), kDraws},
+      {"RandomUniform", 1, ofShape(uniformValues), kDraws},
+      {"RandomUniformLike", 1, likeInput(uniformValues), kDraws},
   };
 }
 
