@@ -7,6 +7,7 @@
 #include "lib/ir/loop_builder.h"
 #include "passes/loop/passes.h"
 #include "passes/loop/polynomial.h"
+#include "passes/loop/quarter_turns.h"
 
 namespace kiln {
 namespace {
@@ -143,21 +144,16 @@ Expr atan(Expr x) {
   return withSignOf(x, select(size > 1, std::numbers::pi / 2 - angle, angle));
 }
 
-// sin(x + quarterTurns * pi / 2). The reduction is exact below 2^29, or 2^50 with fused multiply-add; from
-// 2^50 on it would be noise, and the result is NaN.
-Expr sine(Expr x, int quarterTurns) {
+// sin(x + quarterTurns * pi / 2)
+Expr sine(LoopBuilder& code, Expr x, int quarterTurns) {
   static const Approximation sinRatio([](Real z) { return std::sin(std::sqrt(z)) / std::sqrt(z); }, 0, 0.7L,
                                       4, 7);
   static const Approximation cosine([](Real z) { return std::cos(std::sqrt(z)); }, 0, 0.7L, 4, 8);
-  Expr wide = cast(DType::F64, x);
-  const double rounder = Format(wide).rounder();
-  const Expr shifted = fma(wide, 2 * std::numbers::inv_pi, rounder);
-  for (const double piece : {0x1.921fb4p0, 0x1.4442dp-24, 0x1.846988p-48, 0x1.8cc51701b839ap-72})
-    wide = fma(shifted - rounder, -piece, wide);
-  const Expr r = cast(x->dtype, wide);
-  const Expr quadrant = cast(Format(x).integer, bitsOf(shifted)) + quarterTurns;
+  const auto [count, rest] = quarterTurnsOf(code, x);
+  const Expr r = cast(x->dtype, rest);
+  const Expr quadrant = cast(Format(x).integer, count) + quarterTurns;
   const Expr value = select(eq(quadrant & 1, 0), r * sinRatio(r * r), cosine(r * r));
-  return select(abs(x) < 0x1p50, select(eq(quadrant & 2, 0), value, -value), NAN);
+  return select(eq(quadrant & 2, 0), value, -value);
 }
 
 // In F64, since the logarithm's error is multiplied by the exponent.
@@ -206,8 +202,8 @@ Expr expandOne(Expr e, LoopBuilder& code, NativeMath native) {
                  ? expByScaling(code, x)
                  : exp(x);
     case Op::Log: return log(x);
-    case Op::Sin: return sine(x, 0);
-    case Op::Cos: return sine(x, 1);
+    case Op::Sin: return sine(code, x, 0);
+    case Op::Cos: return sine(code, x, 1);
     case Op::Atan: return atan(x);
     case Op::Tanh: return tanh(x);
     case Op::Erf: return erf(x);

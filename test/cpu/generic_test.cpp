@@ -83,6 +83,8 @@ Tensor probes(DType dtype) {
   std::vector<double> values = {0,   -0.0, INFINITY, -INFINITY, NAN,  1,    -1,  2,   -3,
                                 0.5, 2.5,  1e-40,    1e-310,    88.7, -100, 709, -740};
   for (double size = 1e-6; size < 1e6; size *= 1.037) values.insert(values.end(), {size, -size});
+  for (double size = 1e6; size < 1e308; size *= 3.1) values.insert(values.end(), {size, -size});
+  values.push_back(0x1.6ac5b262ca1ffp849);  // No F64 lies nearer to a multiple of pi / 2.
   return Tensor::ofDoubles(dtype, {std::ssize(values)}, values);
 }
 
