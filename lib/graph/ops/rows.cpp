@@ -59,20 +59,28 @@ Expr average(Row& row, const std::function<Expr(Expr, Expr)>& term) {
   return total / cast(total->dtype, row.length());
 }
 
-// Two passes, because the mean of squares less the squared mean cancels badly.
+// The second pass takes back the rounding of the first. A norm divides it by the row's spread, which may be
+// next to nothing.
+Expr meanOf(Row& row) {
+  const Expr rough = average(row, itself);
+  const Expr rest = average(row, [&](Expr x, Expr) { return x - rough; });
+  return select(isNan(rest), rough, rough + rest);
+}
+
+// A pass of its own, because the mean of squares less the squared mean cancels badly.
 Expr varianceAbout(Expr mean, Row& row) {
   return average(row, [&](Expr x, Expr position) { return squared(x - mean, position); });
 }
 
 void normalizeRow(const Node& node, Row& row) {
-  const Expr mean = node.flag("center") ? average(row, itself) : Expr();
+  const Expr mean = node.flag("center") ? meanOf(row) : Expr();
   const Expr spread = mean.defined() ? varianceAbout(mean, row) : average(row, squared);
   const Expr scale = 1 / apply(Op::Sqrt, {spread + node.get<double>("epsilon")});
   row.storeEach([&](Expr x) { return (mean.defined() ? x - mean : x) * scale; });
 }
 
 void momentsRow(const Node&, Row& row) {
-  const Expr mean = average(row, itself);
+  const Expr mean = meanOf(row);
   row.storeOnce({mean, varianceAbout(mean, row)});
 }
 
