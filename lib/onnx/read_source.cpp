@@ -110,10 +110,21 @@ class Reader {
       model_.functions[{domainOf(function.domain()), function.name(), overload}] =
           withContext("function '" + function.name() + "'", [&] { return readFunction(function); });
     }
+    importRuntimeDomain();
     return std::move(model_);
   }
 
  private:
+  // ONNX Runtime takes its own domain for granted.
+  void importRuntimeDomain() {
+    const std::string domain = "com.microsoft";
+    bool isUsed = false;
+    forEachNode(model_, [&](const SourceNode& node, const Opsets&) { isUsed |= node.domain == domain; });
+    if (!isUsed) return;
+    model_.opsets.try_emplace(domain, 1);
+    for (auto& [name, function] : model_.functions) function.opsets.try_emplace(domain, 1);
+  }
+
   static void addOpsets(const auto& proto, Opsets& opsets) {
     for (const auto& opset : proto.opset_import()) opsets[domainOf(opset.domain())] = opset.version();
   }

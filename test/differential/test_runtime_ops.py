@@ -4,7 +4,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from oracles import Case, Constant, Differential, by_runtime, model_of
+from oracles import Case, Constant, Differential, agree, by_runtime, load, model_of
+
+import kiln
 
 
 def microsoft(op: str, operands: list[Any], outputs: int = 1, **attributes: Any) -> Case:
@@ -193,6 +195,30 @@ class RuntimeOps(Differential):
 
         self.against_runtime(draw, 5)
 
+    def test_one_causal_query_sees_every_key(self) -> None:
+        def draw() -> Case:
+            keys, past = self.pick((6, 0), (1, 4), (3, 2))
+            operands = [self.noise(2, 1, 8), self.noise(2, keys, 8), self.noise(2, keys, 8), None, None, None]
+            operands += [self.noise(2, 2, past, 4) if past else None for _ in "kv"]
+            return microsoft("MultiHeadAttention", operands, 3 if past else 1, num_heads=2, unidirectional=1)
+
+        self.against_runtime(draw, 3)
+
+    def test_causal_queries_that_do_not_match_their_keys_are_refused(self) -> None:
+        operands = [self.noise(1, length, 8) for length in (3, 6, 6)]
+        case = microsoft("MultiHeadAttention", operands, num_heads=2, unidirectional=1)
+        for dynamic in (False, True):
+            model, feeds = model_of([case], 21, dynamic)
+            with self.assertRaisesRegex(kiln.KilnError, "give a mask"):
+                load(model).run(feeds)
+
+    def test_the_domain_needs_no_import(self) -> None:
+        model, feeds = model_of([microsoft("Gelu", [self.noise(4)])], 21)
+        imports = [each for each in model.opset_import if each.domain != "com.microsoft"]
+        del model.opset_import[:]
+        model.opset_import.extend(imports)
+        self.assertTrue(agree(list(load(model).run(feeds).values()), by_runtime(model, feeds)))
+
     def test_group_query_attention(self) -> None:
         def draw() -> Case:
             # A prompt, a step of rows with different pasts, and a second prompt.
@@ -204,7 +230,7 @@ class RuntimeOps(Differential):
             rotates = self.pick(0, 1)
             tables = [self.weight(9, 8) if rotates else None for _ in "cs"]
             extras = [
-                None,
+                self.maybe(self.between(0, 4, batch, steps)) if rotates else None,
                 self.maybe(self.noise(batch, 1, steps, total)),
                 self.pick(None, None, self.weight(4)),
             ]
@@ -218,6 +244,16 @@ class RuntimeOps(Differential):
             return microsoft("GroupQueryAttention", operands, 3, num_heads=4, kv_num_heads=2, **attributes)
 
         self.against_runtime(draw, 4)
+
+    def test_a_first_prompt_counts_on_from_its_first_position(self) -> None:
+        def draw() -> Case:
+            qkv = [self.noise(2, 3, heads * 16) for heads in (2, 1, 1)]
+            lengths = [np.int32([2, 2]), np.array(3, np.int32)]
+            tables = [self.weight(9, 8) for _ in "cs"]
+            operands = [*qkv, None, None, *lengths, *tables, self.between(0, 5, 2, 3)]
+            return microsoft("GroupQueryAttention", operands, 3, num_heads=2, kv_num_heads=1, do_rotary=1)
+
+        self.against_runtime(draw, 2)
 
     def test_rotary_embedding(self) -> None:
         def draw() -> Case:

@@ -46,7 +46,13 @@ Attended attend(Call& call, Val query, Val key, Val value, Expr past, int maskIn
   if (call.has(maskIndex))
     addToBias(select(keysIn(call, call.inputOfRank(maskIndex, 1, 3), scores), zero, hidden));
   if (call.flag("unidirectional")) {
-    const Val own = positions(call.g, scores.dim(2), 0, 2) + number(call.g, past);
+    // With more keys than queries, ONNX Runtime lines up the first query with the first new key, yet lets the
+    // last see every key. Its schema says neither.
+    const Expr queries = scores.dim(2), keys = scores.dim(3);
+    call.g.require(queries <= 1 || eq(past + queries, keys),
+                   "unidirectional does not say which of {} new keys each of {} queries sees; give a mask",
+                   {keys - past, queries});
+    const Val own = positions(call.g, queries, 0, 2) + number(call.g, keys - queries);
     addToBias(select(positions(call.g, scores.dim(3)) <= own, zero, -INFINITY));
   }
   const Val biased =
@@ -187,8 +193,9 @@ class GroupedQuery {
     pastRoom_ = call.has(3) ? call.input(3, 4).dim(2) : 0;
     room_ = abbreviated(max(total, pastRoom_));
     length_ = cast(reshape(call.input(5), {input.dim(0), 1}), DType::I64) + 1;
+    isFirstPrompt_ = eq(total, steps_);
     // A prompt may be padded on the right, and has no past.
-    past_ = max(length_ - number(g_, steps_), 0) * number(g_, select(eq(total, steps_), 0, 1));
+    past_ = max(length_ - number(g_, steps_), 0) * number(g_, select(isFirstPrompt_, 0, 1));
     places_ = past_ + positions(g_, steps_);
   }
 
@@ -224,10 +231,22 @@ class GroupedQuery {
     const double epsilon = call_.real(epsilonName, call_.real("qk_norm_epsilon", 1e-6F));
     if (call_.has(gain)) x = normalize(x, {3}, epsilon, false) * call_.input(gain, 1);
     const bool interleaved = call_.flag("rotary_interleaved");
-    if (call_.flag("do_rotary"))
-      return rotatedAt(call_, x, call_.has(9) ? call_.input(9, 2) : places_, 7, interleaved);
+    if (call_.flag("do_rotary")) return rotatedAt(call_, x, rotaryPlaces(), 7, interleaved);
     for (const int unused : {7, 8, 9}) call_.item(unused);
     return x;
+  }
+
+  // On a first prompt, every row counts on from the first of `position_ids`, and the others are not read.
+  Val rotaryPlaces() const {
+    if (!call_.has(9)) return places_;
+    const Val ids = cast(call_.input(9, 2), DType::I64);
+    const Expr batch = places_.dim(0);
+    g_.require(ids->type.size() >= 1 && (isFirstPrompt_ || (eq(ids.dim(0), batch) && eq(ids.dim(1), steps_))),
+               "position_ids is {} by {}, but there are {} rows of {} steps",
+               {ids.dim(0), ids.dim(1), batch, steps_});
+    const Val counted = slice(ids, {0, 0}, {1, 1}, {1, 1}) + positions(g_, steps_);
+    const Val given = pad(ids, g_.scalar(DType::I64, 0), {0, 0}, {batch - ids.dim(0), steps_ - ids.dim(1)});
+    return select(number(g_, select(isFirstPrompt_, 1, 0)) > 0, counted, given);
   }
 
   // The cache at input `index`, with `fresh` after each row's past and zeros after that.
@@ -270,7 +289,7 @@ class GroupedQuery {
   Call& call_;
   GraphBuilder& g_;
   int64_t heads_, keyHeads_;
-  Expr steps_, pastRoom_, room_;
+  Expr steps_, pastRoom_, room_, isFirstPrompt_;
   Val length_, past_;  // [batch, 1]
   Val places_;         // [batch, steps]
 };
@@ -315,7 +334,8 @@ OnnxOps microsoftAttentionOps() {
       {"com.microsoft.EmbedLayerNormalization", 1, embedLayerNorm},
       {"com.microsoft.GroupQueryAttention", 1, [](Call& call) { return GroupedQuery(call).run(); },
        "No quantized or sliding cache, and no `query_seqlens`."},
-      {"com.microsoft.MultiHeadAttention", 1, multiHeadAttention, "No shared buffer for the past."},
+      {"com.microsoft.MultiHeadAttention", 1, multiHeadAttention,
+       "No shared buffer for the past. `unidirectional` needs one query, or one for each new key."},
       {"com.microsoft.QAttention", 1, quantizedAttention, kPlain},
       {"com.microsoft.QEmbedLayerNormalization", 1, quantizedEmbedLayerNorm},
       {"com.microsoft.RotaryEmbedding", 1, rotaryEmbedding},
