@@ -60,7 +60,7 @@ void addHeader(OutputFiles& files, const std::string& text, const ModuleOptions&
 
 std::string addFirmware(OutputFiles& files, const ModuleVariant& variant, const ModuleOptions& options,
                         const std::string& path) {
-  if (path.ends_with(".so")) {
+  if (hasExtension(path, ".so")) {
     fail(
         "{} code is a static library for firmware, and cannot be loaded here; compile with -o NAME.a, and "
         "run or verify the model with --target cpu",
@@ -81,7 +81,7 @@ std::string addModule(OutputFiles& files, const std::vector<ModuleVariant>& vari
   if (options.flashBudget > 0 || options.ramBudget > 0)
     fail("--flash-budget and --ram-budget apply to --target cortex-m7");
   const std::string prefix = toIdentifier(options.name);
-  const bool isStatic = path.ends_with(".a");
+  const bool isStatic = hasExtension(path, ".a");
   if (isStatic && !options.soname.empty()) fail("--soname applies to a shared module; end '{}' in .so", path);
   const Weights weights(variants, options.separateWeights);
   const int64_t weightBytesInside = options.separateWeights ? 0 : weights.bytes();

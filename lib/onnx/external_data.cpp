@@ -19,6 +19,20 @@ bool liesUnder(const fs::path& file, const fs::path& folder) {
   return !folder.empty() && std::ranges::mismatch(folder, file).in1 == folder.end();
 }
 
+struct TextForm {
+  std::string_view description, format;  ///< The second as `onnx.load` spells it.
+};
+
+// Each of ONNX's forms of text names the IR version near its start.
+std::optional<TextForm> textFormOf(std::string_view text) {
+  const std::string_view start = text.substr(0, 256);
+  const auto has = [&](std::string_view key) { return start.find(key) != std::string_view::npos; };
+  if (!has("ir_version") && !has("irVersion")) return std::nullopt;
+  if (start.starts_with('<')) return TextForm{"ONNX's text syntax", "onnxtxt"};
+  if (start.starts_with('{')) return TextForm{"JSON", "json"};
+  return TextForm{"Protobuf's text format", "textproto"};
+}
+
 }  // namespace
 
 std::string ExternalData::pathFor(const std::string& modelPath) const {
@@ -67,6 +81,7 @@ std::optional<std::string> recogniseForeignFile(std::string_view start) {
   if (start.empty()) return "empty; download or export the model again";
   if (at(0, kLfsMagic)) return std::string(kLfsAdvice);
   if (at(4, "TFL3")) return "a TFLite model; convert it to ONNX, for example with tf2onnx";
+  if (at(4, "ORTM")) return "in ONNX Runtime's own .ort format; give the .onnx file that it was made from";
   if (at(0, "PK\x03\x04") || at(0, "\x80\x02") || at(0, "\x80\x04")) {
     return "a PyTorch checkpoint (a zip archive or a pickle); export the model with torch.onnx.export";
   }
@@ -74,6 +89,11 @@ std::optional<std::string> recogniseForeignFile(std::string_view start) {
   if (at(0, "\x89HDF")) return "an HDF5 file, such as Keras writes; export the model to ONNX";
   if (at(0, "\x1f\x8b")) return "a gzip archive; unpack it first";
   if (at(text, "after \"") || at(text, "# after ")) return "a dumped graph; give it the extension .txt";
+  if (const auto form = textFormOf(start.substr(std::min(text, start.size())))) {
+    return fmt::format(
+        "an ONNX model in {}; save it in binary, with onnx.save(onnx.load(FILE, format='{}'), 'model.onnx')",
+        form->description, form->format);
+  }
   if (at(text, "<")) return "an HTML page; download the raw file, not the page that shows it";
   return std::nullopt;
 }

@@ -10,6 +10,7 @@
 #include "lib/link/firmware_library.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/file_formats.h"
 #include "lib/support/text.h"
 #include "tools/cli/build_files.h"
 #include "tools/cli/compile_flags.h"
@@ -86,12 +87,17 @@ class CompileCommand {
                                    .compilation;
     compilation.load(arguments_.model);
     // The inputs are known now, and a compile may be long.
-    if (arguments_.stopAfter.empty())
-      std::ranges::for_each(std::array{output_, arguments_.manifest, arguments_.depfile}, requireReplaceable);
+    if (arguments_.stopAfter.empty()) checkOutputNames();
     compilation.runPasses();
     if (!arguments_.stopAfter.empty()) return;
     compilation.lower();
     compilation.generateCode(isGpu || label.empty() ? "" : "." + toIdentifier(label));
+  }
+
+  void checkOutputNames() const {
+    std::ranges::for_each(std::array{output_, arguments_.manifest, arguments_.depfile}, requireReplaceable);
+    requireHonestName(output_, "a module", {".so", ".a"});
+    requireHonestName(arguments_.manifest, "a manifest", {".json", ".txt"});
   }
 
   Tracing tracing(const std::string& label, bool printsGraphs) {

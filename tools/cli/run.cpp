@@ -6,6 +6,7 @@
 #include "lib/module/tensor_files.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/file_formats.h"
 #include "lib/support/text.h"
 #include "tools/cli/display.h"
 #include "tools/cli/load.h"
@@ -34,9 +35,7 @@ void checkOutputName(const std::string& path, const std::vector<PortInfo>& outpu
   requireReplaceable(path);
   if (hasExtension(path, ".npy") && outputs.size() != 1)
     fail("'{}' can hold one array, and the model has {} outputs; end the name in .npz", path, outputs.size());
-  for (const char* other : {".pb", ".csv", ".json", ".txt", ".pt", ".safetensors"}) {
-    if (hasExtension(path, other)) fail("cannot save outputs as {}; end '{}' in .npz or .npy", other, path);
-  }
+  requireHonestName(path, "outputs", {".npz", ".npy"});
 }
 
 std::vector<Tensor> runWithBar(Module& module, std::vector<Tensor> inputs) {
