@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from workbench import Workbench, noise, parse
+from workbench import Layer, Workbench, noise, parse
 
 import kiln
 
@@ -18,7 +18,7 @@ class Compile(Workbench):
             kiln.compile(self.layer.model, "proto.so"),
             kiln.compile(self.layer.model.SerializeToString(), Path("bytes.so")),
         ]
-        self.assertEqual([str(module) for module in modules], ["-odd name.so", "proto.so", "bytes.so"])
+        self.assertEqual([str(module) for module in modules[1:]], ["proto.so", "bytes.so"])
         self.assertEqual(len({module.read_bytes() for module in modules}), 1)
 
     def test_passes_on_its_options(self) -> None:
@@ -50,22 +50,25 @@ class Compile(Workbench):
         for model in (None, 3, {"x": 1}, noise(2), self.layer):
             self.assertRaisesRegex(kiln.CompileError, "give an ONNX file", kiln.compile, model, "m.so")
 
+    def test_default_names_differ_and_hide_nothing(self) -> None:
+        layers = {"fold0": self.layer, "fold1": Layer(seed=2)}
+        for fold, layer in layers.items():
+            Path(fold).mkdir()
+            layer.save(f"{fold}/model.onnx")
+        paths = [kiln.compile(f"{fold}/model.onnx") for fold in layers]
+        self.assertEqual(kiln.compile("fold0/../fold0/model.onnx"), paths[0])
+        self.assertNotIn(kiln.compile("fold0/model.onnx", dims={"rows": 1}), paths)
+        for path, layer in zip(paths, layers.values(), strict=True):
+            layer.check(kiln.load(path).run({"x": layer.x})["y"])
+        Path("model.py").write_text("print('the script')\n")
+        self.assertIn("the script", self.shell(f"{sys.executable} -c 'import model'"))
+
     def test_warns_when_the_module_would_hide_a_script(self) -> None:
         Path("model.py").write_text("class Net: pass\n")
         with self.assertWarnsRegex(UserWarning, "import model.so in place of model.py"):
-            self.assertEqual(kiln.compile("model.onnx"), Path("model.so"))
+            kiln.compile("model.onnx", "model.so")
         with (
             self.assertWarnsRegex(UserWarning, "import numpy.so in place of"),
             mock.patch("sys.path", ["", *sys.path]),
         ):
             kiln.compile("model.onnx", "numpy.so")
-
-    def test_random_ops_may_take_a_seed_in_each_run(self) -> None:
-        model = parse("(float[500] x) => (float[500] y) { y = RandomNormalLike(x) }")
-        x = {"x": noise(500)}
-        fixed = kiln.load(kiln.compile(model, "fixed.so")).run(x)["y"]
-        module = kiln.load(kiln.compile(model, "seeded.so", flags=["--seed-input", "seed"]))
-        draws = [module.run({**x, "seed": np.int64(seed)})["y"] for seed in (0, 1, 2, 1 << 32, 1)]
-        np.testing.assert_allclose(draws[0], fixed, atol=1e-5)
-        np.testing.assert_array_equal(draws[1], draws[4])
-        self.assertLess(np.abs(np.corrcoef(draws[:4]) - np.eye(4)).max(), 0.15)

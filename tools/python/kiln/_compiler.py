@@ -1,5 +1,6 @@
 """Compiles by running the `kiln` command, so that LLVM and Protobuf stay out of this process."""
 
+import hashlib
 import importlib.machinery
 import os
 import shutil
@@ -58,6 +59,16 @@ def _warn_of_hidden_package(module: Path) -> None:
         warnings.warn(f"Python will import {module} in place of {hidden.origin}; {advice}", stacklevel=3)
 
 
+def _default_output(source: Path, words: Sequence[str], constants: Mapping[str, ArrayLike]) -> Path:
+    """A name that no other file or options lead to, and that is no Python identifier, so hides no module."""
+    digest = hashlib.sha256(repr([str(source.resolve()), *words]).encode())
+    for name, value in constants.items():
+        array = np.asarray(value)
+        digest.update(repr([name, array.dtype, array.shape]).encode() + array.tobytes())
+    is_firmware = any(word.endswith("cortex-m7") for word in words)
+    return Path(f"{source.stem}-{digest.hexdigest()[:12]}{'.a' if is_firmware else '.so'}")
+
+
 def compile(
     model: File | bytes | ModelProto,
     output: File | None = None,
@@ -80,7 +91,7 @@ def compile(
     """Writes a module and its header as `kiln compile` does, and returns the module's path.
 
     model: an ONNX file, its bytes, or an onnx.ModelProto.
-    output: by default the file's name with .so, in the working folder.
+    output: by default NAME-HASH.so in the working folder, where the hash is of the file's path and the options.
     dims: for each symbol a size, or its least, typical and greatest.
     window: "nnunet" or "monai", to slide the model over a volume. See docs/segmentation.md for it and for
         overlap, blend, mirror, ensemble and argmax.
@@ -106,21 +117,22 @@ def compile(
     for name, sizes in (dims or {}).items():
         words.append(f"--dim={name}={':'.join(map(str, np.atleast_1d(sizes)))}")
 
+    if output is not None:
+        module = Path(output)
+    elif isinstance(model, str | os.PathLike):
+        module = _default_output(Path(model), [*words, *flags], constants or {})
+    else:
+        raise CompileError("a model in memory has no name; give an output, such as 'model.kiln.so'")
+
     with tempfile.TemporaryDirectory(prefix="kiln-") as scratch:
         for index, (name, value) in enumerate((constants or {}).items()):
             np.save(f"{scratch}/{index}.npy", np.asarray(value, order="C"))
             words.append(f"--const={name}={scratch}/{index}.npy")
         if isinstance(model, str | os.PathLike):
             source = Path(model)
-        elif output is None:
-            raise CompileError("a model in memory has no name; give an output, such as 'model.so'")
         else:
             source = Path(scratch, "model.onnx")
             source.write_bytes(model.SerializeToString() if isinstance(model, ModelProto) else model)
-        # Only an output that the caller names may replace a file that Kiln did not write.
-        named = [] if output is None else [f"--output={os.fspath(output)}"]
-        _run([*words, *flags, *named, "--", str(source)])
-    is_firmware = target == "cortex-m7" or any(flag.endswith("cortex-m7") for flag in flags)
-    module = Path(source.stem + (".a" if is_firmware else ".so") if output is None else output)
+        _run([*words, *flags, f"--output={module}", "--", str(source)])
     _warn_of_hidden_package(module)
     return module
