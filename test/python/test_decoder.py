@@ -106,6 +106,21 @@ class Overwriting(Workbench):
             cache[place] = x
             np.testing.assert_allclose(y[0], cache.sum(0), atol=1e-5)
 
+    def test_a_refused_step_gives_up_a_cache_that_it_may_have_written(self) -> None:
+        graph = """(float[8, 4] cache, int64[2, 1] at, float[2, 4] new) => (float[8, 4] y) {
+            y = ScatterND(cache, at, new) }"""
+        decoder = kiln.Decoder(kiln.load(kiln.compile(parse(graph), "scatter.so")))
+        step = {"at": np.int64([[0], [1]]), "new": noise(2, 4)}
+        decoder.run({"cache": np.zeros((8, 4), np.float32), **step})
+        before = decoder.caches["cache"].copy()
+        self.assertRaises(kiln.InputError, decoder.run, {**step, "new": noise(3, 4)})
+        np.testing.assert_array_equal(decoder.caches["cache"], before)
+        self.assertRaises(kiln.InputError, decoder.run, {"at": np.int64([[0], [99]]), "new": 7 * step["new"]})
+        self.assertEqual(decoder.caches, {})
+        self.assertRaisesRegex(kiln.InputError, "give it again", decoder.run, step)
+        decoder.run({"cache": before, **step})
+        np.testing.assert_array_equal(decoder.caches["cache"], before)
+
     def test_an_input_that_is_also_read_elsewhere_is_no_cache(self) -> None:
         graph = """(float[2, t] past, float[2, 1] x) => (float[2, ?] present, float[2, t] y) {
             present = Concat <axis = 1> (past, x)

@@ -22,6 +22,11 @@ class _Cache:
         self.present_shape = (ctypes.c_int64 * contents.ndim)(*contents.shape)
         self._move_to(np.array(contents, order="C"))
 
+    @property
+    def is_overwritten(self) -> bool:
+        """Whether a step writes within the contents, and not only after them."""
+        return self._axis < 0
+
     def contents(self) -> Array:
         return self._array[tuple(map(slice, self._past))]
 
@@ -87,6 +92,7 @@ class Decoder:
         if not self._continues:
             raise KilnError("no output of this module continues an input; use its `run`")
         self._caches: dict[str, _Cache] = {}
+        self._has_run = False
 
     @property
     def caches(self) -> dict[str, Array]:
@@ -94,7 +100,11 @@ class Decoder:
         return {name: cache.contents() for name, cache in self._caches.items()}
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Array]:
-        """Returns the other outputs. A cache that is among `inputs`, as all must be at first, starts anew."""
+        """Returns the other outputs. A cache that is among `inputs`, as all must be at first, starts anew.
+
+        A step that fails leaves each cache as it was, or gives it up: one that the model overwrites, and may
+        have half written, leaves `caches`, and the next run must give it again.
+        """
         caches, links = dict(self._caches), {}
         for index, link in self._continues.items():
             name = self._module.inputs[link["input"]].name
@@ -103,13 +113,21 @@ class Decoder:
                 contents = np.from_dlpack(given) if _is_foreign(given) else np.asarray(given)
                 caches[name] = _Cache(name, link["axis"], contents)
             elif name not in caches:
-                raise InputError(f"the first run needs the cache {name!r}; it may have a length of 0")
+                raise InputError(
+                    f"a failed step may have half written the cache {name!r}; give it again"
+                    if self._has_run
+                    else f"the first run needs the cache {name!r}; it may have a length of 0"
+                )
             links[index] = link["input"], caches[name]
         pasts = {name: cache.past for name, cache in caches.items()}
-        results = _Step(self._module, {**inputs, **pasts}, links).run()
+        step = _Step(self._module, {**inputs, **pasts}, links)
+        self._caches = {
+            name: cache for name, cache in self._caches.items() if name in inputs or not cache.is_overwritten
+        }
+        results = step.run()
         for cache in caches.values():
             cache.advance()
-        self._caches = caches
+        self._caches, self._has_run = caches, True
         return results
 
 
