@@ -9,7 +9,6 @@
 #include "lib/reference/evaluator.h"
 #include "lib/reference/strided.h"
 #include "lib/support/error.h"
-#include "lib/support/statistics.h"
 
 namespace kiln {
 namespace {
@@ -97,9 +96,8 @@ Tensor withTiesAs(const Tensor& actual, const Tensor& expected, const Tensor& st
 
 class KernelMeter {
  public:
-  KernelMeter(const Graph& imported, const Compilation& compiled, const std::vector<Tensor>& inputs,
-              double tolerance)
-      : imported_(imported), compiled_(compiled), inputs_(inputs), tolerance_(tolerance) {
+  KernelMeter(const Graph& imported, const Compilation& compiled, const std::vector<Tensor>& inputs)
+      : imported_(imported), compiled_(compiled), inputs_(inputs) {
     collectNames(imported, byName_);
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Shape& shape = compiled.model.graph.params[i]->shape();
@@ -193,7 +191,6 @@ class KernelMeter {
                       .dtype = actual->dtype(),
                       .quantizes = quantizes(probe.kernel) || std::ranges::any_of(unseen, quantizes),
                       .error = relativeError(*actual, expected),
-                      .strays = findStrays(*actual, expected, tolerance_),
                       .unseen = {unseen.begin(), unseen.end()},
                       .actual = *actual};
     locateErrors(found, expected);
@@ -204,7 +201,6 @@ class KernelMeter {
   const Graph& imported_;
   const Compilation& compiled_;
   const std::vector<Tensor>& inputs_;
-  double tolerance_;
   ValuesByName byName_;
   Substitution sizes_;
   std::unordered_map<const Node*, int> kernelOf_;
@@ -216,33 +212,9 @@ class KernelMeter {
 
 }  // namespace
 
-Strays findStrays(const Tensor& actual, const Tensor& expected, double tolerance) {
-  // The tolerance bounds the root mean square of the errors, which single elements pass several times over.
-  constexpr double kPeakOverMean = 10;
-  if (actual.shape() != expected.shape() || !isFloat(actual.dtype())) return {};
-  std::vector<double> magnitudes;
-  for (int64_t i = 0; i < expected.size(); ++i) {
-    if (const double value = expected.getDouble(i); std::isnormal(value))
-      magnitudes.push_back(std::abs(value));
-  }
-  if (magnitudes.empty()) return {};
-  const double typical = median(std::move(magnitudes));
-  Strays strays;
-  double largest = 0;
-  for (int64_t i = 0; i < expected.size(); ++i) {
-    const double got = actual.getDouble(i), want = expected.getDouble(i);
-    const double error = std::isfinite(got) ? std::abs(got - want) / (std::abs(want) + typical) : INFINITY;
-    if (!std::isfinite(want) || error <= kPeakOverMean * tolerance) continue;
-    ++strays.count;
-    if (error > largest) strays.worst = {indexOf(i, expected.shape()), got, want};
-    largest = std::max(largest, error);
-  }
-  return strays;
-}
-
 std::vector<KernelError> measureKernels(const Graph& imported, const Compilation& compiled, Module& module,
-                                        const std::vector<Tensor>& inputs, double tolerance) {
-  KernelMeter meter(imported, compiled, inputs, tolerance);
+                                        const std::vector<Tensor>& inputs) {
+  KernelMeter meter(imported, compiled, inputs);
   meter.record(module);
   return meter.compare();
 }

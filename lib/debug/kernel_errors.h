@@ -19,13 +19,6 @@ struct WrongElement {
   double actual = 0, expected = 0;
 };
 
-/// The elements that are far off, measured against their own size and a typical element's.
-struct Strays {
-  int64_t count = 0;
-  WrongElement worst;
-};
-Strays findStrays(const Tensor& actual, const Tensor& expected, double tolerance);
-
 struct KernelError {
   int kernel = 0;      ///< Into Plan::kernels.
   std::string tensor;  ///< The ONNX name of its result.
@@ -34,7 +27,6 @@ struct KernelError {
   bool quantizes = false;
   double error = 0;
   WrongElement worst;
-  Strays strays;
   /// The first NaN or infinity where the reference has none.
   std::optional<WrongElement> firstNonFinite;
   /// Kernels that feed this one through an image or a tensor with no ONNX name. Their errors count here.
@@ -45,6 +37,6 @@ struct KernelError {
 
 /// In the order in which the kernels ran, with an entry for each result and each trip of a loop.
 std::vector<KernelError> measureKernels(const Graph& imported, const Compilation& compiled, Module& module,
-                                        const std::vector<Tensor>& inputs, double tolerance);
+                                        const std::vector<Tensor>& inputs);
 
 }  // namespace kiln

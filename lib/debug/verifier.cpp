@@ -56,20 +56,6 @@ void excuseTies(Verdict& verdict, const std::vector<Tensor>& actual, const std::
   }
 }
 
-bool usesWinograd(const KernelSummary& operation) {
-  return operation.impl.find(".winograd") != std::string::npos;
-}
-
-std::optional<Spill> findSpill(const std::vector<KernelError>& kernels, const Plan& plan) {
-  for (const KernelError& kernel : kernels) {
-    const auto isWinograd = [&](int index) { return usesWinograd(plan.kernels[index]); };
-    if (kernel.strays.count > 0 &&
-        (isWinograd(kernel.kernel) || std::ranges::any_of(kernel.unseen, isWinograd)))
-      return Spill{kernel.kernel, kernel.strays.count, kernel.strays.worst};
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 bool Verdict::passes() const { return std::ranges::all_of(outputs, &OutputError::passes); }
@@ -97,15 +83,10 @@ Verdict Verifier::check(const DataSet& data, bool alwaysMeasureKernels) const {
   const std::vector<Tensor> expected =
       data.expected.empty() ? evaluate(imported, data.inputs) : data.expected;
   Verdict verdict{tolerance};
-  bool maySpill = false;
-  for (size_t i = 0; i < actual.size(); ++i) {
+  for (size_t i = 0; i < actual.size(); ++i)
     verdict.outputs.push_back(compare(module.info().outputs[i].name, actual[i], expected[i], tolerance));
-    maySpill |= findStrays(actual[i], expected[i], tolerance).count > 0;
-  }
-  maySpill &= std::ranges::any_of(compiled.plan.kernels, usesWinograd);
-  if (alwaysMeasureKernels || maySpill || !verdict.passes())
-    verdict.kernels = measureKernels(imported, compiled, module, data.inputs, tolerance);
-  verdict.spill = findSpill(verdict.kernels, compiled.plan);
+  if (alwaysMeasureKernels || !verdict.passes())
+    verdict.kernels = measureKernels(imported, compiled, module, data.inputs);
   if (!verdict.passes() && verdict.firstWrong() == nullptr &&
       std::ranges::any_of(verdict.kernels, &KernelError::quantizes))
     excuseTies(verdict, actual, data.expected.empty() ? expected : evaluate(imported, data.inputs));

@@ -16,19 +16,10 @@ struct OutputError {
   bool differsByTies = false;
 };
 
-/// Winograd has spread the rounding of a huge value, or a NaN, to results that do not depend on it. Beside
-/// the results that do, that is too little for a relative error to show.
-struct Spill {
-  int kernel = 0;
-  int64_t elements = 0;
-  WrongElement worst;
-};
-
 struct Verdict {
   double tolerance = 0;
   std::vector<OutputError> outputs;
   std::vector<KernelError> kernels;  ///< Measured after a mismatch, or on request.
-  std::optional<Spill> spill;
 
   bool passes() const;
   double allowedOf(const KernelError& kernel) const;

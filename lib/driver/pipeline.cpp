@@ -53,12 +53,16 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       {"expand-transposed-convs", 2, expandTransposedConvs},
       // A strategy asks whether a weight is constant, so the arithmetic on weights must be done by now.
       {"fold-constants", 1, foldConstants},
+      // Before anything chooses arithmetic, and while a norm's divisor is still in sight of its statistics.
+      {"mark-exact", 0, markExact},
       {"choose-conv-forms", 3, [&, selection](Graph& graph) { chooseConvForms(graph, backend, selection); }},
       // Before fusion and layouts, since the choice decides both.
       {"select-implementations", 2,
        [&, selection](Graph& graph) { selectImplementations(graph, backend, selection); }},
       // Only the rows that no schedule took.
       {"split-long-rows", 1, splitLongRows},
+      // Once it is known which products have a hazard.
+      {"guard-products", 2, [&](Graph& graph) { guardProducts(graph, backend); }},
       {"alter-op-layout", 0, [&](Graph& graph) { alterOpLayout(graph, backend); }},
       // A shared weight is prepared once, and then its packing or Winograd transform disappears.
       {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},

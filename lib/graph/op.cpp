@@ -5,6 +5,8 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "lib/graph/fallback_operands.h"
+#include "lib/graph/marks.h"
 #include "lib/graph/ops/families.h"
 
 namespace kiln {
@@ -30,11 +32,29 @@ const OpDef& definitionOf(OpName name) {
 
 void checkRules(const Node& node) {
   const OpDef& op = *node.op;
-  const int64_t operands = std::ssize(node.inputs);
+  const int64_t operands = ownOperandCount(node);
   requireOf(node, operands >= op.operands.fewest && operands <= op.operands.most,
             fmt::format("{} operands", op.operands.fewest));
   requireOf(node, std::ssize(node.regions) == op.regions, fmt::format("{} regions", op.regions));
   if (op.rules) op.rules(node);
+}
+
+Response responseOf(const Node& node, int operand) {
+  if (!isFloat(node.inputs[operand]->dtype())) return Response::Smooth;
+  const bool givesFloats = !node.outputs.empty() && isFloat(node.output()->dtype());
+  const Response own = node.op->response ? node.op->response(node, operand)
+                       : givesFloats     ? Response::Smooth
+                                         : Response::Jumps;
+  if (!isContinuous(node)) return own;
+  return own == Response::Jumps || own == Response::Magnifies ? Response::Magnifies : Response::Smooth;
+}
+
+Outliers outliersOf(const Node& node) {
+  const bool moves = node.op->pattern == Pattern::View || node.op->pattern == Pattern::Movement;
+  const Outliers own = node.op->outliers ? node.op->outliers(node)
+                       : moves           ? Outliers::MayDrop
+                                         : Outliers::MayMake;
+  return own == Outliers::MayMake && isContinuous(node) ? Outliers::MayDrop : own;
 }
 
 void requireOf(const Node& node, bool holds, std::string_view what) {

@@ -79,6 +79,23 @@ enum class Pattern : uint8_t {
   Fused,
 };
 
+/// How an op's result answers a small change to one of its float operands.
+enum class Response : uint8_t {
+  Smooth,
+  Magnifies,  ///< Continuous, but it may need all of the operand's bits, as a sine does.
+  Pole,       ///< Without bound where the operand nears zero: a divisor, a logarithm, a root.
+  Compares,
+  Ranks,  ///< Picks among the elements of a row.
+  Jumps,
+};
+
+/// What an op does to outliers: values that are not finite, or are far larger than those around them.
+enum class Outliers : uint8_t {
+  PassesOn,  ///< Each one in an operand gives one in the result.
+  MayDrop,   ///< It selects or saturates, but makes none.
+  MayMake,
+};
+
 /// How many operands an op takes.
 struct Arity {
   int fewest, most;
@@ -111,6 +128,11 @@ struct OpDef {
   /// Computes the op on constants, where the reference evaluator would be too slow. Such an op always folds.
   std::function<Tensor(const Node&, const std::vector<Tensor>&)> fold;
   int regions = 0;
+
+  /// See responseOf. Without it, an op is Smooth if its result is a float, and otherwise Jumps.
+  std::function<Response(const Node&, int operand)> response;
+  /// See outliersOf. Without it, an op that only moves elements MayDrop them, and any other MayMake some.
+  std::function<Outliers(const Node&)> outliers;
 };
 
 const OpDef& definitionOf(OpName name);
@@ -122,6 +144,10 @@ void checkRules(const Node& node);
 inline bool hasLoops(const Node& node) {
   return node.op->pattern == Pattern::Anchor || node.op->pattern == Pattern::Procedure;
 }
+
+/// Both heed `isContinuous`, in marks.h.
+Response responseOf(const Node& node, int operand);
+Outliers outliersOf(const Node& node);
 
 /// Where an elementwise op whose output is at `index` reads an input of `shape`.
 Exprs broadcastIndex(const Exprs& index, const Shape& shape);

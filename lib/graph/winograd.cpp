@@ -7,6 +7,7 @@
 // the odd taps on the odd ones (Huang et al., arXiv:2002.00552). Each has its own points.
 #include "lib/graph/winograd.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <map>
@@ -161,6 +162,43 @@ const WinogradMatrices& integerWinogradMatrices(int64_t tile, int64_t taps) {
   }();
   KILN_CHECK(table.contains({tile, taps}));
   return table.at({tile, taps});
+}
+
+// Gauss-Jordan elimination on [weight | identity]. The sparsest rows, which hold one tap each, are the first
+// pivots.
+Matrix WinogradMatrices::weightInverse() const {
+  constexpr double kNegligible = 1e-12;
+  const size_t taps = weight[0].size();
+  Matrix rows = weight;
+  for (int p = 0; p < points(); ++p) {
+    rows[p].resize(taps + points());
+    rows[p][taps + p] = 1;
+  }
+  std::ranges::sort(rows, std::greater(), [&](const auto& row) {
+    return std::pair(std::ranges::count(row, 0.0),
+                     std::vector(row.begin() + std::ssize(weight[0]), row.end()));
+  });
+  Matrix pivots(taps);
+  for (std::vector<double>& row : rows) {
+    const auto eliminate = [&](std::vector<double>& from, size_t tap) {
+      const double multiple = from[tap];
+      for (size_t i = 0; i < from.size(); ++i) {
+        from[i] -= multiple * pivots[tap][i];
+        if (std::abs(from[i]) < kNegligible) from[i] = 0;
+      }
+    };
+    for (size_t tap = 0; tap < taps; ++tap) {
+      if (!pivots[tap].empty()) eliminate(row, tap);
+    }
+    const size_t lead = std::ranges::find_if(row, [](double entry) { return entry != 0; }) - row.begin();
+    if (lead >= taps) continue;
+    for (const double entry : row) pivots[lead].push_back(entry / row[lead]);
+    for (size_t tap = 0; tap < taps; ++tap) {
+      if (tap != lead && !pivots[tap].empty()) eliminate(pivots[tap], lead);
+    }
+  }
+  for (std::vector<double>& row : pivots) row.erase(row.begin(), row.begin() + static_cast<ptrdiff_t>(taps));
+  return pivots;
 }
 
 double WinogradMatrices::errorGrowth() const {

@@ -20,6 +20,8 @@ struct WinogradMatrices {
   /// By how much they magnify rounding error, against summing the products directly. The factors of several
   /// axes multiply.
   double errorGrowth() const;
+  /// r x points: gives back the taps from the transformed weight. Most of its entries are zero.
+  Matrix weightInverse() const;
 };
 
 /// Of one phase. Beyond this the points lie so far apart that f32 loses too much.

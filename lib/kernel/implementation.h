@@ -16,6 +16,13 @@ enum class Prologue : uint8_t {
   Movement,  ///< Padding of any kind too.
 };
 
+/// The data on which a schedule answers otherwise than its op's definition. See fallback.h.
+enum class Hazard : uint8_t {
+  None,
+  NonFinite,  ///< It multiplies by other zeros than the definition does.
+  Outliers,   ///< Its rounding error reaches results that do not depend on the value that caused it.
+};
+
 class Implementation {
  public:
   Implementation(std::string name, OpName op) : name(std::move(name)), op(op) {}
@@ -34,6 +41,9 @@ class Implementation {
   virtual std::string variant(const Config&) const { return ""; }
   /// The size of the weights once prepared, over their size in the model.
   virtual double weightGrowth(const Node&, const Config&) const { return 1; }
+  /// By how much it magnifies the rounding error of a direct sum.
+  virtual double errorGrowth(const Node&, const Config&) const { return 1; }
+  virtual Hazard hazard() const { return Hazard::None; }
 
   /// Asked by alter-op-layout: the node rewritten to take prepared weights, or no value to leave it.
   virtual Val alter(GraphBuilder&, const Node&, const Target&) const { return {}; }

@@ -130,6 +130,7 @@ struct KernelSummary {
   std::vector<std::string> nodes;  ///< The ONNX nodes that it computes.
   double flops = 0;                ///< Of the direct algorithm, at typical sizes.
   double bytes = 0;                ///< Of its operands and results, at typical sizes.
+  bool flushesDenormals = false;   ///< Whether it may take them for zero.
 };
 
 /// How an output may take over an input that it only adds to. The runtime sets both symbols from the caller's

@@ -5,6 +5,7 @@
 #include <numbers>
 #include <utility>
 
+#include "lib/graph/marks.h"
 #include "lib/graph/window.h"
 #include "lib/kernel/knobs.h"
 
@@ -92,6 +93,7 @@ Val SparseWeight::pack(GraphBuilder& g, int64_t width) const {
   const Val result = g.add(
       "sparse_product", {g.wrap(node_.inputs[0]), g.constant(values), table(channels), table(starts)}, attrs);
   result->producer->choice = node_.choice;
+  if (isExact(node_)) isExact.setOn(*result->producer);
   return result;
 }
 

@@ -4,8 +4,10 @@
 #include <cmath>
 
 #include "lib/graph/integer_ops.h"
+#include "lib/graph/marks.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
+#include "lib/kernel/sum_error.h"
 #include "lib/support/text.h"
 
 namespace kiln {
@@ -13,7 +15,6 @@ namespace {
 
 // Half of what one layer is allowed in f32, since the estimate is of a typical input.
 constexpr double kMostError = 5e-6;
-constexpr double kFloatRoundoff = 0x1p-24;
 // With fp16 operands a layer's error is about 3e-4 times this growth, and a model may have 1e-2.
 constexpr double kMostGrowthOfRoundedOperands = 6.81;
 // The number of tiles grows as the power of this, and no network has more.
@@ -63,10 +64,9 @@ int64_t largestSum(const Tensor& weight) {
   return largest * UINT8_MAX;
 }
 
-// A running sum of n random terms gathers about 0.3 * sqrt(n) roundings; the transforms count as 24 more
-// terms.
+// The transforms count as 24 more terms.
 double errorInFloats(const WinogradShape& conv) {
-  return kFloatRoundoff * 0.3 * std::sqrt(static_cast<double>(conv.depth) + 24) * conv.tiling.errorGrowth();
+  return errorOfFloatSum(static_cast<double>(conv.depth) + 24) * conv.tiling.errorGrowth();
 }
 
 }  // namespace
@@ -99,6 +99,7 @@ std::vector<WinogradShape> WinogradImplementation::legalShapes(const Node& node,
 
 std::string WinogradImplementation::refusal(const Node& node, const Target& target) const {
   if (node.integer("groups") != 1) return "the conv is grouped";
+  if (isExact(node)) return "its result feeds an op that is not continuous";
   if (!ConvShape::isKnown(node)) return "the weight's shape is symbolic";
   if (isIntegerProduct(node) && node.inputs[1]->constant() == nullptr)
     return "only a constant weight bounds the sums";
@@ -141,6 +142,12 @@ double WinogradImplementation::weightGrowth(const Node& node, const Config& conf
   const double widening = isIntegerProduct(node) ? 2 : 1;  // Transformed bytes have 16 bits.
   return widening * static_cast<double>(elementCount(tiling.points()) * elementCount(tiling.taps())) /
          static_cast<double>(Window::of(node).taps());
+}
+
+double WinogradImplementation::errorGrowth(const Node& node, const Config& config) const {
+  const WinogradShape conv(node, config);
+  const auto terms = static_cast<double>(conv.inPerGroup * conv.window.taps());
+  return isIntegerProduct(node) ? 1 : errorInFloats(conv) / errorOfFloatSum(terms);
 }
 
 std::optional<Ints> WinogradImplementation::inputOrder(const Node& node, int input) const {

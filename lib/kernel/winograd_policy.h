@@ -31,6 +31,8 @@ class WinogradImplementation : public Implementation {
   std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const final;
   std::string variant(const Config& config) const final;
   double weightGrowth(const Node& node, const Config& config) const final;
+  double errorGrowth(const Node& node, const Config& config) const final;
+  Hazard hazard() const final { return Hazard::Outliers; }
 
   std::optional<Ints> inputOrder(const Node& node, int input) const override;
   Layout outputLayout(const Node& node) const final { return channelsLast(node); }

@@ -110,15 +110,16 @@ struct PayloadEncoder {
     return tables.add(encoded);
   }
 
-  /// Schedules are sums of products, where a denormal is slowest and counts for nothing. The generic kernels
-  /// hold the logarithms, quotients and casts, in which it matters.
+  /// Kernels may share a function, which then flushes only if all of them may.
   std::vector<bool> flushesDenormals() const {
-    std::vector<bool> flushes(plan.functions.size());
-    walk(plan.steps, [&](const Step& step) {
-      if (const auto* launch = std::get_if<step::Launch>(&step))
-        flushes[launch->function] =
-            plan.kernels.at(launch->kernel).impl.find(".generic.") == std::string::npos;
-    });
+    std::vector<bool> flushes(plan.functions.size(), true);
+    for (const Steps* steps : {&plan.setup, &plan.steps}) {
+      walk(*steps, [&](const Step& step) {
+        const auto* launch = std::get_if<step::Launch>(&step);
+        if (launch != nullptr && !plan.kernels.at(launch->kernel).flushesDenormals)
+          flushes[launch->function] = false;
+      });
+    }
     return flushes;
   }
 

@@ -4,6 +4,7 @@
 
 #include "lib/driver/backends.h"
 #include "lib/driver/pipeline.h"
+#include "lib/graph/real_taps.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
 
@@ -44,8 +45,10 @@ std::string workloadKey(const Node& node) {
                        AttrText()(input->shape()));
   });
   std::string key = fmt::format("{}({})", node.op->name, operands);
-  for (const auto& [name, value] : node.attrs)
-    key += fmt::format(" {}={}", name, std::visit(AttrText(), value));
+  for (const auto& [name, value] : node.attrs) {
+    // No schedule reads which taps are real.
+    if (name != kRealTaps) key += fmt::format(" {}={}", name, std::visit(AttrText(), value));
+  }
   return key;
 }
 

@@ -5,10 +5,13 @@
 #include <span>
 #include <unordered_set>
 
+#include "lib/graph/marks.h"
 #include "lib/graph/ops.h"
+#include "lib/graph/real_taps.h"
 #include "lib/graph/rewrite.h"
 #include "passes/graph/phases.h"
 #include "passes/graph/selection.h"
+#include "passes/graph/zero_taps.h"
 
 namespace kiln {
 namespace {
@@ -78,6 +81,7 @@ Val onLattices(GraphBuilder& g, const Node& node) {
   const Val apart =
       copy(reshape(transpose(reshape(padded, split), order), lattices), Layout::channelsLast(x.rank()).order);
   const Val sums = conv(apart, g.wrap(node.inputs[1]), plain, node.integer("groups"));
+  if (const auto real = realTapsOf(node)) setRealTaps(*sums->producer, *real);
 
   split[1] = sums.dim(1);
   Shape whole = {x.dim(0), sums.dim(1)};
@@ -101,18 +105,23 @@ Val severalAtOnce(GraphBuilder& g, const Node& node) {
   if (count < 2 || node.integer("groups") != 1 || window.filter.back() == 1 ||
       window.strides.back() * window.dilations.back() != 1)
     return {};
-  Vals shifted;
   const Exprs none(weight.rank(), 0);
-  for (int64_t i = 0; i < count; ++i)
-    shifted.push_back(pad(weight, g.scalar(weight.dtype(), 0), withDim(none, weight.rank() - 1, i),
-                          withDim(none, weight.rank() - 1, count - 1 - i)));
+  const auto shiftedCopies = [&](Val filter) {
+    Vals shifted;
+    for (int64_t i = 0; i < count; ++i)
+      shifted.push_back(pad(filter, filter.builder().scalar(filter.dtype(), 0),
+                            withDim(none, filter.rank() - 1, i),
+                            withDim(none, filter.rank() - 1, count - 1 - i)));
+    return concat(shifted, 0);
+  };
   window.filter.back() += count - 1;
   window.strides.back() = count;
   window.size.back() = ceilDiv(window.size.back(), count);
   Ints phases(window.rank(), 1);
   phases.back() = count;
-  return interleavePhases(conv(g.wrap(node.inputs[0]), concat(shifted, 0), window), phases, 1, none,
-                          Window::of(node).size);
+  const Val sums = conv(g.wrap(node.inputs[0]), shiftedCopies(weight), window);
+  noteZeroTaps(sums, shiftedCopies, withDim(weight.shape(), 1, 1), realTapsOf(node));
+  return interleavePhases(sums, phases, 1, none, Window::of(node).size);
 }
 
 // A strided conv of a few channels gathers its inputs one by one. With the phases of the stride as further
@@ -127,7 +136,7 @@ Val withPhasesAsChannels(GraphBuilder& g, const Node& node) {
       channels > 2 * kDepth)
     return {};
   const auto byPhase = [&](Val tensor, const Exprs& before, const Shape& cells) {
-    const Val zero = g.scalar(tensor.dtype(), 0);
+    const Val zero = tensor.builder().scalar(tensor.dtype(), 0);
     const Exprs none(tensor.rank(), 0);
     Exprs after = {0, 0};
     Shape split = {tensor.dim(0), tensor.dim(1)};
@@ -149,20 +158,18 @@ Val withPhasesAsChannels(GraphBuilder& g, const Node& node) {
     cells.push_back(max(window.size[axis] + plain.filter[axis] - 1,
                         ceilDiv(x.dim(axis + 2) + window.pads[axis], window.strides[axis])));
   }
-  return conv(copy(byPhase(x, window.pads, cells), Layout::channelsLast(x.rank()).order),
-              byPhase(weight, plain.pads, toShape(plain.filter)), plain);
+  const auto filterByPhase = [&](Val filter) { return byPhase(filter, plain.pads, toShape(plain.filter)); };
+  const Val sums = conv(copy(byPhase(x, window.pads, cells), Layout::channelsLast(x.rank()).order),
+                        filterByPhase(weight), plain);
+  noteZeroTaps(sums, filterByPhase, weight.shape(), realTapsOf(node));
+  return sums;
 }
 
-// For each output channel, which taps have a weight that is not zero.
-std::vector<std::vector<bool>> usedTaps(const Tensor& weight, int64_t taps) {
-  const int64_t inputs = weight.shape()[1];
-  const std::span<const float> values = weight.as<float>();
-  std::vector used(weight.shape()[0], std::vector<bool>(taps));
-  for (int64_t channel = 0; channel < std::ssize(used); ++channel) {
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      for (int64_t input = 0; input < inputs && !used[channel][tap]; ++input)
-        used[channel][tap] = values[(channel * inputs + input) * taps + tap] != 0;
-    }
+// For each output channel, which taps are real for any input channel.
+std::vector<std::vector<bool>> usedTaps(const Tensor& realTaps, int64_t taps) {
+  std::vector used(realTaps.shape()[0], std::vector<bool>(taps));
+  for (int64_t i = 0; i < realTaps.size(); ++i) {
+    if (realTaps.getInt(i) != 0) used[i / taps / realTaps.shape()[1]][i % taps] = true;
   }
   return used;
 }
@@ -174,9 +181,10 @@ Val byUsedTaps(GraphBuilder& g, const Node& node) {
   constexpr int64_t kNarrowest = 8;  // A smaller block leaves most lanes of that kernel idle.
   const Window window = Window::of(node);
   const int64_t taps = window.taps();
-  if (node.integer("groups") != 1 || !allAre(window.strides, 1) || taps == 1 || taps > kMostTaps) return {};
+  const std::optional<Tensor> realTaps = realTapsOf(node);
+  if (node.integer("groups") != 1 || !allAre(window.strides, 1) || !realTaps || taps > kMostTaps) return {};
   const Tensor& weight = *node.inputs[1]->constant();
-  const auto used = usedTaps(weight, taps);
+  const auto used = usedTaps(*realTaps, taps);
   const int64_t channels = std::ssize(used), inputs = weight.shape()[1];
   int64_t width = channels;
   for (int64_t channel = 1; channel < channels; ++channel) {
@@ -184,14 +192,14 @@ Val byUsedTaps(GraphBuilder& g, const Node& node) {
   }
   if (width == channels || width < kNarrowest) return {};
 
-  // Block 0 is zeros, and stands for every unused tap.
-  std::vector<double> blocks(width * inputs);
-  int lastBlock = 0;
-  std::vector blockOf(taps, std::vector<double>(channels / width));
+  constexpr double kUnused = -1;  // As an index it is the last block, whose products are then dropped.
+  std::vector<double> blocks;
+  int blockCount = 0;
+  std::vector blockOf(taps, std::vector<double>(channels / width, kUnused));
   for (int64_t first = 0; first < channels; first += width) {
     for (int64_t tap = 0; tap < taps; ++tap) {
       if (!used[first][tap]) continue;
-      blockOf[tap][first / width] = ++lastBlock;
+      blockOf[tap][first / width] = blockCount++;
       for (int64_t i = first * inputs; i < (first + width) * inputs; ++i)
         blocks.push_back(weight.as<float>()[i * taps + tap]);
     }
@@ -213,7 +221,8 @@ Val byUsedTaps(GraphBuilder& g, const Node& node) {
       after.push_back(window.size[axis] - volume[axis] - before.back());
     }
     const Val chosen = g.constant(Tensor::ofDoubles(DType::I32, {channels / width}, blockOf[tap]));
-    const Val term = pad(take(apart, chosen, 1), g.scalar(DType::F32, 0), before, after);
+    const Val isUsed = reshape(chosen, joined({channels / width, 1}, toShape(ones))) > kUnused;
+    const Val term = pad(select(isUsed, take(apart, chosen, 1), 0), g.scalar(DType::F32, 0), before, after);
     sum = sum.defined() ? sum + term : term;
   }
   return reshape(sum, node.output()->shape());
@@ -253,7 +262,7 @@ void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOption
   if (backend.target.device == Device::Cuda) forms.push_back(withPhasesAsChannels);
   rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
     if (!node.is("conv") || node.inputs[1]->constant() == nullptr || node.output()->dtype() != DType::F32 ||
-        node.output()->type.size() == 0 || !node.choice.impl.empty() ||
+        node.output()->type.size() == 0 || !node.choice.impl.empty() || isExact(node) ||
         (options.isRecorded && options.isRecorded(node)))
       return {};
     for (const auto form : forms) {

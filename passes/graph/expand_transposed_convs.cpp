@@ -7,6 +7,7 @@
 #include "lib/graph/rewrite.h"
 #include "passes/graph/passes.h"
 #include "passes/graph/phases.h"
+#include "passes/graph/zero_taps.h"
 
 namespace kiln {
 namespace {
@@ -84,7 +85,9 @@ Val convTransposeByPhases(Val x, Val weight, const Window& window, int64_t group
     crop.push_back(window.pads[axis] % stride);
     plain.size.push_back(ceilDiv(crop.back() + window.size[axis], stride));
   }
-  const Val phases = conv(x, phaseWeights(weight, window, plain.filter, groups), plain, groups);
+  const auto byPhase = [&](Val each) { return phaseWeights(each, window, plain.filter, groups); };
+  const Val phases = conv(x, byPhase(weight), plain, groups);
+  noteZeroTaps(phases, byPhase, withDim(weight.shape(), 0, groups));
   return interleavePhases(phases, window.strides, groups, crop, window.size);
 }
 

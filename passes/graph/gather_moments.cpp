@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "lib/graph/fallback_operands.h"
 #include "lib/graph/rewrite.h"
 #include "passes/graph/passes.h"
 
@@ -28,7 +29,7 @@ bool canGather(const Node& group, const Backend& backend) {
     return member->op->pattern == Pattern::View &&
            member->output()->type.size() == group.output()->type.size();
   });
-  return impl != nullptr && impl->gathersMoments(anchor) && keepsPlaces &&
+  return impl != nullptr && !isGuarded(anchor) && impl->gathersMoments(anchor) && keepsPlaces &&
          anchor.output()->shape() == group.output()->shape();
 }
 

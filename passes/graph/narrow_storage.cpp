@@ -3,11 +3,12 @@
 // The conversions go inside the kernels that write and read a tensor, so none is a kernel of its own. A
 // tensor is narrowed only on its way between products: it comes from one or is an operand of one, and every
 // reader is a product, a norm, or a smooth step to another narrowed tensor. So indices, coordinates, masks,
-// statistics and the inputs of a softmax keep all their bits.
+// statistics, the inputs of a softmax and whatever `isExact` keep all their bits.
 #include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 
+#include "lib/graph/marks.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/rewrite.h"
 #include "passes/graph/passes.h"
@@ -16,10 +17,7 @@ namespace kiln {
 namespace {
 
 bool isProduct(const Node& anchor) {
-  const bool multiplies = anchor.is("conv") || anchor.is("packed_conv") || anchor.is("winograd_conv") ||
-                          anchor.is("packed_matmul") || anchor.is("matmul") || anchor.is("attention") ||
-                          anchor.is("sparse_product");
-  return multiplies && !anchor.choice.impl.empty();
+  return (anchor.op->weight || anchor.is("attention")) && !anchor.choice.impl.empty();
 }
 
 // An f32 conv of a few channels reads each where it lies. It would have to copy halves, one by one.
@@ -29,15 +27,13 @@ bool readsSingleFloats(const Node& product) {
          (product.inputs[0]->shape()[1] < kFewChannels) == true;
 }
 
-// Whether a small relative change to a member's input may change its result a great deal.
+// What feeds a pole or a comparison has been marked as exact, where that matters.
 bool magnifiesRounding(const std::unique_ptr<Node>& member) {
-  const Node& node = *member;
-  const bool jumps = node.is("floor") || node.is("ceil") || node.is("round") || node.is("mod") ||
-                     node.is("eq") || node.is("bitcast") || node.is("quantize") || node.is("arg_reduce") ||
-                     (node.is("cast") && !isFloat(node.output()->dtype()));
-  const bool readsFloats = !node.inputs.empty() && isFloat(node.inputs[0]->dtype());
-  return node.op->pattern == Pattern::Procedure ||
-         (readsFloats && (jumps || node.is("sin") || node.is("cos") || node.is("softmax")));
+  for (int i = 0; i < std::ssize(member->inputs); ++i) {
+    const Response response = responseOf(*member, i);
+    if (response != Response::Smooth && response != Response::Pole) return true;
+  }
+  return member->op->pattern == Pattern::Procedure;
 }
 
 const Value* behindViews(const Value* value) {
@@ -97,6 +93,7 @@ class Analysis {
     constexpr size_t kAttentionMask = 3;
     if (node.attrs.contains("in_place")) return;
     const bool isFree = node.is("fused") && anchorOf(node).op->pattern != Pattern::Procedure &&
+                        !hasExactMember(node) &&
                         std::ranges::find_first_of(node.origins, keptInFp32_) == node.origins.end();
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (!isFree || i > 0 || anchorOf(node).is("moments")) narrowed_.erase(wholeOf(node.outputs[i].get()));

@@ -51,6 +51,9 @@ void foldScales(Graph& graph);
 void expandTransposedConvs(Graph& graph);
 Val convTransposeByPhases(Val x, Val weight, const Window& window, int64_t groups);
 
+/// Marks the nodes whose results feed an op that is not continuous: see `isExact`.
+void markExact(Graph& graph);
+
 struct SelectionOptions {
   /// Each is part of an implementation's name, with knobs if wanted: "winograd.f2x2x2" or "direct:rows=4".
   /// It wins wherever it is legal; "generic" means the generic emitters.
@@ -69,6 +72,10 @@ struct SelectionOptions {
 void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOptions& options);
 /// Stores on each node how it will be computed. No later pass chooses again.
 void selectImplementations(Graph& graph, const Backend& backend, const SelectionOptions& options);
+
+/// Gives an alarm to each product that would answer wrongly on outliers, where one could reach it and the
+/// error could show. See lib/kernel/fallback.h.
+void guardProducts(Graph& graph, const Backend& backend);
 
 /// Reduces over a whole image or volume in two steps, which spreads over threads and reads memory once.
 void splitLongRows(Graph& graph);

@@ -2,8 +2,10 @@
 #include <numeric>
 #include <utility>
 
+#include "lib/graph/marks.h"
 #include "lib/graph/ops.h"
 #include "lib/ir/conversion.h"
+#include "lib/kernel/fallback.h"
 #include "lib/reference/evaluator.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
@@ -71,6 +73,18 @@ void emitRounds(PlanBuilder& builder, const Kernel& kernel, const std::function<
   builder.emit(step::While{kernel.round < kernel.rounds, std::move(body), true});
 }
 
+// Schedules are sums of products, where a denormal is slowest and counts for nothing.
+bool mayFlushDenormals(const Node& group) {
+  const auto needsThem = [](const auto& member) {
+    for (int i = 0; i < std::ssize(member->inputs); ++i) {
+      const bool isData = member->inputs[i]->constant() == nullptr;
+      if (isData && responseOf(*member, i) >= Response::Pole) return true;
+    }
+    return isExact(*member);
+  };
+  return !anchorOf(group).choice.impl.empty() && std::ranges::none_of(group.regions[0].nodes, needsThem);
+}
+
 KernelSummary describe(const Node& group, const Backend& backend, size_t number) {
   const Node& anchor = anchorOf(group);
   const std::string source = anchor.origins.empty() ? std::string(anchor.op->name) : anchor.origins[0];
@@ -78,7 +92,8 @@ KernelSummary describe(const Node& group, const Backend& backend, size_t number)
                           .impl = backend.describe(anchor),
                           .config = toString(anchor.choice.config),
                           .nodes = group.origins,
-                          .flops = flopsOf(group)};
+                          .flops = flopsOf(group),
+                          .flushesDenormals = mayFlushDenormals(group)};
   for (const Value* input : group.inputs)
     operation.bytes += static_cast<double>(typicalValue(input->type.byteSize()));
   for (const auto& output : group.outputs)
@@ -281,6 +296,7 @@ void PlanBuilder::lowerGroup(const Node& group) {
   Ports ports(group, {buffers.begin(), outputs}, {outputs, buffers.end()});
   Kernel kernel(ports, backend.target);
   backend.schedule(kernel);
+  addFallback(kernel);
   if (backend.target.gpu.prefersTextures()) prepareForImages(group, kernel, buffers);
   plan.kernels.push_back(describe(group, backend, plan.kernels.size()));
   sites.push_back({&group});

@@ -162,15 +162,3 @@ class Verify(Workbench):
         for stored in "bd":
             self.assertTrue(2**-11 < errors[stored] < 2**-8, errors)
         self.assertLess(errors["y"], 2**-11)
-
-    def test_it_names_the_remedy_for_a_no_data_value_under_winograd(self) -> None:
-        graph = """(float[1, 8, 8, 12, 12] x) => (float[1, 8, 8, 12, 12] y) {
-            y = Conv<pads = [1, 1, 1, 1, 1, 1]>(x, w) }"""
-        onnx.save(parse(graph, w=0.1 * noise(8, 8, 3, 3, 3)), "conv.onnx")
-        command = "kiln verify conv.onnx --input x.npy --force-impl winograd.f4x4x4"
-        for value, status, is_named in ((3, 0, False), (1e7, 0, True), (np.nan, 1, True)):
-            x = noise(1, 8, 8, 12, 12)
-            x[0, 0, 3, 5, 6] = value
-            np.save("x.npy", x)
-            self.assertEqual("compile with -O 2" in self.shell(command, status), is_named, value)
-            self.assertNotIn("warning", self.shell("kiln verify conv.onnx --input x.npy -O 2"))

@@ -94,14 +94,6 @@ void printUnmeasured(const Verdict& verdict, const Operations& operations) {
   printTable(rows, "lll");
 }
 
-std::string describe(const Spill& spill, const Operations& operations) {
-  return fmt::format(
-      "{} results of {} are far off, such as {}. Winograd spreads the rounding of a huge value, or a NaN, "
-      "over its "
-      "tile. Clip or replace the input's no-data values, or compile with -O 2, which turns Winograd off",
-      spill.elements, operations[spill.kernel].name, describe(spill.worst));
-}
-
 std::vector<KernelError> leastAccurate(std::vector<KernelError> kernels) {
   constexpr size_t kShown = 5;
   std::ranges::sort(kernels, std::greater(), &KernelError::error);
@@ -133,7 +125,6 @@ void printDiagnosis(const Verdict& verdict, const Compilation& compiled, const V
     fmt::print(
         "\nTo exempt a conv or matmul from --precision, add --keep-fp32 NODE. To keep every tensor\n"
         "between kernels in f32, as values beyond 65,504 need in fp16, add --disable-pass narrow-storage.\n");
-  if (verdict.spill) fmt::print("\nwarning: {}.\n", describe(*verdict.spill, operations));
 }
 
 // JSON has no NaN or infinity.
@@ -173,7 +164,6 @@ Json toJson(const Verdict& verdict, const Operations& operations) {
   if (verdict.kernels.empty()) return result;
   for (const auto& [kernel, reason] : unmeasuredKernels(verdict, operations))
     result["unmeasured_kernels"].push_back({{"name", operations[kernel].name}, {"reason", reason}});
-  if (verdict.spill) result["warning"] = describe(*verdict.spill, operations);
   return result;
 }
 

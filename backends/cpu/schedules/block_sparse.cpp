@@ -89,6 +89,8 @@ class BlockSparse : public Implementation {
 
   std::string refusal(const Node& node, const Target&) const override { return SparseWeight::refusal(node); }
 
+  Hazard hazard() const override { return Hazard::NonFinite; }
+
   std::vector<Config> configs(const Node& node, const Target& target) const override {
     const SparseWeight weight(node);
     std::vector<Config> configs;

@@ -63,7 +63,8 @@ OpDefs attentionOps() {
            .infer = inferAttention,
            .element = attentionElement,
            .rules = [](const Node& node) { checkFactors(node, 3); },
-           .flops = attentionFlops}};
+           .flops = attentionFlops,
+           .outliers = always(Outliers::MayDrop)}};
 }
 
 Val ops::attention(Val query, Val keys, Val values, double scale, Val bias) {

@@ -176,7 +176,8 @@ OpDef convOp(OpName name, int operands, double (*flops)(const Node&)) {
           .element = convElement,
           .rules = checkConv,
           .flops = flops,
-          .weight = 1};
+          .weight = 1,
+          .outliers = always(Outliers::PassesOn)};
 }
 
 OpDef matmulOp(OpName name, int operands) {
@@ -187,7 +188,8 @@ OpDef matmulOp(OpName name, int operands) {
           .element = matmulElement,
           .rules = [](const Node& node) { checkFactors(node, 2); },
           .flops = matmulFlops,
-          .weight = 1};
+          .weight = 1,
+          .outliers = always(Outliers::MayDrop)};
 }
 
 }  // namespace
@@ -232,7 +234,8 @@ OpDefs contractionOps() {
        .element = poolElement,
        .rules = [](const Node& node) { checkWindowOver(node, node.inputs[0]->rank()); },
        .flops =
-           [](const Node& node) { return typical(node.output()->type.size()) * Window::of(node).taps(); }},
+           [](const Node& node) { return typical(node.output()->type.size()) * Window::of(node).taps(); },
+       .outliers = always(Outliers::PassesOn)},
   };
 }
 

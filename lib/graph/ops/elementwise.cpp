@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "lib/graph/ops/families.h"
 #include "lib/ir/conversion.h"
@@ -54,6 +55,78 @@ Expr compute(Op op, const Exprs& x) {
   }
 }
 
+std::optional<double> scalarOperand(const Node& node, int operand) {
+  const Tensor* tensor = node.inputs[operand]->constant();
+  return tensor != nullptr && tensor->size() == 1 ? std::optional(tensor->getDouble(0)) : std::nullopt;
+}
+
+// No rounding changes whether a number is NaN or infinite.
+bool testsFiniteness(const Node& comparison, int operand) {
+  return comparison.inputs[0] == comparison.inputs[1] ||
+         !std::isfinite(scalarOperand(comparison, 1 - operand).value_or(0));
+}
+
+Response responseTo(Op op, const Node& node, int operand) {
+  switch (op) {
+    case Op::Eq:
+    case Op::Lt:
+    case Op::Le: return testsFiniteness(node, operand) ? Response::Smooth : Response::Compares;
+    case Op::Floor:
+    case Op::Ceil:
+    case Op::Round:
+    case Op::Mod: return Response::Jumps;
+    case Op::Sin:
+    case Op::Cos: return Response::Magnifies;
+    case Op::Sqrt:
+    case Op::Log: return Response::Pole;
+    case Op::Div: return operand == 1 ? Response::Pole : Response::Smooth;
+    case Op::Pow: {
+      const double exponent = scalarOperand(node, 1).value_or(-1);
+      const bool isPolynomial = exponent >= 0 && exponent == std::floor(exponent);
+      return operand == 0 && !isPolynomial ? Response::Pole : Response::Smooth;
+    }
+    default: return Response::Smooth;
+  }
+}
+
+// A factor that differs from place to place may be a mask.
+bool scalesChannels(const Node& product) {
+  return std::ranges::any_of(product.inputs, [&](const Value* factor) {
+    const Shape& shape = product.output()->shape();
+    return factor->type.size() == 1 || (shape.size() > 2 && factor->type.size() == shape[1]);
+  });
+}
+
+Outliers outliersAfter(Op op, const Node& node) {
+  switch (op) {
+    case Op::Add:
+    case Op::Sub:
+    case Op::Neg:
+    case Op::Abs:
+    case Op::Max: return Outliers::PassesOn;
+    case Op::Mul: return scalesChannels(node) ? Outliers::PassesOn : Outliers::MayDrop;
+    case Op::Div: return scalarOperand(node, 1).value_or(0) != 0 ? Outliers::PassesOn : Outliers::MayMake;
+    case Op::Sqrt:
+    case Op::Exp:
+    case Op::Log:
+    case Op::Pow:
+    case Op::Mod: return Outliers::MayMake;
+    default: return Outliers::MayDrop;
+  }
+}
+
+// Floats of a few bits are as coarse as integers.
+Response responseToCast(const Node& node, int /*operand*/) {
+  const DType to = node.get<DType>("to");
+  return isFloat(to) && bitsOf(to) >= 16 ? Response::Smooth : Response::Jumps;
+}
+
+Outliers outliersAfterCast(const Node& node) {
+  const DType from = node.inputs[0]->dtype(), to = node.get<DType>("to");
+  if (!isFloat(to) || from == DType::Bool) return Outliers::MayDrop;
+  return isFloat(from) && bitsOf(to) >= 16 ? Outliers::PassesOn : Outliers::MayMake;
+}
+
 OpDef define(Op op) {
   return {
       .name = opNameOf(op),
@@ -73,6 +146,8 @@ OpDef define(Op op) {
             const Expr result = compute(op, operands);
             return isInteger(dtype) ? convert(result, dtype) : result;
           },
+      .response = std::bind_front(responseTo, op),
+      .outliers = std::bind_front(outliersAfter, op),
   };
 }
 
@@ -143,18 +218,22 @@ OpDefs elementwiseOps() {
        .pattern = Pattern::Elementwise,
        .operands = 1,
        .infer = inferConverted,
-       .element = castElement},
+       .element = castElement,
+       .response = responseToCast,
+       .outliers = outliersAfterCast},
       {.name = "bitcast",
        .pattern = Pattern::Elementwise,
        .operands = 1,
        .infer = inferConverted,
-       .element = bitcastElement},
+       .element = bitcastElement,
+       .response = always(Response::Jumps)},
       {.name = "copy",
        .pattern = Pattern::Elementwise,
        .operands = 1,
        .infer = inferLikeInput,
        .element = copyElement,
-       .flops = [](const Node&) { return 0.0; }},
+       .flops = [](const Node&) { return 0.0; },
+       .outliers = always(Outliers::PassesOn)},
   };
   std::ranges::transform(kOps, std::back_inserter(defs), define);
   return defs;

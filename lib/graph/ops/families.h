@@ -27,6 +27,12 @@ inline Types inferFromShapeAttr(const Node& node) {
 /// The type rule of an op whose output is like input 0.
 inline Types inferLikeInput(const Node& node) { return {{node.inputs[0]->dtype(), node.inputs[0]->shape()}}; }
 
+/// For an op's `response` or `outliers`, where that is the same of every node.
+template <typename Fact>
+auto always(Fact fact) {
+  return [fact](const auto&...) { return fact; };
+}
+
 /// For an op's `rules`: throws unless `holds`, saying that the op needs `what`.
 void requireOf(const Node& node, bool holds, std::string_view what);
 template <typename List>

@@ -80,6 +80,15 @@ Expr padElement(const Node& node, Operands& in, const Exprs& index) {
   return select(inside, in.load(0, source, inside), fill);
 }
 
+Outliers outliersAfterPad(const Node& node) {
+  for (int axis = 0; axis < node.output()->rank(); ++axis) {
+    const Expr before = node.get<Exprs>("before")[axis];
+    if ((before >= 0 && before + node.inputs[0]->shape()[axis] <= node.output()->shape()[axis]) != true)
+      return Outliers::MayDrop;
+  }
+  return Outliers::PassesOn;
+}
+
 Types inferConcat(const Node& node) {
   const int64_t axis = node.integer("axis");
   Shape shape = node.inputs[0]->shape();
@@ -166,13 +175,15 @@ OpDefs movementOps() {
        .pattern = Pattern::View,
        .operands = 1,
        .infer = inferFromShapeAttr,
-       .element = reshapeElement},
+       .element = reshapeElement,
+       .outliers = always(Outliers::PassesOn)},
       {.name = "transpose",
        .pattern = Pattern::View,
        .operands = 1,
        .infer = inferTranspose,
        .element = transposeElement,
-       .rules = checkTranspose},
+       .rules = checkTranspose,
+       .outliers = always(Outliers::PassesOn)},
       {.name = "slice",
        .pattern = Pattern::View,
        .operands = 1,
@@ -184,19 +195,22 @@ OpDefs movementOps() {
        .operands = 1,
        .infer = inferFromShapeAttr,
        .element = broadcastElement,
-       .rules = checkBroadcast},
+       .rules = checkBroadcast,
+       .outliers = always(Outliers::PassesOn)},
       {.name = "repeat",
        .pattern = Pattern::View,
        .operands = 1,
        .infer = inferRepeat,
        .element = repeatElement,
-       .rules = checkRepeat},
+       .rules = checkRepeat,
+       .outliers = always(Outliers::PassesOn)},
       {.name = "pad",
        .pattern = Pattern::Movement,
        .operands = 2,
        .infer = inferFromShapeAttr,
        .element = padElement,
-       .rules = listsEachAxis({"shape", "before"})},
+       .rules = listsEachAxis({"shape", "before"}),
+       .outliers = outliersAfterPad},
       // It has no `element`: a kernel stores only the patch, into memory that holds the data. See
       // Ports::store.
       {.name = "overlay",
@@ -209,7 +223,8 @@ OpDefs movementOps() {
        .operands = Arity::atLeast(1),
        .infer = inferConcat,
        .element = concatElement,
-       .rules = checkConcat},
+       .rules = checkConcat,
+       .outliers = always(Outliers::PassesOn)},
   };
 }
 

@@ -93,13 +93,16 @@ void checkAxes(const Node& node) {
             "axes that its input has, in rising order");
 }
 
-OpDef rowOp(OpName name, Types (*infer)(const Node&), void (*row)(const Node&, Row&)) {
+OpDef rowOp(OpName name, Types (*infer)(const Node&), void (*row)(const Node&, Row&), Response response,
+            Outliers outliers) {
   return {.name = name,
           .pattern = Pattern::Anchor,
           .operands = 1,
           .infer = infer,
           .row = row,
-          .rules = checkAxes};
+          .rules = checkAxes,
+          .response = always(response),
+          .outliers = always(outliers)};
 }
 
 Node& addRowOp(OpName op, Val x, Ints axes, Attrs attrs) {
@@ -114,9 +117,11 @@ Node& addRowOp(OpName op, Val x, Ints axes, Attrs attrs) {
 
 OpDefs rowOps() {
   return {
-      rowOp("reduce", inferReduce, reduceRow),      rowOp("arg_reduce", inferArgReduce, argReduceRow),
-      rowOp("softmax", inferLikeInput, softmaxRow), rowOp("normalize", inferLikeInput, normalizeRow),
-      rowOp("moments", inferMoments, momentsRow),
+      rowOp("reduce", inferReduce, reduceRow, Response::Smooth, Outliers::PassesOn),
+      rowOp("arg_reduce", inferArgReduce, argReduceRow, Response::Ranks, Outliers::MayDrop),
+      rowOp("softmax", inferLikeInput, softmaxRow, Response::Magnifies, Outliers::MayDrop),
+      rowOp("normalize", inferLikeInput, normalizeRow, Response::Smooth, Outliers::MayDrop),
+      rowOp("moments", inferMoments, momentsRow, Response::Smooth, Outliers::PassesOn),
   };
 }
 

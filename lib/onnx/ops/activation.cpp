@@ -18,11 +18,19 @@ Val expMinusOneByTanh(Val x) {
   return 2 * half / (1 - half);
 }
 
-Val leakyRelu(Val x, Operand slope) { return select(x < 0, x * slope, x); }
-Val elu(Val x, double alpha) { return select(x < 0, expMinusOneByTanh(x) * alpha, x); }
+Val leakyRelu(Val x, Operand slope) {
+  return continuous(x.builder(), [&] { return select(x < 0, x * slope, x); });
+}
+Val elu(Val x, double alpha) {
+  return continuous(x.builder(), [&] { return select(x < 0, expMinusOneByTanh(x) * alpha, x); });
+}
 Val hardSigmoid(Val x, double alpha, double beta) { return clamp(x * alpha + beta, 0, 1); }
-Val softplus(Val x) { return max(x, 0) + logOnePlus(exp(-abs(x))); }
-Val softsign(Val x) { return x / (abs(x) + 1); }
+Val softplus(Val x) {
+  return continuous(x.builder(), [&] { return max(x, 0) + logOnePlus(exp(-abs(x))); });
+}
+Val softsign(Val x) {
+  return continuous(x.builder(), [&] { return x / (abs(x) + 1); });
+}
 Val thresholdedRelu(Val x, double alpha) { return select(x > alpha, x, 0); }
 
 Val shrink(Call& call, Val given) {
@@ -40,11 +48,17 @@ Val prelu(Call& call, Val x) {
 
 Val celu(Call& call, Val x) {
   const double alpha = call.real("alpha", 1);
-  return select(x < 0, (alpha > 0 ? expMinusOneByTanh(x / alpha) : expMinusOne(x / alpha)) * alpha, x);
+  return continuous(call.g, [&] {
+    return select(x < 0, (alpha > 0 ? expMinusOneByTanh(x / alpha) : expMinusOne(x / alpha)) * alpha, x);
+  });
 }
 
 std::function<Outputs(Call&)> formula(Val (*function)(Call&, Val)) {
   return [=](Call& call) { return cast(function(call, promoted(call.input(0))), call.input(0).dtype()); };
+}
+
+Val gatedByLogit(Val x, Val negatedLogit) {
+  return continuous(x.builder(), [&] { return x / (exp(negatedLogit) + 1); });
 }
 
 Val geluOf(Call& call, Val x) { return gelu(x, call.choice("approximate", {"none", "tanh"}) == "tanh"); }
@@ -72,11 +86,13 @@ Val expMinusOne(Val x) {
   return select(abs(x) < 0x1p-60, x, select(x < 1, expMinusOneByTanh(x), exp(x) - 1));
 }
 
-Val sigmoid(Val x) { return 1 / (exp(-x) + 1); }
+Val sigmoid(Val x) {
+  return continuous(x.builder(), [&] { return 1 / (exp(-x) + 1); });
+}
 
 // Where it can, as x * sigmoid(...): the sum of 1 and a tanh or an erf loses the digits of the negative tail.
 Val gelu(Val x, bool approximate) {
-  if (approximate) return x / (exp((x + x * x * x * 0.044715) * -std::sqrt(8 / std::numbers::pi)) + 1);
+  if (approximate) return gatedByLogit(x, (x + x * x * x * 0.044715) * -std::sqrt(8 / std::numbers::pi));
   if (x.dtype() != DType::F32) return x * 0.5 * (erf(x * (1 / std::numbers::sqrt2)) + 1);
   // A minimax fit in x * x, highest power first, of logit(P) / x up to 6, where P is the normal distribution.
   // P is then within 2e-7, and within 3e-4 of itself.
@@ -86,7 +102,7 @@ Val gelu(Val x, bool approximate) {
   const Val square = min(x * x, 36);
   Val ratio = x.builder().scalar(x.dtype(), -kLogit[0]);
   for (const double coefficient : std::span(kLogit).subspan(1)) ratio = ratio * square - coefficient;
-  return x / (exp(x * ratio) + 1);
+  return gatedByLogit(x, x * ratio);
 }
 
 Activation namedActivation(std::string name, Reals& alphas, Reals& betas) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "lib/graph/marks.h"
 #include "lib/support/error.h"
 
 namespace kiln::frontend {
@@ -119,6 +120,21 @@ Val takeAlong(Val data, Val indices, int64_t axis) {
   Ints from = firstAxes(data.rank());
   from[axis] = kIndexed;
   return gather(data, {indices}, from, indices.shape());
+}
+
+Val continuous(GraphBuilder& g, const std::function<Val()>& formula) {
+  const auto& nodes = g.graph().nodes;
+  const size_t first = nodes.size();
+  const Val result = formula();
+  for (size_t i = first; i < nodes.size(); ++i) {
+    Node& node = *nodes[i];
+    if (node.op->pattern != Pattern::Elementwise) continue;
+    bool matters = outliersOf(node) == Outliers::MayMake;
+    for (int operand = 0; operand < std::ssize(node.inputs); ++operand)
+      matters |= responseOf(node, operand) != Response::Smooth;
+    if (matters) isContinuous.setOn(node);
+  }
+  return result;
 }
 
 }  // namespace kiln::frontend

@@ -51,4 +51,8 @@ Val logOnePlus(Val x);
 /// NumPy's take_along_axis.
 Val takeAlong(Val data, Val indices, int64_t axis);
 
+/// What `formula` builds. The caller vouches that it is continuous and grows no faster than its operands,
+/// though it may compare, round or divide on the way.
+Val continuous(GraphBuilder& g, const std::function<Val()>& formula);
+
 }  // namespace kiln::frontend

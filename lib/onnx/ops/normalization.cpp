@@ -92,7 +92,9 @@ Outputs lpNorm(Call& call) {
   const int64_t p = call.integer("p", 2);
   if (p != 1 && p != 2) fail("p is {}, but must be 1 or 2", p);
   const Val norm = p == 1 ? sum(abs(x), axes) : sqrt(sum(x * x, axes));
-  return cast(select(eq(norm, 0), 0, x / norm), call.input(0).dtype());
+  // The division answers for what happens near zero.
+  const Val isZero = continuous(call.g, [&] { return eq(norm, 0); });
+  return cast(select(isZero, 0, x / norm), call.input(0).dtype());
 }
 
 Outputs lrn(Call& call) {

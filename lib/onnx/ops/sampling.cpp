@@ -84,12 +84,15 @@ Outputs gridSample(Call& call) {
       cast(expectShape(call.input(1), joined(joined({x.dim(0)}, size), {rank}), "the grid"), x.dtype());
   const std::string mode = call.choice("mode", {"linear", "bilinear", "nearest", "cubic", "bicubic"});
   const std::string padding = call.choice("padding_mode", {"zeros", "border", "reflection"});
-  std::vector<Taps> taps;
-  for (int axis = 0; axis < rank; ++axis) {
-    const Val coordinate = unsqueeze(pick(grid, rank + 1, rank - 1 - axis), 1);
-    taps.push_back(gridTaps(coordinate, x.dim(axis + 2), mode, padding, call.flag("align_corners")));
-  }
-  return cast(blend(x, {0, 1}, {}, taps, joined(dimsOf(x, 0, 2), size)), given.dtype());
+  const auto sample = [&] {
+    std::vector<Taps> taps;
+    for (int axis = 0; axis < rank; ++axis) {
+      const Val coordinate = unsqueeze(pick(grid, rank + 1, rank - 1 - axis), 1);
+      taps.push_back(gridTaps(coordinate, x.dim(axis + 2), mode, padding, call.flag("align_corners")));
+    }
+    return blend(x, {0, 1}, {}, taps, joined(dimsOf(x, 0, 2), size));
+  };
+  return cast(mode == "nearest" ? sample() : continuous(call.g, sample), given.dtype());
 }
 
 Outputs affineGrid(Call& call) {
@@ -122,14 +125,16 @@ Outputs deformConv(Call& call) {
   const Shape sampled = {x.dim(0), offsetGroups, x.dim(1) / offsetGroups, window.taps(), outputs};
   const Val offsets =
       reshape(promoted(call.input(2)), {x.dim(0), offsetGroups, 1, window.taps(), rank, outputs});
-  std::vector<Taps> taps;
-  for (int axis = 0; axis < rank; ++axis) {
-    const Val regular =
-        broadcast(tapPositions(call.g, window, axis), joined(window.size, toShape(window.filter)));
-    taps.push_back(linearTaps(pick(offsets, 4, axis) +
-                              cast(swapLastAxes(reshape(regular, {outputs, window.taps()})), x.dtype())));
-  }
-  Val columns = blend(splitAxis(x, 1, {offsetGroups, sampled[2]}), {0, 1, 2}, {}, taps, sampled);
+  Val columns = continuous(call.g, [&] {
+    std::vector<Taps> taps;
+    for (int axis = 0; axis < rank; ++axis) {
+      const Val regular =
+          broadcast(tapPositions(call.g, window, axis), joined(window.size, toShape(window.filter)));
+      taps.push_back(linearTaps(pick(offsets, 4, axis) +
+                                cast(swapLastAxes(reshape(regular, {outputs, window.taps()})), x.dtype())));
+    }
+    return blend(splitAxis(x, 1, {offsetGroups, sampled[2]}), {0, 1, 2}, {}, taps, sampled);
+  });
   if (call.has(4)) columns = columns * reshape(promoted(call.input(4)), withDim(sampled, 2, 1));
   const Expr depth = product(dimsOf(weight, 1));
   const Val y = matmul(reshape(weight, {groups, weight.dim(0) / groups, depth}),

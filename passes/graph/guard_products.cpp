@@ -1,0 +1,117 @@
+// Outliers enter at an input, or at an op such as a division. They are looked for once, where they first meet
+// a product, and that one alarm serves all the products after it.
+#include <algorithm>
+#include <cmath>
+
+#include "lib/graph/fallback_operands.h"
+#include "lib/graph/ops.h"
+#include "lib/graph/real_taps.h"
+#include "lib/graph/rewrite.h"
+#include "passes/graph/outlier_flow.h"
+#include "passes/graph/passes.h"
+
+namespace kiln {
+namespace {
+
+using namespace ops;
+using Origin = OutlierFlow::Origin;
+
+// A larger value may overflow in the products after it.
+constexpr double kLargestSafe = 1e30;
+// Winograd's error is up to 2e-7 of the largest value in a tile. Up to this ratio between that and ordinary
+// values, it stays within 1e-4 of those.
+constexpr double kMostRatio = 256;
+// No-data values are taken to lie within this factor of the largest.
+constexpr double kOutlierSpread = 8;
+
+// To one value, in two steps that both spread over threads.
+Val reduceAll(Val x, Reducer reducer) {
+  constexpr int64_t kLongRow = 512;
+  Ints inner;
+  for (int64_t axis = x.rank() - 1; axis >= 0 && typicalValue(product(permuted(x.shape(), inner))) < kLongRow;
+       --axis)
+    inner.insert(inner.begin(), axis);
+  const Val rows = reduce(x, inner, reducer);
+  return reshape(rows->type.size() == 1 ? rows : reduce(reshape(rows, {rows->type.size()}), {0}, reducer),
+                 {});
+}
+
+// Compares the largest magnitude with the mean of those that are well below it, however few they are. Zeros
+// say nothing of the data's scale, so they count only if there is nothing else, and then as ones.
+Val hasOutliers(Val x, Hazard hazard) {
+  const Val largest = reduceAll(abs(cast(x, DType::F32)), Reducer::Max);
+  const Val isUnsafe = !(largest < kLargestSafe);
+  if (hazard != Hazard::Outliers) return isUnsafe;
+  constexpr double kWeightOfZero = 0x1p-60;
+  // Spelled apart from the first pass's, or the two would share one stored tensor.
+  const Val size = cast(max(x, -x), DType::F32), least = largest / kMostRatio;
+  const Val excess = select(eq(size, 0), (1 - least) * kWeightOfZero, size - least);
+  return isUnsafe | (reduceAll(select(size * kOutlierSpread < largest, excess, 0), Reducer::Sum) < 0);
+}
+
+class Guard {
+ public:
+  Guard(const Graph& graph, const Backend& backend) {
+    const OutlierFlow flow(graph);
+    std::unordered_map<const Value*, Hazard> feared;
+    const auto fear = [&](const Value* value, Hazard hazard) {
+      if (flow.originOf(value) != Origin::None) feared[value] = std::max(feared[value], hazard);
+    };
+    for (auto at = graph.nodes.rbegin(); at != graph.nodes.rend(); ++at) {
+      const Node& node = **at;
+      Hazard later = Hazard::None;
+      for (const auto& output : node.outputs) later = std::max(later, feared[output.get()]);
+      const Hazard own = hazardOf(node, backend);
+      const bool guards = own != Hazard::None && flow.originOf(node.inputs[0]) != Origin::None &&
+                          flow.isExposed(node.output());
+      if (guards) guarded_.insert(&node);
+      for (int i = 0; i < std::ssize(node.inputs); ++i) {
+        const Hazard hazard = guards && i == 0 ? std::max(own, later) : later;
+        if (hazard == Hazard::None) continue;
+        if (node.op->weight && flow.originOf(node.inputs[i]) == Origin::Fresh) {
+          checks_[&node].emplace_back(i, hazard);
+        } else {
+          fear(node.inputs[i], hazard);
+        }
+      }
+    }
+  }
+
+  void visit(GraphBuilder& g, Node& node) {
+    for (const auto& [operand, hazard] : checks_[&node]) {
+      Value* x = node.inputs[operand];
+      if (checked_[x] >= hazard) continue;
+      checked_[x] = hazard;
+      const Val found = hasOutliers(g.wrap(x), hazard);
+      alarm_ = alarm_ == nullptr ? found.value() : (found | g.wrap(alarm_)).value();
+    }
+    if (guarded_.contains(&node)) setFallbackOperands(node, {alarm_});
+  }
+
+ private:
+  static Hazard hazardOf(const Node& node, const Backend& backend) {
+    if (!node.op->weight || !isFloat(node.output()->dtype())) return Hazard::None;
+    const Implementation* impl = backend.implementationOf(node);
+    return std::max(impl != nullptr ? impl->hazard() : Hazard::None,
+                    node.attrs.contains(kRealTaps) ? Hazard::NonFinite : Hazard::None);
+  }
+
+  std::unordered_set<const Node*> guarded_;
+  /// The operands to check before each product, and for what.
+  std::unordered_map<const Node*, std::vector<std::pair<int, Hazard>>> checks_;
+  std::unordered_map<const Value*, Hazard> checked_;
+  Value* alarm_ = nullptr;  ///< Of all the checks so far.
+};
+
+}  // namespace
+
+void guardProducts(Graph& graph, const Backend& backend) {
+  std::unordered_map<const Graph*, Guard> guards;
+  forEachGraph(graph, [&](Graph& each) { guards.try_emplace(&each, each, backend); });
+  rewrite(graph, [&](GraphBuilder& g, Node& node) {
+    guards.at(&g.graph()).visit(g, node);
+    return Vals();
+  });
+}
+
+}  // namespace kiln

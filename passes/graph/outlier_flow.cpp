@@ -1,0 +1,100 @@
+#include "passes/graph/outlier_flow.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "lib/graph/marks.h"
+#include "lib/graph/op.h"
+#include "passes/graph/divisors.h"
+
+namespace kiln {
+namespace {
+
+// A fill or a mask's value of this size may be a no-data value.
+bool holdsOutlier(const Tensor& constant) {
+  constexpr double kLargestOrdinary = 256;
+  for (int64_t i = 0; isFloat(constant.dtype()) && i < constant.size(); ++i) {
+    if (!(std::abs(constant.getDouble(i)) <= kLargestOrdinary)) return true;
+  }
+  return false;
+}
+
+// A weight, a factor or a limit puts none of its values in place of the data's.
+bool mayBringIn(const Node& node, int operand) {
+  return node.op->weight != operand && !node.is("mul") && !node.is("div") && !node.is("min") &&
+         !node.is("max");
+}
+
+// An op with a pole makes no outliers while it keeps away from that.
+bool makesOutliers(const Node& node) {
+  if (outliersOf(node) != Outliers::MayMake) return false;
+  for (int i = 0; i < std::ssize(node.inputs); ++i) {
+    if (responseOf(node, i) == Response::Pole) return nearnessToZero(node.inputs[i]) == NearZero::Maybe;
+  }
+  return true;
+}
+
+}  // namespace
+
+OutlierFlow::OutlierFlow(const Graph& graph) : exposed_(graph.results.begin(), graph.results.end()) {
+  for (const auto& node : graph.nodes) {
+    if (node->is("conv")) convRank_ = std::max(convRank_, node->output()->rank());
+  }
+  for (const auto& param : graph.params) origins_[param.get()] = Origin::Fresh;
+  for (const auto& node : graph.nodes) {
+    const Origin origin = originAfter(*node);
+    for (const auto& output : node->outputs) origins_[output.get()] = origin;
+  }
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    for (int i = 0; i < std::ssize((*node)->inputs); ++i) {
+      if (exposes(**node, i)) exposed_.insert((*node)->inputs[i]);
+    }
+  }
+}
+
+OutlierFlow::Origin OutlierFlow::originOf(const Value* value) const {
+  return value->dtype() == DType::Bool ? Origin::None : origins_.at(value);
+}
+
+OutlierFlow::Origin OutlierFlow::originAfter(const Node& node) const {
+  if (!node.regions.empty()) return Origin::Fresh;
+  if (normalizesVolume(node)) return Origin::None;
+  Origin origin = Origin::None;
+  for (int i = 0; i < std::ssize(node.inputs); ++i) {
+    const Tensor* constant = node.inputs[i]->constant();
+    if (constant != nullptr && mayBringIn(node, i) && holdsOutlier(*constant)) origin = Origin::Fresh;
+    // Indices only choose among the data.
+    const bool isIndex = i > 0 && !isFloat(node.inputs[i]->dtype()) && isFloat(node.inputs[0]->dtype());
+    if (!isIndex) origin = std::max(origin, originOf(node.inputs[i]));
+  }
+  if (node.op->weight) return isFloat(node.output()->dtype()) ? std::min(origin, Origin::Products) : origin;
+  const bool readsData = std::ranges::any_of(node.inputs, [](const Value* input) {
+    return input->constant() == nullptr && input->producedBy("dims") == nullptr;
+  });
+  return readsData && makesOutliers(node) ? Origin::Fresh : origin;
+}
+
+bool OutlierFlow::exposes(const Node& node, int operand) const {
+  if (!node.regions.empty() || node.outputs.empty()) return true;
+  if (normalizesVolume(node)) return false;
+  const bool sums = node.is("moments") || (node.is("reduce") && reducerOf(node) == Reducer::Sum);
+  if (sums && spansVolume(node.inputs[operand], node.output()->shape())) return false;
+  return outliersOf(node) != Outliers::PassesOn ||
+         std::ranges::any_of(node.outputs, [&](const auto& output) { return isExposed(output.get()); });
+}
+
+// A norm of each frame of a clip has too few axes.
+bool OutlierFlow::spansVolume(const Value* whole, const Shape& reduced) const {
+  return convRank_ > 0 && whole->rank() >= convRank_ && std::ssize(reduced) == whole->rank() &&
+         product({reduced.begin() + 2, reduced.end()}) == 1;
+}
+
+bool OutlierFlow::normalizesVolume(const Node& node) const {
+  if (isNormScaling(node)) return spansVolume(node.output(), node.inputs[1]->shape());
+  if (!node.is("normalize") || node.get<Ints>("axes").size() < 2) return false;
+  Shape reduced = node.output()->shape();
+  for (const int64_t axis : node.get<Ints>("axes")) reduced[axis] = 1;
+  return spansVolume(node.output(), reduced);
+}
+
+}  // namespace kiln
