@@ -96,6 +96,8 @@ class BlockSparse : public Implementation {
 
   std::string refusal(const Node& node, const Target&) const override { return SparseWeight::refusal(node); }
 
+  Hazard hazard() const override { return Hazard::NonFinite; }
+
   std::vector<Config> configs(const Node&, const Target&) const override {
     std::vector<Config> all;
     for (const int64_t block : {1, 2, 4, 8, 16, 32}) {
