@@ -5,7 +5,7 @@
 //   KILN_CONFORMANCE_TARGET  the target to compile for; cpu by default
 //   KILN_CONFORMANCE_ARCH    its --arch
 //   KILN_CONFORMANCE_STRIDE  n, to run every nth case
-//   KILN_CONFORMANCE_FILTER  text that a case's name must hold
+//   KILN_CONFORMANCE_FILTER  text that the path of a case's model must hold
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -52,7 +52,8 @@ struct Suite {
 
 std::vector<Suite> suites() {
   const std::string onnx = setting("KILN_ONNX_TESTS", KILN_UNPACKED_ONNX_TESTS);
-  std::vector<Suite> all = {{KILN_SHARED "/cases", 51, true}, {KILN_SHARED "/exported", 13, true}};
+  std::vector<Suite> all = {
+      {KILN_FIELD, 13, true}, {KILN_SHARED "/cases", 51, true}, {KILN_SHARED "/exported", 13, true}};
   if (onnx != "none")
     all.insert(all.end(), {{onnx + "/node", 1613}, {onnx + "/pytorch-operator", 35}, {onnx + "/light", 9}});
   return all;
@@ -76,7 +77,8 @@ class Conformance : public testing::TestWithParam<int> {
     std::vector<OnnxCase> cases = allCases();
     if (cases.empty()) GTEST_SKIP() << "no ONNX test data; set KILN_ONNX_TESTS to a folder of it";
     const std::string filter = setting("KILN_CONFORMANCE_FILTER", "");
-    std::erase_if(cases, [&](const OnnxCase& test) { return test.name.find(filter) == std::string::npos; });
+    std::erase_if(cases,
+                  [&](const OnnxCase& test) { return test.modelPath.find(filter) == std::string::npos; });
     const size_t stride = std::max(std::stoi(setting("KILN_CONFORMANCE_STRIDE", "1")), 1);
     const std::map<std::string, std::string> refusals = knownRefusals();
     std::map<Verdict, int> counts;

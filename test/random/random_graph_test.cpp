@@ -1,214 +1,103 @@
-// Seeded random graphs, compiled with everything on and compared with the reference evaluator.
+// Seeded random graphs, compiled with everything on and compared with the reference evaluator, element by
+// element. A seed also draws the data, any outliers in it, and whether the precision is fp32 or fp16.
 // The seeds run from KILN_RANDOM_FIRST to below KILN_RANDOM_GRAPHS. KILN_RANDOM_TARGET sets the target, and
 // KILN_RANDOM_ARCH its --arch.
-#include <fmt/core.h>
+#include "test/random/random_graph.h"
 
-#include <cmath>
 #include <cstdlib>
-#include <numeric>
-#include <random>
 
-#include "test/harness/harness.h"
+#include "lib/graph/text.h"
+#include "lib/reference/evaluator.h"
+#include "lib/support/text.h"
 
 namespace kiln::test {
 namespace {
 
-using namespace ops;
+/// An output of the module beside the reference's, where the outliers, if any, were NaN.
+struct Comparison {
+  const Tensor &actual, &expected;
 
-/// Every op keeps its result of order 1 and well conditioned, so that an error means a fault.
-class RandomGraph {
- public:
-  explicit RandomGraph(int seed) : test(seed), random_(seed) {
-    Shape shape;
-    const bool symbolic = chance(2);
-    for (int64_t axis = 0, rank = between(2, 5); axis < rank; ++axis) {
-      const int64_t size = axis == 0 ? between(1, 3) : between(1, axis == 1 || rank < 4 ? 40 : 9);
-      shape.push_back(symbolic && axis != 1 && chance(2) ? test.symbol(fmt::format("d{}", axis), size)
-                                                         : size);
+  bool dependsOnOutlier(int64_t i) const { return std::isnan(expected.getDouble(i)); }
+  std::string describe(int64_t i) const {
+    return fmt::format("has {} at {}, not {}", actual.getDouble(i), i, expected.getDouble(i));
+  }
+
+  // Each returns what is wrong, or nothing.
+
+  std::string ofIntegers(bool onlyWhereTrue) const {
+    for (int64_t i = 0; i < actual.size(); ++i) {
+      if (actual.getInt(i) != expected.getInt(i) && (!onlyWhereTrue || expected.getInt(i) != 0))
+        return describe(i);
     }
-    values_ = {test.input(shape)};
-    for (int64_t count = between(3, 12); count > 0; --count) {
-      const Val next = grow(values_[values_.size() - 1 - (chance(3) ? below(std::ssize(values_)) : 0)]);
-      if (next.rank() >= 1 && next.rank() <= 6 &&
-          typicalValue(next->type.size()) < (symbolic ? 1 << 24 : 1 << 17))
-        values_.push_back(next);
+    return "";
+  }
+
+  std::string ofSpreadNans() const {
+    for (int64_t i = 0; i < actual.size(); ++i) {
+      if (dependsOnOutlier(i) && !std::isnan(actual.getDouble(i))) return describe(i);
     }
-    test.output(values_.back() + 0.5);
-    test.output(pick(values_));
+    return "";
   }
 
-  Case test;
-
- private:
-  int64_t below(int64_t n) { return static_cast<int64_t>(random_() % n); }
-  int64_t between(int64_t low, int64_t high) { return low + below(high - low + 1); }
-  bool chance(int64_t oneIn) { return below(oneIn) == 0; }
-  Val pick(const Vals& values) { return values[below(std::ssize(values))]; }
-  Val operand(const Ints& shape) { return chance(3) ? test.input(toShape(shape)) : test.weight(shape); }
-  Val scaled(const Ints& shape, int64_t terms) {
-    return operand(shape) * (1 / std::sqrt(static_cast<double>(terms)));
-  }
-
-  Ints someAxes(Val x) {
-    Ints axes = firstAxes(x.rank());
-    std::erase_if(axes, [&](int64_t) { return chance(2); });
-    return axes.empty() ? Ints{x.rank() - 1} : axes;
-  }
-
-  // An earlier value of the same shape, or a new one that broadcasts to it.
-  Val partner(Val x) {
-    Vals alike = values_;
-    std::erase_if(alike, [&](Val other) { return other.shape() != x.shape(); });
-    if (chance(2)) return pick(alike);
-    Ints shape;
-    for (int64_t axis = below(x.rank()); axis < x.rank(); ++axis)
-      shape.push_back(chance(2) ? x.dim(axis).asInt().value_or(1) : 1);
-    return operand(shape);
-  }
-
-  Val grow(Val x) {
-    const int64_t axis = below(x.rank());
-    switch (below(22)) {
-      case 0: return max(x, -0.2);
-      case 1: return tanh(x);
-      case 2: return x / (1 + exp(-x));
-      case 3:
-      case 4: return x + partner(x);
-      case 5: return x * (partner(x) + 1.5);
-      case 6:
-      case 7:
-      case 8: return randomConv(x);
-      case 9: return randomMatmul(x);
-      case 10: return randomPool(x);
-      case 11: return randomTranspose(x);
-      case 12: return randomReshape(x, axis);
-      case 13: return concat(chance(2) ? Vals{x, tanh(x)} : Vals{erf(x), x, x}, axis);
-      case 14: return randomSlice(x, axis);
-      case 15: return randomPad(x, axis);
-      case 16:  // Equal values normalize to zeros, which have no relative error.
-        return chance(2) ? softmax(x, someAxes(x)) : normalize(x, someAxes(x), 0.1, chance(2)) + 0.5;
-      case 17: return x + (chance(2) ? mean(x, someAxes(x)) : reduce(x, someAxes(x), Reducer::Max));
-      case 18: return take(x, test.g.constant(Tensor::ofInts(DType::I64, {3}, {0, -1, 0})), axis);
-      case 19: return randomAttention(x);
-      case 20: return randomConv(randomChannelNorm(randomConv(x)));
-      default: return tanh(cumulate(x * 0.2, axis, Reducer::Sum, false, chance(2)));
+  /// `leastScale` is for data whose results may all cancel.
+  std::string ofOtherFloats(double bound, double leastScale) const {
+    // The bound is on the root mean square of the errors, which single elements pass a few times over.
+    constexpr double kPeakOverMean = 5;
+    double count = 0, squares = 0, errors = 0;
+    for (int64_t i = 0; i < actual.size(); ++i) {
+      if (dependsOnOutlier(i)) continue;
+      ++count;
+      squares += std::pow(expected.getDouble(i), 2);
+      errors += std::pow(actual.getDouble(i) - expected.getDouble(i), 2);
     }
-  }
-
-  Val randomConv(Val x) {
-    if (x.rank() < 3 || x.rank() > 5 || !x.dim(1).isConst() || x.dim(1).value() > 128) return x;
-    const int64_t channels = x.dim(1).value();
-    const int64_t groups = chance(4) ? channels : channels % 2 == 0 && chance(4) ? 2 : 1;
-    Ints shape = {chance(2) ? channels : groups * between(1, groups > 2 ? 2 : 24), channels / groups};
-    ConvForm form{.groups = groups};
-    for (int axis = 2; axis < x.rank(); ++axis) {
-      shape.push_back(chance(2) ? 3 : between(1, 5));
-      form.strides.push_back(chance(4) ? 2 : 1);
-      form.dilations.push_back(chance(6) ? 2 : 1);
-      const int64_t reach = (shape.back() - 1) * form.dilations.back();
-      form.padsBefore.push_back(between(0, reach));
-      form.padsAfter.push_back(reach - form.padsBefore.back());
+    if (count == 0) return "";
+    const double scale = std::max(std::sqrt(squares / count), leastScale);
+    for (int64_t i = 0; i < actual.size(); ++i) {
+      const double wanted = expected.getDouble(i),
+                   allowed = kPeakOverMean * bound * (scale + std::abs(wanted));
+      if (!dependsOnOutlier(i) && !(std::abs(actual.getDouble(i) - wanted) <= allowed)) return describe(i);
     }
-    if (chance(6)) {
-      Window window{Ints(shape.begin() + 2, shape.end()), form.strides, form.dilations,
-                    toShape(form.padsBefore)};
-      for (int axis = 0; axis < window.rank(); ++axis)
-        window.size.push_back(x.dim(axis + 2) * form.strides[axis] + form.padsAfter[axis]);
-      shape[1] = shape[0] / groups;
-      shape[0] = channels;
-      return convTranspose(x, scaled(shape, channels), window, groups);
-    }
-    return convolve(x, scaled(shape, elementCount(shape) / shape[0]), form);
+    const double error = std::sqrt(errors / count);
+    return error <= bound * scale ? "" : fmt::format("has error {:.3g}", error / scale);
   }
-
-  Val randomMatmul(Val x) {
-    if (x.rank() < 2) return x;
-    if (x.dim(-1).isConst() && !chance(3))
-      return matmul(x, scaled({x.dim(-1).value(), between(1, 40)}, x.dim(-1).value()));
-    Ints order = firstAxes(x.rank());
-    std::swap(order.end()[-1], order.end()[-2]);
-    return matmul(x, transpose(tanh(x), order)) / cast(test.g.dim(x.dim(-1)), DType::F32);
-  }
-
-  Val randomAttention(Val x) {
-    if (x.rank() < 2 || !x.dim(-1).isConst()) return x;
-    const int64_t depth = x.dim(-1).value();
-    const Val keys = chance(2) ? tanh(x) : scaled({between(1, 150), depth}, 4);
-    Ints order = firstAxes(keys.rank());
-    std::swap(order.end()[-1], order.end()[-2]);
-    Val scores = matmul(tanh(x), transpose(keys, order)) / std::sqrt(static_cast<double>(depth));
-    if (chance(2)) scores = scores + operand({scores.dim(-1).asInt().value_or(1)});
-    return matmul(softmax(scores, {scores.rank() - 1}), keys + 1);
-  }
-
-  // An instance norm or a group norm, with a gain and perhaps an activation.
-  Val randomChannelNorm(Val x) {
-    if (x.rank() < 3 || !x.dim(1).isConst()) return x;
-    const int64_t channels = x.dim(1).value(), groups = std::gcd(channels, between(0, 4));
-    const Val rows = reshape(
-        x, {x.dim(0), groups, product({x.shape().begin() + 2, x.shape().end()}) * (channels / groups)});
-    Ints perChannel(x.rank() - 1, 1);
-    perChannel[0] = channels;
-    const Val y = reshape(normalize(rows, {2}, 0.1), x.shape()) * (operand(perChannel) + 1.5);
-    return chance(2) ? max(y, -0.2) : y;
-  }
-
-  Val randomPool(Val x) {
-    Window window{.dilations = Ints(x.rank(), 1)};
-    for (const Expr dim : x.shape()) {
-      window.filter.push_back(chance(2) ? 1 : 3);
-      window.strides.push_back(chance(4) ? 2 : 1);
-      window.pads.emplace_back(window.filter.back() / 2);
-      window.size.push_back(ceilDiv(dim, window.strides.back()));
-    }
-    return chance(2) ? pool(x, window, Reducer::Max)
-                     : pool(x, window, Reducer::Sum) / static_cast<double>(window.taps());
-  }
-
-  Val randomTranspose(Val x) {
-    Ints order = firstAxes(x.rank());
-    for (int64_t i = 1; i < x.rank(); ++i) std::swap(order[i], order[below(i + 1)]);
-    return transpose(x, order);
-  }
-
-  Val randomReshape(Val x, int64_t axis) {
-    Shape shape = x.shape();
-    if (axis > 0 && chance(2)) {
-      shape[axis - 1] = shape[axis - 1] * shape[axis];
-      shape.erase(shape.begin() + axis);
-    } else if (axis > 0 && chance(2)) {
-      std::swap(shape[axis - 1], shape[axis]);
-    } else {
-      const int64_t factor = std::gcd(knownDivisor(shape[axis]), between(1, 6));
-      shape[axis] = shape[axis] / factor;
-      shape.insert(shape.begin() + axis + below(2), factor);
-    }
-    return reshape(x, shape);
-  }
-
-  Val randomSlice(Val x, int64_t axis) {
-    Exprs starts(x.rank(), 0);
-    Exprs steps(x.rank(), 1);
-    Shape shape = x.shape();
-    const int64_t step = between(1, 2);
-    const bool backwards = chance(2);
-    starts[axis] = backwards ? shape[axis] - 1 : 0;
-    steps[axis] = backwards ? -step : step;
-    shape[axis] = ceilDiv(shape[axis], step);
-    return slice(x, starts, steps, shape);
-  }
-
-  Val randomPad(Val x, int64_t axis) {
-    Exprs before(x.rank(), 0);
-    Exprs after(x.rank(), 0);
-    before[axis] = below(3);
-    after[axis] = below(3);
-    return pad(x, test.g.scalar(DType::F32, chance(2) ? 0 : 0.25), before, after);
-  }
-
-  std::mt19937 random_;
-  Vals values_;
 };
+
+testing::AssertionResult matchesOnDrawnData(int seed, CompileOptions options) {
+  RandomGraph graph(seed);
+  Case& test = graph.test;
+  std::mt19937 random(~static_cast<uint32_t>(seed));
+  const bool isRounded = random() % 4 == 0;
+  if (isRounded) options.precision = "fp16";
+  const auto texture = random() % 2 == 0 ? Texture::Noise : static_cast<Texture>(1 + random() % 3);
+  const Tensor clean = drawData(texture, test.inputs[0].shape(), random);
+  const Ints places = random() % 2 == 0 ? drawPlaces(clean.shape(), random) : Ints{};
+  const double outlier = drawOutlier(random);
+
+  test.inputs[0] = withValueAt(clean, places, NAN);
+  const std::vector<Tensor> expected = evaluate(test.model.graph, test.inputs);
+  test.inputs[0] = withValueAt(clean, places, outlier);
+  const std::vector<Tensor> actual = test.run(options);
+
+  const double bound = isRounded ? errorBoundOf(Precision::Fp16) : kModelBound;
+  const double leastScale = texture == Texture::Noise && places.empty() ? 0 : 0.1;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    const Comparison output{actual[i], expected[i]};
+    std::string fault;
+    if (actual[i].shape() != expected[i].shape()) {
+      fault = "has another shape";
+    } else if (graph.exactOutputs.contains(i) || graph.tieOutputs.contains(i)) {
+      fault = output.ofIntegers(graph.tieOutputs.contains(i));
+    } else {
+      fault = output.ofOtherFloats(bound, leastScale) + (std::isnan(outlier) ? output.ofSpreadNans() : "");
+    }
+    if (fault.empty()) continue;
+    return testing::AssertionFailure()
+           << fmt::format("output {} {}, in {} on texture {} with {} of {}, and kernels {}\n{}", i, fault,
+                          isRounded ? "fp16" : "fp32", static_cast<int>(texture), places.size(), outlier,
+                          join(test.impls, ", "), toString(test.model.graph));
+  }
+  return testing::AssertionSuccess();
+}
 
 constexpr int kShards = 4;
 
@@ -223,7 +112,7 @@ TEST_P(RandomGraphs, MatchTheReference) {
   for (int seed = GetParam() + (first != nullptr ? std::atoi(first) : 0);
        seed < (count != nullptr ? std::atoi(count) : 200); seed += kShards) {
     try {
-      EXPECT_TRUE(RandomGraph(seed).test.matches(options, kModelBound)) << "seed " << seed;
+      EXPECT_TRUE(matchesOnDrawnData(seed, options)) << "seed " << seed;
     } catch (const std::exception& error) {
       ADD_FAILURE() << "seed " << seed << ": " << error.what();
     }
