@@ -1,6 +1,7 @@
 // A flag or a record decides a node outright. For the others, a candidate's price is its own estimate plus
 // the copies that its layouts would cause before and after it, and on a GPU any launches that a norm would
-// then need. Of the plans nearly as fast as the cheapest, the one with the least weights wins.
+// then need. In fp32 it also pays for its rounding error, if the network would otherwise pass its bound. Of
+// the plans nearly as fast as the cheapest, the one with the least weights wins.
 #include <algorithm>
 #include <cmath>
 #include <unordered_map>
@@ -8,8 +9,10 @@
 
 #include "lib/graph/marks.h"
 #include "lib/graph/rewrite.h"
+#include "lib/kernel/sum_error.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
+#include "passes/graph/error_gains.h"
 #include "passes/graph/selection.h"
 
 namespace kiln {
@@ -17,6 +20,10 @@ namespace {
 
 // The share of the estimated time that is given up for a smaller module. Estimates are no finer than this.
 constexpr double kTimeForSize = 0.03;
+
+// Of the estimated error that Winograd adds to an f32 network's results. Estimates are at least 2.4 times
+// what the benchmarks' networks show, so this leaves room for the direct sums within the bound of 1e-4.
+constexpr double kErrorBudget = 1.6e-4;
 
 struct OpenChoice {
   Node* node;
@@ -121,6 +128,43 @@ void priceMoments(Graph& graph, const Backend& backend, std::vector<OpenChoice>&
   }
 }
 
+// Charges each candidate for the error that it adds to the network's results, beyond what a direct sum would,
+// at the lowest price that keeps the cheapest plan within the budget.
+void priceErrors(Graph& graph, std::vector<OpenChoice>& open) {
+  const auto gains = errorGainsIn(graph);
+  std::vector<std::vector<double>> added;
+  double unavoidable = 0;
+  for (const auto& [node, candidates] : open) {
+    const double terms = flopsOf(*node) / 2 / typical(node->output()->type.size());
+    const double direct = gains.at(node->output()) * std::pow(errorOfFloatSum(terms), 2);
+    unavoidable += direct;
+    std::vector<double>& errors = added.emplace_back();
+    for (const Candidate& each : candidates)
+      errors.push_back(direct * std::max(std::pow(each.impl->errorGrowth(*node, each.config), 2) - 1, 0.0));
+  }
+  const auto addedAt = [&](double price) {
+    double total = 0;
+    for (size_t i = 0; i < open.size(); ++i) {
+      std::pair<double, double> best = {INFINITY, 0};
+      for (size_t c = 0; c < added[i].size(); ++c)
+        best = std::min(best, {open[i].candidates[c].seconds + price * added[i][c], added[i][c]});
+      total += best.second;
+    }
+    return total;
+  };
+  // Where even direct sums would pass the budget, Winograd may add as much again.
+  const double budget = std::max(kErrorBudget * kErrorBudget, unavoidable);
+  if (addedAt(0) <= budget) return;
+  double low = 1e-12 / budget, high = 1e6 / budget;
+  while (high > 1.02 * low) {
+    const double middle = std::sqrt(low) * std::sqrt(high);
+    (addedAt(middle) <= budget ? high : low) = middle;
+  }
+  for (size_t i = 0; i < open.size(); ++i) {
+    for (size_t c = 0; c < added[i].size(); ++c) open[i].candidates[c].seconds += high * added[i][c];
+  }
+}
+
 // The highest price on a byte of weights at which the cheapest plan is still fast enough.
 double priceOfBytes(const std::vector<OpenChoice>& open) {
   const auto secondsAt = [&](double price) {
@@ -215,6 +259,7 @@ void selectImplementations(Graph& graph, const Backend& backend, const Selection
     }
   }
   if (backend.target.device != Device::Cpu) priceMoments(graph, backend, open);
+  if (backend.target.precision == Precision::Fp32) priceErrors(graph, open);
   const double price = priceOfBytes(open);
   for (const OpenChoice& choice : open) choose(*choice.node, choice.cheapest(price));
 }
