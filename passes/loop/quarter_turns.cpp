@@ -48,8 +48,10 @@ std::pair<Expr, Expr> withinOneTurn(LoopBuilder& code, Expr angle, int digits) {
       // Knuth's two-sum.
       const Expr before = code.read(high), term = withoutWholeTurns(scaled * digit);
       const Expr sum = before + term, taken = sum - before;
-      code.assign(low, code.read(low) + ((before - (sum - taken)) + (term - taken)));
-      code.assign(high, withoutWholeTurns(sum));
+      const Expr lost = code.read(low) + ((before - (sum - taken)) + (term - taken));
+      const Expr reduced = withoutWholeTurns(sum), rounded = reduced + lost;
+      code.assign(low, lost - (rounded - reduced));
+      code.assign(high, rounded);
     }
   });
   return {code.read(high), code.read(low)};
