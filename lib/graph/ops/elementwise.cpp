@@ -89,11 +89,14 @@ Response responseTo(Op op, const Node& node, int operand) {
   }
 }
 
-// A factor that differs from place to place may be a mask.
-bool scalesChannels(const Node& product) {
+// A factor for each channel, or an interpolation's constant weights along one axis. Any other may be a mask.
+bool onlyScales(const Node& product) {
+  const Shape& shape = product.output()->shape();
   return std::ranges::any_of(product.inputs, [&](const Value* factor) {
-    const Shape& shape = product.output()->shape();
-    return factor->type.size() == 1 || (shape.size() > 2 && factor->type.size() == shape[1]);
+    const Expr size = factor->type.size();
+    if (size == 1 || shape.size() <= 2) return size == 1;
+    return size == shape[1] ||
+           (factor->constant() != nullptr && std::ranges::count(factor->shape(), size) == 1);
   });
 }
 
@@ -104,7 +107,7 @@ Outliers outliersAfter(Op op, const Node& node) {
     case Op::Neg:
     case Op::Abs:
     case Op::Max: return Outliers::PassesOn;
-    case Op::Mul: return scalesChannels(node) ? Outliers::PassesOn : Outliers::MayDrop;
+    case Op::Mul: return onlyScales(node) ? Outliers::PassesOn : Outliers::MayDrop;
     case Op::Div: return scalarOperand(node, 1).value_or(0) != 0 ? Outliers::PassesOn : Outliers::MayMake;
     case Op::Sqrt:
     case Op::Exp:

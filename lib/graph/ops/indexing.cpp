@@ -1,5 +1,6 @@
 // Gather and scatter, which read their indices from tensors.
 #include <algorithm>
+#include <set>
 
 #include "lib/graph/ops/families.h"
 
@@ -36,6 +37,17 @@ Place locate(const Node& node, Operands& in, const Exprs& index, int firstIndexI
 Expr gatherElement(const Node& node, Operands& in, const Exprs& index) {
   const Place place = locate(node, in, index, 1);
   return in.load(0, place.index, place.valid);
+}
+
+// Upsampling and padding take every element of an axis.
+Outliers outliersAfterGather(const Node& node) {
+  const Tensor* indices = node.inputs.size() == 2 ? node.inputs[1]->constant() : nullptr;
+  const Ints& from = node.get<Ints>("from");
+  if (indices == nullptr) return Outliers::MayDrop;
+  const Expr extent = node.inputs[0]->shape()[std::ranges::find(from, ops::kIndexed) - from.begin()];
+  const Ints taken = indices->toInts();
+  const bool takesAll = std::ssize(std::set(taken.begin(), taken.end())) == extent.asInt();
+  return takesAll ? Outliers::PassesOn : Outliers::MayDrop;
 }
 
 void scatterProcedure(const Node& node, Procedure& procedure) {
@@ -104,7 +116,8 @@ OpDefs indexingOps() {
        .operands = Arity::atLeast(1),
        .infer = inferFromShapeAttr,
        .element = gatherElement,
-       .rules = [](const Node& node) { checkIndices(node, 1, lengthOf<Exprs>(node, "shape")); }},
+       .rules = [](const Node& node) { checkIndices(node, 1, lengthOf<Exprs>(node, "shape")); },
+       .outliers = outliersAfterGather},
       {.name = "scatter",
        .pattern = Pattern::Procedure,
        .operands = Arity::atLeast(2),
