@@ -5,6 +5,7 @@
 #include "lib/module/module.h"
 #include "lib/support/file.h"
 #include "test/harness/harness.h"
+#include "test/harness/unguarded.h"
 
 namespace kiln::test {
 namespace {
@@ -60,6 +61,7 @@ TEST(CpuNorms, OverChannelsJoinTheNextConvWithItsPadding) {
     const Val padded = take(y, c.g.constant(Tensor::ofInts(DType::I64, {5}, {0, 0, 0, 1, 2})), 2);
     c.output(convolve(padded, c.weight({16, 24, 3, 3, 3}), {.padsBefore = {0, 1, 1}}));
     EXPECT_TRUE(c.matches(forcing("winograd")));
+    EXPECT_TRUE(c.matches(unguarded(forcing("winograd"))));
     EXPECT_EQ(c.kernelsUsing("normalize"), 0);
     EXPECT_LE(c.impls.size(), 5);
   }

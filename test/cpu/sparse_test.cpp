@@ -1,4 +1,5 @@
 #include "test/harness/pruned.h"
+#include "test/harness/unguarded.h"
 
 namespace kiln::test {
 namespace {
@@ -12,6 +13,7 @@ TEST(CpuSparse, IsChosenForPrunedWeightsAndFusesItsEpilogue) {
     c.output(max(
         matmul(tanh(x), c.g.constant(pruned({200, 250}, rows, columns, keepOneIn))) + c.weight({250}), 0));
     EXPECT_TRUE(c.matches());
+    EXPECT_TRUE(c.matches(unguarded()));
     EXPECT_EQ(c.impls, std::vector<std::string>{"cpu.matmul.bsr"}) << rows << "x" << columns;
   }
 }

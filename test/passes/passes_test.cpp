@@ -5,6 +5,7 @@
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "test/harness/harness.h"
+#include "test/harness/unguarded.h"
 
 namespace kiln::test {
 namespace {
@@ -106,7 +107,7 @@ TEST(Fuse, CropsAndInterleavesATransposedConvInItsEpilogue) {
   c.output(max(convTranspose(c.input({1, 8, 5, 6}), c.weight({8, 16, 3, 3}),
                              {{3, 3}, {2, 2}, {1, 1}, {1, 1}, {10, 12}}),
                0));
-  EXPECT_TRUE(c.matches(forcing("direct")));
+  EXPECT_TRUE(c.matches(unguarded(forcing("direct"))));
   EXPECT_THAT(c.impls, ElementsAre(HasSubstr("map"), HasSubstr("direct")));
 }
 
@@ -124,7 +125,7 @@ TEST(PropagateLayouts, AddsNoCopyBetweenConvsOrForChannelsLastData) {
   Val x = convolve(transpose(c.input({1, 9, 9, 16}), {0, 3, 1, 2}), c.weight({16, 16, 3, 3}));
   x = pool(x, {{1, 1, 2, 2}, {1, 1, 2, 2}, {1, 1, 1, 1}, {0, 0, 0, 0}, {1, 16, 4, 4}}, Reducer::Max);
   c.output(transpose(convolve(x, c.weight({8, 16, 1, 1})), {0, 2, 3, 1}));
-  EXPECT_TRUE(c.matches());
+  EXPECT_TRUE(c.matches(unguarded()));
   EXPECT_THAT(c.impls, ElementsAre(HasSubstr("conv"), HasSubstr("pool"), HasSubstr("conv")));
 }
 

@@ -9,6 +9,7 @@
 #include "lib/module/module.h"
 #include "lib/support/file.h"
 #include "test/harness/harness.h"
+#include "test/harness/unguarded.h"
 
 namespace kiln::test {
 namespace {
@@ -45,6 +46,7 @@ TEST(ConvForms, TakeADilatedConvToWinograd) {
   c.output(transpose(y + 1, {0, 2, 3, 4, 1}));  // Channels-last, so that no transposition is counted.
   EXPECT_TRUE(c.matches(kOptions));
   EXPECT_EQ(c.kernelsUsing("winograd"), 1);
+  EXPECT_TRUE(c.matches(unguarded(kOptions)));
   EXPECT_EQ(c.impls.size(), 2);
   EXPECT_TRUE(c.matches({.arch = "x86-64", .selection = {.isRecorded = [](const Node&) { return true; }}}));
   EXPECT_EQ(c.kernelsUsing("winograd"), 0);
@@ -61,7 +63,7 @@ TEST(ConvForms, MultiplyByOnlyTheTapsThatAPhaseUses) {
     expandTransposedConvs(c.model.graph);
     foldConstants(c.model.graph);
     chooseConvForms(c.model.graph, *makeBackend(kOptions), {});
-    EXPECT_EQ(convIn(c.model.graph).inputs[1]->shape(), (Shape{(27 + 1) * 12, 256, 1, 1, 1}));
+    EXPECT_EQ(convIn(c.model.graph).inputs[1]->shape(), (Shape{27 * 12, 256, 1, 1, 1}));
   }
 }
 
