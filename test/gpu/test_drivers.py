@@ -2,11 +2,14 @@
 
 import ctypes
 import importlib.util
+import weakref
 from pathlib import Path
 
 import numpy as np
 import onnx
 from workbench import BUILD, Workbench, noise, parse
+
+import kiln
 
 SIM = BUILD / "cuda-sim"
 
@@ -45,9 +48,14 @@ class OlderDrivers(OnTheTestDriver):
         self.shell(self.run_on(12090, 87))
 
     def test_a_module_for_cuda_13_says_so(self):
-        self.shell("kiln compile model.onnx --target cuda --arch sm_80")
+        self.assertIn("CUDA 13.0 or later", self.shell("kiln compile model.onnx --target cuda --arch sm_80"))
         self.assertIn("CUDA 13.0 or later", self.shell("kiln inspect model.so"))
         self.assert_refused(self.run_on(12040, 80), "needs 13.0; update the driver, or compile with NVRTC 12")
+
+    def test_verify_names_the_test_driver_where_there_is_no_gpu_to_run_on(self):
+        machine = f"LD_LIBRARY_PATH={SIM} KILN_CUDA_SIM_VERSION=11000"
+        verify = f"{machine} kiln verify model.onnx --target cuda --arch sm_80"
+        self.assert_refused(verify, "LD_LIBRARY_PATH=build/cuda-sim")
 
 
 class DeviceTensor:
@@ -71,13 +79,35 @@ class DeviceTensor:
 
 
 class Streams(OnTheTestDriver):
-    def test_pytorchs_default_stream_only_queues(self):
-        import kiln
-
+    def setUp(self):
+        super().setUp()
         self.shell("kiln compile model.onnx --target cuda --arch sm_80")
-        driver, context = ctypes.CDLL(str(SIM / "libcuda.so.1")), ctypes.c_void_p()
-        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-        driver.cuCtxPushCurrent_v2(context)
+        self.driver, context = ctypes.CDLL(str(SIM / "libcuda.so.1")), ctypes.c_void_p()
+        self.driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+        self.driver.cuCtxPushCurrent_v2(context)
+
+    def test_a_dropped_tensor_lives_until_the_queued_work_has_run(self):
+        side = ctypes.c_void_p()
+        self.driver.cuStreamCreate(ctypes.byref(side), 0)
+        y = DeviceTensor(self.driver, np.zeros((3, 48), np.float32))
+
+        def run_and_drop():
+            x = DeviceTensor(self.driver, self.layer.x)
+            module.run({"x": x}, {"y": y})
+            return weakref.ref(x.array)
+
+        with kiln.load("model.so", stream=side.value) as module:
+            first, second = run_and_drop(), run_and_drop()
+            self.assertIsNotNone(first())
+            self.driver.cuStreamSynchronize(side)
+            y.array[:] = 0
+            third = run_and_drop()
+            self.assertEqual([each() is None for each in (first, second, third)], [True, True, False])
+        self.assertIsNone(third())
+        self.layer.check(y.array)
+
+    def test_pytorchs_default_stream_only_queues(self):
+        driver = self.driver
         x, y = DeviceTensor(driver, self.layer.x), DeviceTensor(driver, np.zeros((3, 48), np.float32))
         with kiln.load("model.so", stream=0) as module:
             module.run({"x": x}, {"y": y})

@@ -75,6 +75,19 @@ class Runs(Workbench):
         for array in (np.asfortranarray(x), x.repeat(2, 1)[:, ::2], x.astype(">f4"), unaligned):
             self.layer.check(self.module.run({"x": array})["y"])
 
+    def test_a_binding_follows_an_array_that_it_must_copy(self) -> None:
+        for x in (noise(64, 3).T, noise(3, 64).astype(">f4")):
+            binding = self.module.bind({"x": x})
+            binding.run()
+            x[:] = self.layer.x
+            self.layer.check(binding.run()["y"])
+
+    def test_runs_out_of_memory_as_pytorch_does(self) -> None:
+        module = load_graph("(float[1] x, int64[2] n) => (float[?, ?] y) { y = Expand(x, n) }")
+        with self.assertRaises(RuntimeError) as caught:
+            module.run({"x": noise(1), "n": np.int64([2**24, 2**23])})
+        self.assertEqual(type(caught.exception).__name__, "OutOfMemoryError")
+
     def test_says_what_is_wrong_and_stays_usable(self) -> None:
         x = self.layer.x
         frozen = np.frombuffer(bytes(3 * 48 * 4), np.float32).reshape(3, 48)

@@ -5,7 +5,7 @@ from types import ModuleType
 
 from kiln._compiler import compile
 from kiln._decoder import Decoder
-from kiln._errors import CompileError, InputError, KilnError, UnavailableError
+from kiln._errors import CompileError, InputError, KilnError, OutOfMemoryError, UnavailableError
 from kiln._module import Binding, Module, Port, load
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "InputError",
     "KilnError",
     "Module",
+    "OutOfMemoryError",
     "Port",
     "UnavailableError",
     "compile",

@@ -1,5 +1,5 @@
-class KilnError(Exception):
-    """The base of Kiln's errors. As itself: a damaged module, no memory, or a failure of the device."""
+class KilnError(RuntimeError):
+    """The base of Kiln's errors. As itself: a damaged module, or a failure of the device."""
 
 
 class CompileError(KilnError):
@@ -8,6 +8,10 @@ class CompileError(KilnError):
 
 class InputError(KilnError, ValueError):
     """A tensor or an option has the wrong name, shape, type, device or values. The module stays usable."""
+
+
+class OutOfMemoryError(KilnError):
+    """It has the name and the base of PyTorch's, by which MONAI and nnU-Net know to try again with less."""
 
 
 class UnavailableError(KilnError):

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from kiln import _abi
-from kiln._errors import InputError, KilnError, UnavailableError
+from kiln._cuda_stream import CudaStream
+from kiln._errors import InputError, KilnError, OutOfMemoryError, UnavailableError
 from kiln._library import Library
 from kiln._tensors import Array, Tensor, View, copy_of, new_array, type_name, view_of
 from kiln._watcher import ProgressFunction, Watcher
@@ -24,6 +25,7 @@ _DEFAULT_CUDA_STREAM = 1  # CU_STREAM_LEGACY. A module's own stream waits for th
 _ERRORS = {
     _abi.INVALID_ARGUMENT: InputError,
     _abi.INVALID_DATA: InputError,
+    _abi.OUT_OF_MEMORY: OutOfMemoryError,
     _abi.UNAVAILABLE: UnavailableError,
 }
 
@@ -71,13 +73,6 @@ def _require_inputs(given: Mapping[str, object], ports: Sequence[Port]) -> None:
         raise InputError(f"the inputs lack {missing}")
 
 
-def _release(library: Library, context: ctypes.c_void_p, files: Iterable[BinaryIO]) -> None:
-    library.api.destroy(context)
-    library.unload()
-    for file in files:
-        file.close()
-
-
 def _contents_of(file: BinaryIO) -> bytes:
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
         return mapped[:]
@@ -121,17 +116,20 @@ class Module:
         self._path, self._options = path, options
         self._lock = threading.Lock()
         self._watcher = Watcher()
+        resources = ExitStack()
+        resources.callback(library.unload)
+        resources.callback(self._api.destroy, self._context)
         # For pickling, by when their names may lead to other files or to none.
-        self._files: list[BinaryIO] = [path.open("rb")]
-        self._release = weakref.finalize(self, _release, library, self._context, self._files)
+        self._files: list[BinaryIO] = [resources.enter_context(path.open("rb"))]
+        self._release = weakref.finalize(self, resources.close)
         # At exit, a daemon thread may still be running it.
         self._release.atexit = False  # type: ignore[misc]
 
         self.metadata: dict[str, Any] = json.loads(self._api.metadata())
         self._stream = stream or _DEFAULT_CUDA_STREAM
-        # PyTorch calls its default stream 0, which the C interface would take for none.
-        if stream == 0 and self.metadata["target"].startswith("cuda"):
-            options.stream = _DEFAULT_CUDA_STREAM
+        only_queues = stream is not None and self.metadata["target"].startswith("cuda")
+        if only_queues:  # PyTorch calls its default stream 0, which the C interface would take for none.
+            options.stream = self._stream
         self.inputs = tuple(_describe_ports(self._api, _abi.INPUT))
         self.outputs = tuple(_describe_ports(self._api, _abi.OUTPUT))
         try:
@@ -142,7 +140,10 @@ class Module:
         # A CUDA module has chosen its plan only now.
         self.metadata = json.loads(self._api.metadata())
         if self.metadata["requirements"].get("weights_file"):
-            self._files.append(self._find_weights().open("rb"))
+            self._files.append(resources.enter_context(self._find_weights().open("rb")))
+        self._queue = CudaStream(self._stream, options.device) if only_queues else None
+        if self._queue is not None:
+            resources.callback(self._queue.close)
         _modules.add(self)
 
     def output_shape(
@@ -265,6 +266,9 @@ class Binding:
             module._check(module._api.set_shapes(module._context, self._inputs))
             for index, port in enumerate(module.outputs):
                 self._bind_output(index, port, outputs.get(port.name))
+        on_gpu = [view.owner for view in self._views if view.owner is not None and view.is_on_gpu]
+        if module._queue is not None and on_gpu:
+            weakref.finalize(self, module._queue.hold, on_gpu).atexit = False  # type: ignore[misc]
 
     def run(self, *, progress: ProgressFunction | None = None) -> dict[str, Array]:
         """As `Module.run`."""
@@ -294,6 +298,9 @@ class Binding:
         # The run fills in the views, which another binding's run may move.
         outputs = type(self._outputs).from_buffer_copy(self._outputs)
         with module._turn():
+            for view in self._views:
+                if view.refresh is not None:
+                    view.refresh()
             module._run(self._inputs, outputs, timings, progress)
             return {
                 port.name: copy_of(outputs[index]) if port.depends_on_data else self._arrays[index]

@@ -1,8 +1,9 @@
 """Describes NumPy arrays and DLPack tensors to a module, where they lie."""
 
 import ctypes
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -62,6 +63,12 @@ class View:
     tensor: DLTensor
     owner: object
     """Keeps the memory alive. A DLPack capsule is never consumed, so it frees its own tensor."""
+    refresh: Callable[[], object] | None = None
+    """Where the view is of a copy, this fills it from the original."""
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.tensor.device_type in _DEVICES_WITH_STREAMS
 
 
 def type_name(dtype: DLDataType) -> str:
@@ -97,14 +104,16 @@ def _view_of_array(array: Array, what: str, is_written: bool) -> View:
     dtype = _dlpack_type(array.dtype)
     if dtype is None:
         raise InputError(f"{what} is {array.dtype}, which no module takes")
+    refresh = None
     if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
         if is_written:
             raise InputError(f"{what} is not dense, row-major and aligned; give it a new array")
-        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        original, array = array, np.empty(array.shape, array.dtype.newbyteorder("="))
+        refresh = partial(np.copyto, array, original)
     if is_written and not array.flags.writeable:
         raise InputError(f"{what} is read-only")
     shape = (ctypes.c_int64 * array.ndim)(*array.shape)
-    return View(DLTensor(array.ctypes.data, _HOST, 0, array.ndim, dtype, shape), array)
+    return View(DLTensor(array.ctypes.data, _HOST, 0, array.ndim, dtype, shape), array, refresh)
 
 
 def _export(value: Any, stream: int) -> Any:
@@ -116,7 +125,17 @@ def _export(value: Any, stream: int) -> Any:
         return value.__dlpack__(**ordering)
 
 
-def view_of(value: Tensor, what: str, stream: int, is_written: bool = False) -> View:
+def view_at(address: int, device: tuple[int, int], dtype: str, shape: Sequence[int]) -> View:
+    """Of dense memory that the caller keeps valid, and in order with the module's stream."""
+    if dtype not in _TYPES:
+        raise InputError(f"no module takes a tensor of {dtype}")
+    sizes = (ctypes.c_int64 * len(shape))(*shape)
+    return View(DLTensor(address, *device, len(shape), DLDataType(*_TYPES[dtype], 1), sizes), None)
+
+
+def view_of(value: Tensor | View, what: str, stream: int, is_written: bool = False) -> View:
+    if isinstance(value, View):
+        return value
     if isinstance(value, np.ndarray) or (isinstance(value, np.generic) and not is_written):
         return _view_of_array(np.asarray(value), what, is_written)
     if not hasattr(value, "__dlpack__"):

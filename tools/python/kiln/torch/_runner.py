@@ -14,6 +14,7 @@ import torch
 from kiln import _compiler
 from kiln._errors import CompileError, InputError
 from kiln._module import Module, load
+from kiln._tensors import view_at
 from kiln._watcher import ProgressFunction
 from kiln.torch._cache import Cache, default_folder, key_of
 from kiln.torch._export import Nest, export, output_types
@@ -105,6 +106,12 @@ def _as_exported(tensors: Sequence[torch.Tensor], network: torch.nn.Module) -> l
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().as_subclass(torch.Tensor).resolve_neg().contiguous()
+
+
+def _view_of(dense: torch.Tensor) -> Any:
+    """The work goes to the current stream, as an op's does. DLPack would serve only the current device."""
+    dtype = str(dense.dtype).removeprefix("torch.")
+    return view_at(dense.data_ptr(), dense.__dlpack_device__(), dtype, dense.shape)
 
 
 class Runner:
@@ -223,8 +230,8 @@ class Runner:
             for port in module.outputs
             if not port.depends_on_data
         }
-        written = {name: _dense(output) for name, output in outputs.items()}
-        for name, array in module.run(inputs, written, progress=self.options.progress).items():
+        read, written = ({name: _view_of(x) for name, x in each.items()} for each in (inputs, outputs))
+        for name, array in module.run(read, written, progress=self.options.progress).items():
             raw = torch.from_numpy(array.reshape(-1).view("uint8"))  # NumPy's bfloat16 is not PyTorch's.
             outputs[name] = raw.view(getattr(torch, array.dtype.name)).view(array.shape).to(leader.device)
         return [outputs[port.name] for port in module.outputs]
