@@ -8,6 +8,7 @@
 #include "lib/driver/backends.h"
 #include "lib/driver/compiler.h"
 #include "lib/link/firmware_library.h"
+#include "lib/module/module_info.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "lib/support/file_formats.h"
@@ -57,8 +58,7 @@ class CompileCommand {
       for (const CompileOptions& options : variants) add(options, variants.size() > 1 ? options.arch : "");
     }
     if (!arguments_.stopAfter.empty()) return;
-    write();
-    report();
+    report(write());
   }
 
  private:
@@ -113,20 +113,22 @@ class CompileCommand {
     return tracing;
   }
 
-  void write() {
+  /// Returns the module's metadata.
+  std::string write() {
     std::vector<ModuleVariant> all;
     for (const Variant& variant : variants_) all.push_back(variant.compilation.variant());
     OutputFiles files;
-    const std::string metadata = variants_.front().compilation.link(files, all, output_);
+    std::string metadata = variants_.front().compilation.link(files, all, output_);
     if (!arguments_.manifest.empty() || !arguments_.depfile.empty()) {
       const Sources sources(arguments_);
       if (!arguments_.manifest.empty()) files.add(arguments_.manifest).write(manifestFor(metadata, sources));
       if (!arguments_.depfile.empty()) files.add(arguments_.depfile).write(depfileFor(output_, sources));
     }
     files.commit();
+    return metadata;
   }
 
-  void report() {
+  void report(const std::string& metadata) {
     for (const Variant& variant : variants_) {
       if (!variant.records) continue;
       status_.print(fmt::format("tuning records cover {} of {} workloads", variant.records->covered(),
@@ -143,6 +145,10 @@ class CompileCommand {
     }
     const ModuleVariant first = variants_.front().compilation.variant();
     if (first.target.cpu.isBareMetal()) status_.print("it needs " + FirmwareNeeds(first).describe());
+    if (first.target.device == Device::Cuda) {
+      status_.print(fmt::format("it needs NVIDIA's driver for CUDA {}.0 or later",
+                                parseModuleInfo(metadata).cudaDriver / 1000));
+    }
   }
 
   const CompileArguments& arguments_;

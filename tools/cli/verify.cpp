@@ -187,6 +187,18 @@ std::vector<CompileOptions> runnableVariants(const CompileFlags& flags) {
   return runnable;
 }
 
+Module loadChecked(const std::string& path) {
+  try {
+    return Module(path);
+  } catch (const UserError& error) {
+    if (readModuleInfo(path).cudaArchitectures.empty()) throw;
+    fail(
+        "{}\nnote: with no GPU, the test driver runs the module; in a checkout of Kiln, run "
+        "`tools/bootstrap build cuda_sim` and set LD_LIBRARY_PATH=build/cuda-sim",
+        error.what());
+  }
+}
+
 class VerifyCommand {
  public:
   explicit VerifyCommand(const VerifyArguments& arguments)
@@ -238,7 +250,7 @@ class VerifyCommand {
     compiled.runPasses();
     compiled.lower();
     compiled.write(folder.file("model.so"));
-    Module module(folder.file("model.so"));
+    Module module = loadChecked(folder.file("model.so"));
 
     const ModuleInfo& info = module.info();
     std::vector<DataSet> sets;
