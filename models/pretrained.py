@@ -65,11 +65,15 @@ def relative_error(actual: Any, expected: Any) -> float:
     return float(np.linalg.norm(actual - expected.astype(np.float64)) / np.linalg.norm(expected))
 
 
-def check_classifier(name: str, kiln: Kiln) -> Results:
-    """A photograph and a batch of noise, against PyTorch in float64."""
+def classifier_and_photograph(name: str) -> tuple[nn.Module, Tensor]:
     model = timm.create_model(f"hf_hub:timm/{name}", pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    photograph = prepare(Image.open(cbook.get_sample_data("grace_hopper.jpg")))[None]
+    return model, prepare(Image.open(cbook.get_sample_data("grace_hopper.jpg")))[None]
+
+
+def check_classifier(name: str, kiln: Kiln) -> Results:
+    """A photograph and a batch of noise, against PyTorch in float64."""
+    model, photograph = classifier_and_photograph(name)
     kiln.compile_torch(
         model, {"image": photograph}, output_names=["logits"], dynamic_axes={"image": {0: "batch"}}
     )
@@ -101,8 +105,7 @@ def synthetic_ct(size: int) -> tuple[Tensor, Tensor]:
     return torch.tensor([-1000.0, -100, 50, 1200])[labels] + 40 * torch.randn(field.shape), labels[0]
 
 
-def check_ct_unet(kiln: Kiln) -> Results:
-    """A U-Net that is trained for a minute, against PyTorch in float64."""
+def train_ct_unet() -> nn.Module:
     model = UNet3d((16, 32, 64), channels=1, classes=4)
     optimiser = torch.optim.Adam(model.parameters(), 3e-3)
     with torch.enable_grad():
@@ -111,8 +114,14 @@ def check_ct_unet(kiln: Kiln) -> Results:
             optimiser.zero_grad()
             nn.functional.cross_entropy(model(volume), labels).backward()
             optimiser.step()
+    return model.eval()
+
+
+def check_ct_unet(kiln: Kiln) -> Results:
+    """A U-Net that is trained for a minute, against PyTorch in float64."""
+    model = train_ct_unet()
     volume, labels = synthetic_ct(48)
-    kiln.compile_torch(model.eval(), {"volume": volume}, output_names=["logits"])
+    kiln.compile_torch(model, {"volume": volume}, output_names=["logits"])
     logits, expected = kiln.run({"volume": volume.numpy()})["logits"], model.double()(volume.double()).numpy()
     right, kept = (np.mean(each == expected.argmax(1)) for each in (labels.numpy(), logits.argmax(1)))
     yield f"{kept:.3%} of PyTorch's labels, of which {right:.0%} are right", relative_error(logits, expected)

@@ -1,16 +1,21 @@
-"""What the bundle checks: each schedule on a small awkward case, the suite, and conv3d layers."""
+"""What the bundle checks: trained networks, each schedule on a small awkward case, the suite and layers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
+import numpy as np
+import recorded
 import torch
 from export import BATCH_NORMS, calibrate_batch_norms, randomise_scales_and_biases
+from exporting import export
 from networks import NETWORKS, SUITE, EncoderLayer
 from torch import Tensor, nn
 
 # A prime, so that no tile or vector width lines up with it.
 PERIOD = 13
+TIMED_GROUPS = ("layer", "suite")
 
 
 @dataclass(frozen=True)
@@ -24,22 +29,49 @@ class Variant:
 class Case:
     group: str
     name: str
-    build: Callable[[], nn.Module]
-    input_shape: tuple[int, ...]
     variants: tuple[Variant, ...]
+    write: Callable[[Path, Path], dict[str, object]]
+    """Takes the names of the ONNX file and of the arrays, and returns what the manifest says of them."""
+    flags: tuple[str, ...] = ()
 
     @property
     def is_timed(self) -> bool:
-        return self.group in ("layer", "suite")
+        return self.group in TIMED_GROUPS
 
-    def model(self) -> nn.Module:
-        torch.manual_seed(0)
-        model = self.build().eval()
-        with torch.no_grad():
-            randomise_scales_and_biases(model)
-            if self.is_timed:
-                make_compressible(model, self.input_shape)
-        return model
+
+def random_case(
+    group: str,
+    name: str,
+    build: Callable[[], nn.Module],
+    input_shape: tuple[int, ...],
+    variants: tuple[Variant, ...],
+) -> Case:
+    """Its weights are random, and the GPU's machine computes its answer."""
+
+    def write(onnx_file: Path, weights_file: Path) -> dict[str, object]:
+        model = build().eval()
+        randomise_scales_and_biases(model)
+        if group in TIMED_GROUPS:
+            make_compressible(model, input_shape)
+        return export(model, torch.randn(input_shape), onnx_file, weights_file)
+
+    return Case(group, name, variants, write)
+
+
+def recorded_case(
+    group: str,
+    name: str,
+    record: Callable[[Path], tuple[Tensor, Tensor]],
+    variants: tuple[Variant, ...],
+    *flags: str,
+) -> Case:
+    """It travels with an input and its answer."""
+
+    def write(onnx_file: Path, sample_file: Path) -> dict[str, object]:
+        np.savez(sample_file, *(tensor.float().numpy() for tensor in record(onnx_file)))
+        return {}
+
+    return Case(group, name, variants, write, flags)
 
 
 def repeat_channels(tensor: Tensor) -> None:
@@ -106,17 +138,18 @@ def on_tensor_cores(*impls: str) -> tuple[Variant, ...]:
 
 def layer(channels: int, *volume: int) -> Case:
     name = f"conv3d_{channels}_{'x'.join(map(str, volume))}"
-    return Case("layer", name, partial(conv3d, channels, channels), (1, channels, *volume), TIMED)
+    return random_case("layer", name, partial(conv3d, channels, channels), (1, channels, *volume), PRECISIONS)
 
 
 def network(group: str, name: str) -> Case:
-    return Case(group, name, NETWORKS[name].build, NETWORKS[name].input_shape, TIMED)
+    return random_case(group, name, NETWORKS[name].build, NETWORKS[name].input_shape, PRECISIONS)
 
 
 # The suite's other models are checked only by name, or with their whole group.
-TELLING_MODELS = ("unet3d", "r3d_18", "resnet50", "encoder")
+TELLING_MODELS = ("unet3d", "video_vae", "r3d_18", "nnunet", "resnet50", "encoder")
 CPU_MODELS = ("unet3d", "resnet50")
-TIMED = (Variant("fp32"), Variant("fp16"))
+PRECISIONS = (Variant("fp32"), Variant("tf32"), Variant("fp16"))
+LOW_BIT = (*forced("low_bit"), Variant("fp16", "low_bit"))
 CONV_IMPLS = (
     "conv.direct",
     "conv.direct:split_k=4",
@@ -129,7 +162,10 @@ CONV_IMPLS = (
 CASES = [
     # Whatever --arch says, this is compiled as by a user who names none.
     network("default", "demo3d"),
-    Case(
+    recorded_case("trained", "trained_resnet18", recorded.resnet18, PRECISIONS),
+    recorded_case("trained", "trained_unet", recorded.ct_unet, PRECISIONS),
+    recorded_case("window", "windows", recorded.windows, PRECISIONS, *recorded.WINDOW_FLAGS),
+    random_case(
         "schedule",
         "conv3d",
         partial(conv3d, 24, 37),
@@ -141,42 +177,48 @@ CASES = [
             Variant("fp16", "mma.direct:tile_m=32,tile_n=16,tile_k=128"),
         ),
     ),
-    Case("schedule", "stem", partial(conv3d, 3, 20, 2), (1, 3, 5, 17, 18), forced("conv.direct")),
-    Case(
+    random_case("schedule", "stem", partial(conv3d, 3, 20, 2), (1, 3, 5, 17, 18), forced("conv.direct")),
+    random_case(
         "schedule", "depthwise", partial(nn.Conv2d, 12, 12, 3, groups=12), (2, 12, 9, 11), forced("depthwise")
     ),
-    Case("schedule", "rows", pools_and_norms, (2, 3, 61, 67), forced(None)),
-    Case(
+    random_case("schedule", "rows", pools_and_norms, (2, 3, 61, 67), forced(None)),
+    random_case(
         "schedule",
         "attention",
         partial(EncoderLayer, 64, 2),
         (2, 37, 64),
         forced(None) + on_tensor_cores("mma"),
     ),
-    Case(
+    random_case(
         "schedule",
         "textures",
         mobile_block,
         (1, 3, 29, 31),
         (Variant(target="adreno"), Variant("fp16", target="adreno")),
     ),
-    Case(
+    random_case(
         "schedule",
         "sparse",
         pruned_dense,
         (13, 200),
         forced("bsr.threads", "bsr.split:team=8", "bsr.split:team=64"),
     ),
-    Case(
+    random_case(
         "schedule",
         "int8",
         partial(QuantizedConv, 48, 37, 3, padding=1),
         (2, 48, 9, 11),
         (*forced("conv.direct.int8"), Variant(impl="mma.direct.int8")),
     ),
+    *(
+        recorded_case("schedule", f"low_bit_{rows}_rows", partial(recorded.low_bit_matmul, rows), LOW_BIT)
+        for rows in (3, 37)
+    ),
     # One instruction's worth of k, so that the output is what the tensor core returned.
-    Case("mma", "m16n8k8", partial(nn.Linear, 8, 16, bias=False), (16, 8), (Variant("tf32", "mma"),)),
-    Case("mma", "m16n8k16", partial(nn.Linear, 16, 16, bias=False), (16, 16), on_tensor_cores("mma")[1:]),
+    random_case("mma", "m16n8k8", partial(nn.Linear, 8, 16, bias=False), (16, 8), (Variant("tf32", "mma"),)),
+    random_case(
+        "mma", "m16n8k16", partial(nn.Linear, 16, 16, bias=False), (16, 16), on_tensor_cores("mma")[1:]
+    ),
     *(network("suite", name) for name in TELLING_MODELS),
     layer(32, 64, 64, 64),
     layer(64, 16, 56, 56),
@@ -186,3 +228,5 @@ CASES = [
     *(network("suite", name) for name in SUITE if name not in TELLING_MODELS),
 ]
 DEFAULT_NAMES = [case.name for case in CASES if case.group != "suite" or case.name in TELLING_MODELS]
+# Its weights do not compress, so there is room for them only once, and not in each module.
+FITS_ONLY_UNCOMPILED = "trained_resnet18"

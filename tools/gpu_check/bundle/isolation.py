@@ -1,50 +1,100 @@
-"""Runs a job in a process of its own, so that an illegal access, a crash or a hang ends only that job."""
+"""Runs jobs in worker processes, so that an illegal access, a crash or a hang ends only its own job."""
 
 import contextlib
 import multiprocessing
 import os
 import signal
-import tempfile
+import time
 import traceback
-from collections.abc import Callable
-from multiprocessing.connection import Connection
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 Record = dict[str, Any]
-# Takes a folder for its files, and returns a record with a "verdict".
-Job = Callable[[Path], Record]
 
 LONGEST_MESSAGE = 2000
 
 
-def _serve(job: Job, scratch: Path, pipe: Connection) -> None:
-    os.setsid()  # So that whatever the job starts can be ended with it.
-    try:
-        pipe.send(job(scratch))
-    except Exception:
-        pipe.send({"verdict": "FAILED", "message": traceback.format_exc()[-LONGEST_MESSAGE:]})
+@dataclass(frozen=True)
+class Job:
+    kind: str
+    case: str
+    name: str
+    run: Callable[[], Iterator[Record]]
+    """Each of its records has a "verdict"."""
+
+    def record(self, result: Record) -> Record:
+        return {"kind": self.kind, "case": self.case, "job": self.name} | result
 
 
-def run_isolated(job: Job, seconds: float) -> Record:
-    """The process is forked, which spares it the imports. So the caller must start no CUDA and no threads."""
-    context = multiprocessing.get_context("fork")
-    results, pipe = context.Pipe(duplex=False)
-    with tempfile.TemporaryDirectory(prefix="kiln-gpu-check-") as scratch, results:
-        process = context.Process(target=_serve, args=(job, Path(scratch), pipe))
-        process.start()
-        pipe.close()
+def _serve(jobs: Sequence[Job], pipe: Connection) -> None:
+    os.setsid()  # So that whatever a job starts can be ended with it.
+    while True:
+        job = jobs[pipe.recv()]
         try:
-            if not results.poll(seconds):
-                return {"verdict": "FAILED", "message": f"it did not finish in {seconds:.0f} s"}
-            record: Record = results.recv()
-            return record
+            for result in job.run():
+                pipe.send(result)
+            pipe.send(None)
+        except Exception:
+            pipe.send({"verdict": "FAILED", "message": traceback.format_exc()[-LONGEST_MESSAGE:]})
+            return
+
+
+class _Worker:
+    """Takes one job after another, since a CUDA context is slow to make, until one of them fails."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        context = multiprocessing.get_context("fork")
+        self.pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(jobs, theirs))
+        self._process.start()
+        theirs.close()
+
+    def receive(self) -> Record | None:
+        """None ends a job that went well."""
+        try:
+            result: Record | None = self.pipe.recv()
         except EOFError:
-            process.join(1)
-            return {"verdict": "FAILED", "message": f"its process ended with status {process.exitcode}"}
-        finally:
-            assert process.pid is not None
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.join(5)
+            self._process.join(1)
+            status = self._process.exitcode
+            cause = "it held the GPU too long" if status == -signal.SIGALRM else f"status {status}"
+            return {"verdict": "FAILED", "message": f"its process ended: {cause}"}
+        return result
+
+    def end(self) -> None:
+        assert self._process.pid is not None
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.join(5)
+
+
+def run_jobs(jobs: Sequence[Job], processes: int, deadline: float) -> Iterator[Record]:
+    """Starts them in order. Workers are forked, which spares them the imports, so the caller must start no
+    CUDA and no threads."""
+    waiting = deque(range(len(jobs)))
+    busy: dict[_Worker, int] = {}
+    idle: list[_Worker] = []
+    try:
+        while (waiting or busy) and time.monotonic() < deadline:
+            while waiting and len(busy) < processes:
+                worker = idle.pop() if idle else _Worker(jobs)
+                busy[worker] = waiting.popleft()
+                worker.pipe.send(busy[worker])
+            ready = wait([worker.pipe for worker in busy], deadline - time.monotonic())
+            for worker in [worker for worker in busy if worker.pipe in ready]:
+                if (result := worker.receive()) is None:
+                    idle.append(worker)
+                    del busy[worker]
+                    continue
+                yield jobs[busy[worker]].record(result)
+                if result["verdict"] == "FAILED":
+                    worker.end()
+                    del busy[worker]
+    finally:
+        for worker in (*busy, *idle):
+            worker.end()
+    for index in (*busy.values(), *waiting):
+        yield jobs[index].record({"verdict": "LATE", "message": "the deadline came; see --minutes"})

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from isolation import Record
 
 SLOWEST_KERNELS_SHOWN = 3
-FP32_COLUMNS = ("Kiln fp32", "PyTorch fp32", "Speed-up", "PyTorch TF32", "Speed-up")
-FP16_COLUMNS = ("Kiln fp16", "PyTorch fp16", "Speed-up")
+# Kiln's precision and PyTorch's. The second pair is the default of each.
+PAIRS = (("fp32", "fp32"), ("fp32", "tf32"), ("tf32", "tf32"), ("fp16", "fp16"))
+GPU_COLUMNS = ("Case", "Kiln in", "PyTorch in", "Kiln", "Eager", "Speed-up", "torch.compile", "Speed-up")
 
 
 def line_of(result: Record) -> str:
@@ -34,21 +35,26 @@ def tables_of(results: Sequence[Record]) -> str:
         if each["verdict"] == "ok" and "ms" in each
     }
 
-    def cells(case: str, ours: str, *others: str) -> list[str]:
+    def cells(case: str, ours: str, *others: Sequence[str]) -> list[str]:
+        """Each of the others is the fastest of some jobs."""
         own = times.get((case, ours))
         row = [f"{own:.3f}" if own else ""]
-        for other in (times.get((case, job)) for job in others):
+        for jobs in others:
+            other = min((times[case, job] for job in jobs if (case, job) in times), default=None)
             row += [f"{other:.3f}" if other else "", f"{other / own:.2f}" if own and other else ""]
         return row
 
-    gpu: list[Sequence[str]] = [("Case", *FP32_COLUMNS, *FP16_COLUMNS)]
+    gpu: list[Sequence[str]] = [GPU_COLUMNS]
     cpu: list[Sequence[str]] = [("Case", "Threads", "Kiln", "ONNX Runtime", "Speed-up")]
     for case in dict.fromkeys(case for case, _ in times):
-        row = cells(case, "cuda fp32", "pytorch fp32", "pytorch tf32")
-        row += cells(case, "cuda fp16", "pytorch fp16")
-        gpu += [(case, *row)] if any(row) else []
+        for ours, theirs in PAIRS:
+            eager = f"pytorch {theirs}", f"pytorch fused {theirs}"
+            row = cells(case, f"cuda {ours}", eager, [f"torch.compile {theirs}"])
+            gpu += [(case, ours, theirs, *row)] if any(row) else []
         for threads in sorted(
             {each["threads"] for each in results if each["case"] == case and "threads" in each}
         ):
-            cpu.append((case, str(threads), *cells(case, f"kiln on {threads}", f"onnxruntime on {threads}")))
+            cpu.append(
+                (case, str(threads), *cells(case, f"kiln on {threads}", [f"onnxruntime on {threads}"]))
+            )
     return markdown(gpu) + markdown(cpu)
