@@ -42,6 +42,9 @@ struct ImportState {
   // Whether a Squeeze with no axes, and an If whose branches differ in rank, may give a tensor several forms.
   bool squeezeHasForms = false, ifHasForms = false;
   bool madeForms = false;
+
+  /// The dynamic lengths of the sequences whose last element may be shorter than the others.
+  Exprs unevenLengths;
 };
 
 class Scope {

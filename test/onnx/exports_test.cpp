@@ -80,6 +80,26 @@ TEST(GrowingLists, ComeOfUnbindingADynamicAxis) {
   EXPECT_TRUE(model.gives({ramp({2, 3}), longs({}, {1})}, {floats({2}, {1, 4})}));
 }
 
+TEST(GrowingLists, ComeOfALoopOverTheUnevenPartsOfADynamicAxis) {
+  TextModel model(
+      R"((float[n] x) => (float y, float total, float sums) <int64 two = {2}, float zero = {0}, bool yes = {1}> {
+    parts = SplitToSequence(x, two)  count = SequenceLength(parts)  empty = SequenceEmpty()
+    list, total, sums = Loop(count, yes, empty, zero) <body = b (int64 i, bool c, float s, float t) => (bool c, float s2, float t2, float sum) {
+      part = SequenceAt(parts, i)  sum = ReduceSum <keepdims=0> (part)  shifted = Add(part, sum)
+      s2 = SequenceInsert(s, shifted)  t2 = Add(t, sum) }>
+    y = ConcatFromSequence <axis=0> (list) })");
+  EXPECT_TRUE(
+      model.gives({ramp({5})}, {floats({5}, {1, 2, 7, 8, 8}), floats({}, {10}), floats({3}, {1, 5, 4})}));
+  EXPECT_TRUE(model.gives({ramp({4})}, {floats({4}, {1, 2, 7, 8}), floats({}, {6}), floats({2}, {1, 5})}));
+  EXPECT_TRUE(model.gives({ramp({2})}, {floats({2}, {1, 2}), floats({}, {1}), floats({1}, {1})}));
+}
+
+TEST(GrowingLists, GiveTheShorterLastPartOfASplitFromTheEnd) {
+  TextModel model(R"((float[n] x, int64 i) => (float last, float other) <int64 two = {2}, int64 end = {-1}> {
+    parts = SplitToSequence(x, two)  last = SequenceAt(parts, end)  other = SequenceAt(parts, i) })");
+  EXPECT_TRUE(model.gives({ramp({5}), longs({}, {-2})}, {floats({1}, {4}), floats({2}, {2, 3})}));
+}
+
 TEST(DimNames, JoinOnlyTheSizesThatTheModelCompares) {
   TextModel model("(float[None,None] a, float[None,None] b) => (float y) { y = Concat <axis=1> (a, b) }");
   const Model imported = model.import();

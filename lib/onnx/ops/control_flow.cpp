@@ -120,7 +120,39 @@ class RunTimeLoop {
       : call_(call), initial_(std::move(initial)), watchesCondition_(watchesCondition) {}
 
   Items run() {
-    const Expr limit = call_.has(0) ? min(call_.integersIn(call_.scalar(0))[0], kMaxSize) : kMaxSize;
+    const Expr limit = call_.has(0) ? call_.integersIn(call_.scalar(0))[0] : kMaxSize;
+    const Exprs& uneven = call_.scope.state().unevenLengths;
+    if (std::ranges::find(uneven, limit) == uneven.end() || !alwaysGoesOn())
+      return trips(min(limit, kMaxSize));
+    return afterLastTrip(trips(limit - 1), limit - 1);
+  }
+
+ private:
+  bool isTrue(Val condition) const {
+    const std::optional<Tensor> known = call_.known(condition);
+    return known && known->getInt(0) != 0;
+  }
+
+  bool alwaysGoesOn() const { return !call_.has(1) || isTrue(conditionOf(call_, 1)); }
+
+  // A loop over the parts of a split makes its last trip apart, since that part has a shape of its own.
+  Items afterLastTrip(Items outputs, Expr step) const {
+    const auto carried = std::ssize(initial_);
+    const Items arguments = joined({call_.g.dim(step), call_.g.scalar(DType::Bool, 1)},
+                                   Items(outputs.begin(), outputs.begin() + carried));
+    const Items results = Scope(call_.scope, call_.scope.region()).run(call_.graph("body"), arguments);
+    if (watchesCondition_ && !isTrue(tensorsOf({results[0]})[0]))
+      call_.needConstant(call_.scalar(0), "the trip count of a loop over a split that may stop early");
+    for (int64_t i = 0; i < std::ssize(outputs); ++i) {
+      const Item& last = results[i + 1];
+      outputs[i] = i < carried ? last : concat({outputs[i].tensor, unsqueeze(tensorsOf({last})[0], 0)}, 0);
+      if (last.stacked.defined())
+        call_.scope.state().unevenLengths.push_back(last.stacked.dim(0) + std::ssize(*last.sequence));
+    }
+    return outputs;
+  }
+
+  Items trips(Expr limit) {
     const Val condition = call_.has(1) ? conditionOf(call_, 1) : call_.g.scalar(DType::Bool, 1);
     Items tensors = initial_;
     std::erase_if(tensors, [](const Item& item) { return item.sequence.has_value(); });
@@ -142,7 +174,6 @@ class RunTimeLoop {
     return joined(outputs, itemsOf({stacks, results.end()}));
   }
 
- private:
   Vals trip(Region& body, Expr step, const Vals& state) const {
     const Val yes = body.g.scalar(DType::Bool, 1);
     Items arguments = {body.g.dim(step), yes};
@@ -273,7 +304,7 @@ OnnxOps controlFlowOps() {
       {"If", 1, ifOp, "Results may differ in rank only if later nodes restore one rank."},
       {"Loop", 1, loopOp,
        "Carried values may change size, not rank. A constant trip count, unless it only appends tensors of "
-       "one shape to each sequence."},
+       "one shape to each sequence; over the parts of a split, the last may differ."},
       {"Scan", 8, scan},
   };
 }

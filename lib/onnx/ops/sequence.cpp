@@ -22,8 +22,32 @@ Outputs sequenceLength(Call& call) {
   return call.g.dim(std::ssize(*list.sequence) + (list.stacked.defined() ? list.stacked.dim(0) : 0));
 }
 
+// Whether the elements after the stacked ones have their shape.
+bool isEven(const Item& list) {
+  return std::ranges::all_of(*list.sequence, [&](Val x) { return x.shape() == dimsOf(list.stacked, 1); });
+}
+
+// The element's shape must be known now, so a position is either plainly among the last or checked to be not.
+Val unevenElement(Call& call, const Item& list) {
+  const Expr position = call.integersIn(call.scalar(1))[0], stacked = list.stacked.dim(0);
+  const int64_t last = std::ssize(*list.sequence);
+  for (int64_t i = 0; i < last; ++i) {
+    if (position == stacked + i || position == Expr(i - last)) return (*list.sequence)[i];
+  }
+  const Expr index = select(position < 0, position + stacked + last, position);
+  call.g.require(
+      index >= 0 && index < stacked,
+      "position {} is not among a sequence's {} elements of one shape; to reach a shorter last one "
+      "this way, pin the sizes with --dim or --input-shape",
+      {position, stacked});
+  return pick(list.stacked, 0, index);
+}
+
 Outputs sequenceAt(Call& call) {
-  if (hasDynamicLength(call)) return take(stackedElements(call.item(0)), call.scalar(1), 0);
+  if (hasDynamicLength(call)) {
+    const Item list = call.item(0);
+    return isEven(list) ? take(stackedElements(list), call.scalar(1), 0) : unevenElement(call, list);
+  }
   const Vals elements = call.sequence(0);
   const Val position = call.scalar(1);
   const auto likeFirst = [&](Val x) { return x.shape() == elements[0].shape(); };
@@ -57,15 +81,28 @@ Outputs sequenceEmpty(Call& call) {
 
 Outputs concatFromSequence(Call& call) {
   if (hasDynamicLength(call)) {
-    const Val all = stackedElements(call.item(0));
-    const bool stacks = call.flag("new_axis");
-    const int64_t axis = call.axis(all.rank() - (stacks ? 0 : 1));
-    return stacks ? moveAxis(all, 0, axis) : mergeAxes(moveAxis(all, 0, axis), axis, axis + 2);
+    const Item list = call.item(0);
+    const int rank = list.stacked.rank();
+    if (call.flag("new_axis")) return moveAxis(stackedElements(list), 0, call.axis(rank));
+    const int64_t axis = call.axis(rank - 1);
+    const Val first = mergeAxes(moveAxis(list.stacked, 0, axis), axis, axis + 2);
+    return list.sequence->empty() ? first : concat(joined({first}, *list.sequence), axis);
   }
   const Vals elements = call.sequence(0);
   if (elements.empty()) fail("the sequence is empty");
   const int rank = elements[0].rank();
   return call.flag("new_axis") ? stack(elements, call.axis(rank + 1)) : concat(elements, call.axis(rank));
+}
+
+// All parts but the last are whole, so they can be stacked.
+Item splitUnevenly(Call& call, Val x, int64_t axis, int64_t chunk) {
+  const Expr extent = x.dim(axis);
+  call.g.require(extent > 0, "an axis of dynamic length that is split into parts must not be empty");
+  const Expr whole = max(extent - 1, 0) / chunk;
+  Item list = Item::sequenceOf({sliceAxis(x, axis, whole * chunk, extent - whole * chunk)});
+  list.stacked = moveAxis(splitAxis(sliceAxis(x, axis, 0, whole * chunk), axis, {whole, chunk}), axis, 0);
+  call.scope.state().unevenLengths.push_back(list.stacked.dim(0) + 1);
+  return list;
 }
 
 Outputs splitToSequence(Call& call) {
@@ -81,6 +118,7 @@ Outputs splitToSequence(Call& call) {
     list.stacked = moveAxis(squeezes ? x : unsqueeze(x, axis + 1), axis, 0);
     return list;
   }
+  if (!x.dim(axis).isConst()) return splitUnevenly(call, x, axis, chunk);
   const int64_t extent = call.constantInts(call.g.dim(x.dim(axis)), "the length of a sequence")[0];
   if (extent / chunk > kMaxListLength) fail("the sequence is longer than Kiln's limit of {}", kMaxListLength);
   Vals parts;
@@ -144,7 +182,7 @@ OnnxOps sequenceOps() {
       {"SequenceInsert", 11, sequenceInsert, "A constant position."},
       {"SequenceLength", 11, sequenceLength},
       {"SequenceMap", 17, sequenceMap},
-      {"SplitToSequence", 11, splitToSequence, "A constant number of parts, unless each has size 1."},
+      {"SplitToSequence", 11, splitToSequence, "A constant part size, or a list of constant length."},
   };
 }
 
