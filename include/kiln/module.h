@@ -90,6 +90,8 @@ typedef struct {
    * Nonzero `verify` compares them again. Otherwise, nonzero `skip_checksums` leaves them unread. */
   int32_t verify;
   int64_t skip_checksums; /* Of 64 bits, to lie beyond the padding that ended the shorter struct. */
+  /* CPU. Contexts with the same nonzero number here, and the same `threads`, share one pool of workers. */
+  int64_t thread_group;
 } KilnOptions;
 
 /* The time of one operation: an entry of the metadata's "kernels". */

@@ -2,6 +2,7 @@
 #include "lib/runtime/cores.h"
 #include "lib/runtime/device.h"
 #include "lib/runtime/payload.h"
+#include "lib/runtime/shared_state.h"
 #include "lib/runtime/thread_pool.h"
 #include "lib/runtime/weights.h"
 
@@ -12,6 +13,17 @@ constexpr int kMostThreads = 4096;
 constexpr int64_t kPage = 4096;
 
 void* pointerTo(Memory memory) { return reinterpret_cast<void*>(memory.address()); }
+
+struct GroupsPool : ThreadPool {
+  struct Key {
+    int64_t group;
+    const Device* soleUser;  ///< Where there is no group.
+    int threads;
+    bool operator==(const Key&) const = default;
+  };
+
+  bool open(Key key, Error& error) { return configure(key.threads) || error.outOfMemory(); }
+};
 
 class CpuDevice final : public Device {
  public:
@@ -24,17 +36,17 @@ class CpuDevice final : public Device {
     }
     preferHugePages(hostWeights().items, hostWeights().count);
     const int threads = options.threads > 0 ? options.threads : min(usableCores(), kMostThreads);
-    return (pool_.configure(threads) && args_.allocate(payload().mostArguments)) || error_.outOfMemory();
+    if (!pool_.acquire({options.thread_group, options.thread_group == 0 ? this : nullptr, threads}, error_))
+      return false;
+    return args_.allocate(payload().mostArguments) || error_.outOfMemory();
   }
   void close() override { destroy(this); }
 
-  bool enter() override {
-    pool_.ensureWorkers();
-    return true;
-  }
+  bool enter() override { return (lane_ = pool_->enter()) != nullptr || error_.outOfMemory(); }
+  void leave() override { pool_->leave(*lane_); }
 
   DLDevice identity() const override { return {kDLCPU, 0}; }
-  int threads() const override { return pool_.size(); }
+  int threads() const override { return pool_ ? pool_->size() : 0; }
   int64_t scratchBytes() const override { return scratchStride_ * threads(); }
   Memory weights(int64_t storage) const override {
     return {reinterpret_cast<uintptr_t>(hostWeights().items), view(plan().storages)[storage].where};
@@ -71,9 +83,9 @@ class CpuDevice final : public Device {
       return static_cast<Progress*>(progress)->goesOn(done);
     };
     const int64_t start = elapsedNs != nullptr ? nanoseconds() : 0;
-    pool_.run({reinterpret_cast<decltype(Job::kernel)>(code), args_.items, call.blocks,
-               static_cast<char*>(pointerTo(scratch_)), scratchStride_, kernel.flushesDenormals != 0, goesOn,
-               call.progress});
+    pool_->run(*lane_, {reinterpret_cast<decltype(Job::kernel)>(code), args_.items, call.blocks,
+                        static_cast<char*>(pointerTo(scratch_)), scratchStride_, kernel.flushesDenormals != 0,
+                        goesOn, call.progress});
     if (elapsedNs != nullptr) *elapsedNs = nanoseconds() - start;
     return true;
   }
@@ -89,7 +101,8 @@ class CpuDevice final : public Device {
   }
 
   Error& error_;
-  ThreadPool pool_;
+  Shared<GroupsPool> pool_;
+  ThreadPool::Lane* lane_ = nullptr;
   Array<int64_t> args_;
   Memory scratch_;
   int64_t scratchStride_ = 0;

@@ -1,6 +1,7 @@
 #include "lib/runtime/thread_pool.h"
 
 #include "lib/runtime/cores.h"
+#include "lib/runtime/shared_state.h"
 
 namespace kiln::runtime {
 namespace {
@@ -78,93 +79,145 @@ void Signal::awaitChange(uint32_t seen, int64_t spinNs) {
   __atomic_sub_fetch(&sleepers_, 1, __ATOMIC_SEQ_CST);
 }
 
+struct ThreadPool::Lane {
+  Array<Share> shares;
+  Lane* next = nullptr;
+  bool isTaken = true, isAbandoned = false;
+
+  Job job{};
+  int64_t chunks = 0;
+  Padding padding{};
+  int64_t unfinished = 0;
+  Signal finished;
+};
+
 ThreadPool::~ThreadPool() {
-  if (process_ != processId()) return;
-  __atomic_store_n(&stopping_, true, __ATOMIC_RELEASE);
-  for (Thread& thread : threads_) {
-    thread.launched.raise();
-    if (thread.handle != 0) pthread_join(thread.handle, nullptr);
+  if (process_ == processId()) {
+    __atomic_store_n(&stopping_, true, __ATOMIC_RELEASE);
+    for (Worker& worker : workers_) {
+      worker.launched.raise();
+      if (worker.handle != 0) pthread_join(worker.handle, nullptr);
+    }
+  }
+  while (Lane* lane = lanes_) {
+    lanes_ = lane->next;
+    destroy(lane);
   }
 }
 
 bool ThreadPool::configure(int threads) {
   // With more threads than cores, a spinning thread takes the core from the one that it waits for.
   spinNs_ = threads <= usableThreads() ? kSpinNs : 0;
-  return threads_.allocate(threads);
+  return workers_.allocate(threads);
 }
 
 void ThreadPool::ensureWorkers() {
-  if (size() == 1 || process_ == processId()) return;
-  process_ = processId();
-  // The parent may have been in the middle of a launch.
-  finished_ = {};
-  for (Thread& thread : threads_) thread = {};
-  for (int i = 1; i < size(); ++i) {
-    threads_[i].pool = this;
-    // The others take over the share of a worker that the system refuses.
-    if (!startThread(threads_[i].handle, serve, &threads_[i])) threads_[i].handle = 0;
+  if (size() == 1 || __atomic_load_n(&process_, __ATOMIC_ACQUIRE) == processId()) return;
+  const Lock lock(lock_);
+  if (process_ == processId()) return;
+  // A forked child has none of its parent's threads, which may have been in the middle of launches.
+  callers_ = 0;
+  for (Lane* lane = lanes_; lane != nullptr; lane = lane->next) {
+    for (Share& share : lane->shares) share.chunks = 0;
+    lane->isTaken = false;
+    lane->finished = {};
   }
+  for (int i = 1; i < size(); ++i) {
+    workers_[i] = {.pool = this};
+    // The others take over the share of a worker that the system refuses.
+    if (!startThread(workers_[i].handle, serve, &workers_[i])) workers_[i].handle = 0;
+  }
+  __atomic_store_n(&process_, processId(), __ATOMIC_RELEASE);
 }
 
-void* ThreadPool::serve(void* thread) {
-  auto* self = static_cast<Thread*>(thread);
-  ThreadPool& pool = *self->pool;
+ThreadPool::Lane* ThreadPool::addLane() {
+  auto* lane = create<Lane>();
+  if (lane == nullptr || !lane->shares.allocate(size())) {
+    destroy(lane);
+    return nullptr;
+  }
+  const Lock lock(lock_);
+  lane->next = lanes_;
+  __atomic_store_n(&lanes_, lane, __ATOMIC_RELEASE);
+  return lane;
+}
+
+ThreadPool::Lane* ThreadPool::enter() {
+  ensureWorkers();
+  Lane* lane = firstLane();
+  while (lane != nullptr && __atomic_exchange_n(&lane->isTaken, true, __ATOMIC_ACQUIRE)) lane = lane->next;
+  if (lane == nullptr) lane = addLane();
+  if (lane != nullptr) __atomic_add_fetch(&callers_, 1, __ATOMIC_RELAXED);
+  return lane;
+}
+
+void ThreadPool::leave(Lane& lane) {
+  __atomic_sub_fetch(&callers_, 1, __ATOMIC_RELAXED);
+  __atomic_store_n(&lane.isTaken, false, __ATOMIC_RELEASE);
+}
+
+void* ThreadPool::serve(void* worker) {
+  auto* self = static_cast<Worker*>(worker);
+  const ThreadPool& pool = *self->pool;
   for (;;) {
     const uint32_t seen = self->launched.value();
     if (__atomic_load_n(&pool.stopping_, __ATOMIC_ACQUIRE)) return nullptr;
-    pool.work(self - pool.threads_.items);
+    for (Lane* lane = pool.firstLane(); lane != nullptr; lane = lane->next)
+      pool.work(*lane, self - pool.workers_.items);
     self->launched.awaitChange(seen, pool.spinNs_);
   }
 }
 
 /// Returns a chunk that is now the caller's to run, or -1.
-int64_t ThreadPool::claim(Thread& owner, bool fromFront) {
-  uint64_t share = __atomic_load_n(&owner.share, __ATOMIC_RELAXED);
+int64_t ThreadPool::claim(Share& share, bool fromFront) {
+  uint64_t chunks = __atomic_load_n(&share.chunks, __ATOMIC_RELAXED);
   for (;;) {
-    const auto first = static_cast<int64_t>(share % kHighOne), end = static_cast<int64_t>(share / kHighOne);
+    const auto first = static_cast<int64_t>(chunks % kHighOne), end = static_cast<int64_t>(chunks / kHighOne);
     if (first == end) return -1;
-    const uint64_t rest = fromFront ? share + 1 : share - kHighOne;
-    if (__atomic_compare_exchange_n(&owner.share, &share, rest, true, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED)) {
+    const uint64_t rest = fromFront ? chunks + 1 : chunks - kHighOne;
+    if (__atomic_compare_exchange_n(&share.chunks, &chunks, rest, true, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED)) {
       return fromFront ? first : end - 1;
     }
   }
 }
 
-void ThreadPool::work(int64_t self) {
+void ThreadPool::work(Lane& lane, int64_t self) const {
   int64_t done = 0;
   for (int64_t i = 0; i < size(); ++i) {
     // The job may be read only after a claim, which keeps its launch from ending.
-    for (int64_t chunk; (chunk = claim(threads_[(self + i) % size()], i == 0)) >= 0; ++done) {
-      if (__atomic_load_n(&isAbandoned_, __ATOMIC_RELAXED)) continue;
-      const Job job = job_;
-      runChunk(job, chunk, chunks_, self);
-      if (self == 0 && !goesOn(job, (done + 1) * size(), chunks_))
-        __atomic_store_n(&isAbandoned_, true, __ATOMIC_RELAXED);
+    for (int64_t chunk; (chunk = claim(lane.shares[(self + i) % size()], i == 0)) >= 0; ++done) {
+      if (__atomic_load_n(&lane.isAbandoned, __ATOMIC_RELAXED)) continue;
+      const Job job = lane.job;
+      runChunk(job, chunk, lane.chunks, self);
+      if (self == 0 && !goesOn(job, (done + 1) * size(), lane.chunks))
+        __atomic_store_n(&lane.isAbandoned, true, __ATOMIC_RELAXED);
     }
   }
-  if (done > 0 && __atomic_sub_fetch(&unfinished_, done, __ATOMIC_ACQ_REL) == 0) finished_.raise();
+  if (done > 0 && __atomic_sub_fetch(&lane.unfinished, done, __ATOMIC_ACQ_REL) == 0) lane.finished.raise();
 }
 
-void ThreadPool::run(const Job& job) {
-  if (size() == 1 || job.blocks == 1) {
+void ThreadPool::run(Lane& lane, const Job& job) {
+  const int64_t otherCallers = __atomic_load_n(&callers_, __ATOMIC_RELAXED) - 1;
+  const int64_t sharers = min(size() - otherCallers, job.blocks);
+  if (sharers <= 1) {
     const int64_t chunks = min(job.blocks, kChunksPerThread);
     for (int64_t chunk = 0; chunk < chunks && goesOn(job, chunk, chunks); ++chunk)
       runChunk(job, chunk, chunks, 0);
     return;
   }
-  const uint32_t seen = finished_.value();
-  job_ = job;
-  __atomic_store_n(&isAbandoned_, false, __ATOMIC_RELAXED);
-  chunks_ = min(job.blocks, size() * kChunksPerThread);
-  __atomic_store_n(&unfinished_, chunks_, __ATOMIC_RELAXED);
-  const int64_t sharers = min<int64_t>(size(), chunks_);
+  const uint32_t seen = lane.finished.value();
+  const int64_t chunks = min(job.blocks, sharers * kChunksPerThread);
+  lane.job = job;
+  lane.chunks = chunks;
+  __atomic_store_n(&lane.isAbandoned, false, __ATOMIC_RELAXED);
+  __atomic_store_n(&lane.unfinished, chunks, __ATOMIC_RELAXED);
   for (int i = 0; i < sharers; ++i) {
-    const uint64_t share = startOfPart(i, chunks_, sharers) + startOfPart(i + 1, chunks_, sharers) * kHighOne;
-    __atomic_store_n(&threads_[i].share, share, __ATOMIC_RELEASE);
+    const uint64_t share = startOfPart(i, chunks, sharers) + startOfPart(i + 1, chunks, sharers) * kHighOne;
+    __atomic_store_n(&lane.shares[i].chunks, share, __ATOMIC_RELEASE);
   }
-  for (int i = 1; i < sharers; ++i) threads_[i].launched.raise();
-  work(0);
-  finished_.awaitChange(seen, spinNs_);
+  for (int i = 1; i < sharers; ++i) workers_[i].launched.raise();
+  work(lane, 0);
+  lane.finished.awaitChange(seen, spinNs_);
 }
 
 }  // namespace kiln::runtime

@@ -5,6 +5,9 @@
 // own share, and then from the back of the others'. The launch ends when its chunks are done, not when all
 // threads have turned up, so a worker that is asleep or descheduled delays nothing. Only a worker that gets a
 // share is woken.
+//
+// Several callers may launch at once. Each works on its own launch, so none waits for another, and takes the
+// place of one worker. The workers that are left serve them all.
 #pragma once
 
 #include "lib/runtime/system.h"
@@ -37,41 +40,50 @@ class Signal {
 
 class ThreadPool {
  public:
+  /// Holds one caller's launches.
+  struct Lane;
+
   ~ThreadPool();
 
-  /// `threads` counts the caller's.
+  /// `threads` counts one caller.
   [[nodiscard]] bool configure(int threads);
-  int size() const { return static_cast<int>(threads_.count); }
-  /// Starts the workers unless they run in this process; a forked child has none of its parent's.
-  void ensureWorkers();
-  void run(const Job& job);
+  int size() const { return static_cast<int>(workers_.count); }
+
+  /// Starts the workers unless they run in this process. Returns null if there is no memory.
+  Lane* enter();
+  void run(Lane& lane, const Job& job);
+  void leave(Lane& lane);
 
  private:
   /// Keeps what different threads write on different pairs of cache lines.
   using Padding = char[128];
 
-  struct Thread {
-    uint64_t share;  ///< Its first chunk in the low half, and the one after its last in the high half.
+  /// The first stands for the caller, and has no thread.
+  struct Worker {
     ThreadPool* pool;
     uintptr_t handle;
     Signal launched;
     Padding padding;
   };
 
-  static void* serve(void* thread);
-  static int64_t claim(Thread& owner, bool fromFront);
-  void work(int64_t self);
+  struct Share {
+    uint64_t chunks;  ///< The first in the low half, and the one after the last in the high half.
+    Padding padding;
+  };
 
-  Array<Thread> threads_;
+  static void* serve(void* worker);
+  static int64_t claim(Share& share, bool fromFront);
+  void ensureWorkers();
+  Lane* firstLane() const { return __atomic_load_n(&lanes_, __ATOMIC_ACQUIRE); }
+  Lane* addLane();
+  void work(Lane& lane, int64_t self) const;
+
+  Array<Worker> workers_;
+  Lane* lanes_ = nullptr;  ///< The list only grows, so workers walk it without a lock.
   int64_t spinNs_ = 0;
-  int process_ = 0;
-  bool stopping_ = false, isAbandoned_ = false;
-
-  Job job_{};
-  int64_t chunks_ = 0;
-  [[maybe_unused]] Padding padding_;
-  int64_t unfinished_ = 0;
-  Signal finished_;
+  int process_ = 0, callers_ = 0;
+  uint32_t lock_ = 0;
+  bool stopping_ = false;
 };
 
 }  // namespace kiln::runtime

@@ -1,5 +1,6 @@
 """kiln.load, and runs of what it returns."""
 
+import os
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -125,6 +126,25 @@ class Runs(Workbench):
         with ThreadPoolExecutor(4) as pool:
             for x, result in zip(inputs, pool.map(lambda x: self.module.run({"x": x}), inputs), strict=True):
                 self.layer.check(result["y"], x)
+
+    def test_a_run_does_not_wait_for_another_and_shares_its_workers(self) -> None:
+        graph = """(float[64, 64] x, int64 trips) => (float[64, 64] y) {
+          y = Loop<body = step (int64 i, bool c, float[64, 64] a) => (bool c, float[64, 64] b) {
+            product = MatMul(a, x)  b = Tanh(product)
+          }>(trips, , x)
+        }"""
+        x, before = noise(64, 64) / 8, set(os.listdir("/proc/self/task"))
+        module = kiln.load(kiln.compile(parse(graph), "graph.so"), threads=3)
+
+        def run_another_then_stop(_: float) -> None:
+            with ThreadPoolExecutor(1) as pool:
+                y = pool.submit(module.run, {"x": x, "trips": np.int64(1)}).result(600)["y"]
+                self.assertEqual(len(set(os.listdir("/proc/self/task")) - before), 2 + 1)
+            np.testing.assert_allclose(y, np.tanh(x @ x), atol=1e-5)
+            raise InterruptedError
+
+        with self.assertRaises(InterruptedError):
+            module.run({"x": x, "trips": np.int64(10**10)}, progress=run_another_then_stop)
 
     def test_profiles_each_kernel(self) -> None:
         [milliseconds] = self.module.bind({"x": self.layer.x}).profile()

@@ -3,29 +3,52 @@
 
 namespace {
 
+using kiln::runtime::ThreadPool;
+
 constexpr int64_t kBlocks = 301;
 constexpr int kThreads = 4;
-constexpr int kLaunches = 2000;
+constexpr int kRuns = 100, kLaunchesInRun = 20;
 
-int64_t cells[2][kBlocks];
+using Cells = int64_t[2][kBlocks];
 
 void advance(const int64_t* args, int64_t block, void* scratch) {
+  Cells& cells = *reinterpret_cast<Cells*>(args[1]);
   auto& own = *static_cast<int64_t*>(scratch);
   own = cells[args[0] % 2][(block * 7 + 1) % kBlocks];
   cells[1 - args[0] % 2][block] = own + 1;
 }
 
+bool countsRight(ThreadPool& pool) {
+  Cells cells{};
+  int64_t scratch[kThreads], args[] = {0, reinterpret_cast<int64_t>(&cells)};
+  for (int run = 0; run < kRuns; ++run) {
+    ThreadPool::Lane& lane = *pool.enter();
+    for (int i = 0; i < kLaunchesInRun; ++i, ++args[0])
+      pool.run(lane, {advance, args, kBlocks, reinterpret_cast<char*>(scratch), sizeof(int64_t)});
+    pool.leave(lane);
+  }
+  int64_t right = 0;
+  for (const int64_t cell : cells[args[0] % 2]) right += cell == args[0] ? 1 : 0;
+  return right == kBlocks;
+}
+
 }  // namespace
 
 int main() {
-  kiln::runtime::ThreadPool pool;
-  if (!pool.configure(kThreads)) return 1;
-  pool.ensureWorkers();
-  int64_t scratch[kThreads];
-  for (int64_t launch = 0; launch < kLaunches; ++launch)
-    pool.run({advance, &launch, kBlocks, reinterpret_cast<char*>(scratch), sizeof(int64_t)});
-  for (const int64_t cell : cells[kLaunches % 2]) {
-    if (cell != kLaunches) return 1;
+  ThreadPool pool;
+  if (!pool.configure(kThreads) || !countsRight(pool)) return 1;
+  uintptr_t callers[3];
+  const auto call = [](void* shared) {
+    return countsRight(*static_cast<ThreadPool*>(shared)) ? nullptr : shared;
+  };
+  for (uintptr_t& caller : callers) {
+    if (!kiln::runtime::startThread(caller, call, &pool)) return 1;
   }
-  return 0;
+  int failures = 0;
+  for (const uintptr_t caller : callers) {
+    void* failure = nullptr;
+    pthread_join(caller, &failure);
+    failures += failure != nullptr ? 1 : 0;
+  }
+  return failures;
 }

@@ -64,6 +64,8 @@ class Options(Structure):
         ("cache_folder", c_char_p),
         ("weights_path", c_char_p),
         ("verify", c_int32),
+        ("skip_checksums", c_int64),
+        ("thread_group", c_int64),
     )
 
 

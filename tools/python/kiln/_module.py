@@ -2,32 +2,28 @@
 
 import ctypes
 import difflib
+import itertools
 import json
 import mmap
 import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from kiln import _abi
+from kiln._contexts import Contexts
 from kiln._cuda_stream import CudaStream
-from kiln._errors import InputError, KilnError, OutOfMemoryError, UnavailableError
+from kiln._errors import InputError, KilnError
 from kiln._library import Library
 from kiln._tensors import Array, Tensor, View, copy_of, new_array, type_name, view_of
-from kiln._watcher import ProgressFunction, Watcher
+from kiln._watcher import ProgressFunction
 
+_thread_groups = itertools.count(1)
 _DEFAULT_CUDA_STREAM = 1  # CU_STREAM_LEGACY. A module's own stream waits for this one.
-_ERRORS = {
-    _abi.INVALID_ARGUMENT: InputError,
-    _abi.INVALID_DATA: InputError,
-    _abi.OUT_OF_MEMORY: OutOfMemoryError,
-    _abi.UNAVAILABLE: UnavailableError,
-}
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,7 @@ def _describe_ports(api: _abi.Api, direction: int) -> Iterator[Port]:
         yield Port(name, type_name(port.dtype), tuple(shape), bool(port.depends_on_data))
 
 
-def _require_known(given: Iterable[str], ports: Sequence[Port], role: str) -> None:
+def require_known(given: Iterable[str], ports: Sequence[Port], role: str) -> None:
     names = [port.name for port in ports]
     for name in given:
         if name not in names:
@@ -68,7 +64,7 @@ def _require_known(given: Iterable[str], ports: Sequence[Port], role: str) -> No
 def _require_inputs(given: Mapping[str, object], ports: Sequence[Port]) -> None:
     if not isinstance(given, Mapping):
         raise InputError(f"give the inputs as a dict with the keys {[port.name for port in ports]}")
-    _require_known(given, ports, "input")
+    require_known(given, ports, "input")
     if missing := [port.name for port in ports if port.name not in given]:
         raise InputError(f"the inputs lack {missing}")
 
@@ -96,29 +92,24 @@ _modules: "weakref.WeakSet[Module]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    """A thread that was in a run is gone in the child. Its lock stays held, and its context half used."""
     for module in _modules:
-        if module._lock.locked():
-            module._context.value = None
-        module._lock = threading.Lock()
+        module._contexts.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
 class Module:
-    """What `load` returns. Its runs take turns; to run at once, each thread loads one of its own."""
+    """What `load` returns. Threads that share it run at once, over the same weights and workers."""
 
     def __init__(self, path: Path, options: _abi.Options, stream: int | None) -> None:
         library = Library(path)
         self._api = library.api
-        self._context = ctypes.c_void_p()
         self._path, self._options = path, options
-        self._lock = threading.Lock()
-        self._watcher = Watcher()
+        self._contexts = Contexts(self._api, options, path)
         resources = ExitStack()
         resources.callback(library.unload)
-        resources.callback(self._api.destroy, self._context)
+        resources.callback(self._contexts.destroy)
         # For pickling, by when their names may lead to other files or to none.
         self._files: list[BinaryIO] = [resources.enter_context(path.open("rb"))]
         self._release = weakref.finalize(self, resources.close)
@@ -133,7 +124,8 @@ class Module:
         self.inputs = tuple(_describe_ports(self._api, _abi.INPUT))
         self.outputs = tuple(_describe_ports(self._api, _abi.OUTPUT))
         try:
-            self._create_context()
+            with self._contexts.borrow():
+                pass
         except KilnError:
             self.close()
             raise
@@ -156,14 +148,14 @@ class Module:
         names = [port.name for port in self.outputs]
         if name is None and len(names) != 1:
             raise InputError(f"name one of the outputs {names}")
-        _require_known([] if name is None else [name], self.outputs, "output")
+        require_known([] if name is None else [name], self.outputs, "output")
         _require_inputs(inputs, self.inputs)
         index = 0 if name is None else names.index(name)
         shapes = [(ctypes.c_int64 * len(inputs[port.name]))(*inputs[port.name]) for port in self.inputs]
         tensors = (_abi.DLTensor * len(shapes))(
             *(_abi.DLTensor(ndim=len(each), shape=each) for each in shapes)
         )
-        with self._turn():
+        with self._contexts.borrow():
             self._check(self._api.set_shapes(self._context, tensors))
             return tuple(size if size >= 0 else None for size in self._output_shape(index))
 
@@ -186,8 +178,8 @@ class Module:
 
     def close(self) -> None:
         """Frees the module's threads and memory now, rather than when it is collected."""
-        with self._lock:
-            self._release()
+        self._contexts.drain()
+        self._release()
 
     def __enter__(self) -> "Module":
         return self
@@ -213,40 +205,13 @@ class Module:
         self._check(self._api.output_shape(self._context, index, shape))
         return list(shape)
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._lock:
-            if not self._release.alive:
-                raise KilnError("the module is closed")
-            if not self._context:
-                self._create_context()
-            yield
+    @property
+    def _context(self) -> ctypes.c_void_p:
+        """The one that this thread has borrowed."""
+        return self._contexts.current.handle
 
-    def _create_context(self) -> None:
-        self._check(self._api.create(self._options, self._context), f"{self._path}: ")
-
-    def _run(self, inputs: Any, outputs: Any, timings: Any, progress: ProgressFunction | None) -> None:
-        watcher = self._watcher
-        watcher.watch.progress, watcher.options.timings = progress, timings
-        # Only the main thread handles signals, so the others need not stop for the GIL.
-        if progress is not None or threading.current_thread() is threading.main_thread():
-            options = watcher.options
-        else:
-            options = _abi.RunOptions(ctypes.sizeof(_abi.RunOptions), timings)
-        try:
-            status = self._api.run(self._context, inputs, outputs, options)
-        finally:
-            watcher.watch.progress = None
-            if watcher.watch.error is not None:
-                self._watcher = Watcher()
-        if watcher.watch.error is not None:
-            raise watcher.watch.error
-        self._check(status)
-
-    def _check(self, status: int, prefix: str = "") -> None:
-        if status != _abi.OK:
-            message = self._api.last_error(self._context).decode(errors="replace")
-            raise _ERRORS.get(status, KilnError)(prefix + message)
+    def _check(self, status: int) -> None:
+        self._contexts.current.check(status)
 
 
 class Binding:
@@ -254,7 +219,7 @@ class Binding:
 
     def __init__(self, module: Module, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
         _require_inputs(inputs, module.inputs)
-        _require_known(outputs, module.outputs, "output")
+        require_known(outputs, module.outputs, "output")
         self._module = module
         self._views: list[View] = []
         self._arrays: dict[int, Array] = {}
@@ -262,7 +227,7 @@ class Binding:
         self._outputs = (_abi.DLTensor * len(module.outputs))()
         for index, port in enumerate(module.inputs):
             self._inputs[index] = self._describe(inputs[port.name], f"input {port.name!r}", False)
-        with module._turn():
+        with module._contexts.borrow():
             module._check(module._api.set_shapes(module._context, self._inputs))
             for index, port in enumerate(module.outputs):
                 self._bind_output(index, port, outputs.get(port.name))
@@ -297,11 +262,11 @@ class Binding:
         module = self._module
         # The run fills in the views, which another binding's run may move.
         outputs = type(self._outputs).from_buffer_copy(self._outputs)
-        with module._turn():
+        with module._contexts.borrow():
             for view in self._views:
                 if view.refresh is not None:
                     view.refresh()
-            module._run(self._inputs, outputs, timings, progress)
+            module._contexts.current.run(self._inputs, outputs, timings, progress)
             return {
                 port.name: copy_of(outputs[index]) if port.depends_on_data else self._arrays[index]
                 for index, port in enumerate(module.outputs)
@@ -330,7 +295,7 @@ def load(
     options = _abi.Options(ctypes.sizeof(_abi.Options), threads, device, platform, stream)
     if weights is not None:
         options.weights_path = os.fsencode(weights)
-    options.verify = verify
+    options.verify, options.thread_group = verify, next(_thread_groups)
     module = Module(Path(path), options, stream)
     if verify and "weights_checksum" not in module.metadata:
         module.close()
