@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -11,6 +12,11 @@ from torch import nn
 from workbench import Workbench
 
 PATCH = (16, 16, 24)
+EAGER_PRODUCT = re.compile(r"aten::(convolution|addmm|mm|bmm|.*attention.*|.*rnn_layer|_transformer.*)")
+
+
+def holds_compiled_region(event):
+    return "Compiled Region" in event.name or any(map(holds_compiled_region, event.cpu_children))
 
 
 class TorchBench(Workbench):
@@ -19,15 +25,37 @@ class TorchBench(Workbench):
     def setUp(self):
         super().setUp()
         torch.manual_seed(0)
+        torch.compiler.reset()
         self.enterContext(mock.patch.dict(os.environ, XDG_CACHE_HOME=os.getcwd()))
         self.commands = self.enterContext(
             mock.patch("kiln._compiler.subprocess", wraps=subprocess, PIPE=subprocess.PIPE)
         ).run
 
+    def in_kiln(self, function, *args, **kwargs):
+        """Returns its result, after making sure that PyTorch ran no conv and no matmul."""
+        with torch.profiler.profile() as trace:
+            result = function(*args, **kwargs)
+        # A dispatch mode that takes an op over runs a compiled region within it.
+        products = [event for event in trace.events() if EAGER_PRODUCT.fullmatch(event.name)]
+        self.assertEqual([event.name for event in products if not holds_compiled_region(event)], [])
+        return result
+
     def assert_close(self, actual, expected, bound=1e-4):
         actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
         self.assertEqual(actual.shape, expected.shape)
         self.assertLess((actual.double() - expected.double()).norm() / expected.double().norm(), bound)
+
+
+class Function(nn.Module):
+    """Calls `function` with itself, which has a layer."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.layer, self.function = nn.Linear(4, 4).requires_grad_(False), function
+        self.eval()
+
+    def forward(self, *args):
+        return self.function(self, *args)
 
 
 def small_network(axes=3, classes=4):

@@ -1,15 +1,15 @@
 """kiln.torch against the networks that it stands in for."""
 
 import copy
-import os
 import pickle
+import random
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import tomllib
 import torch
-from networks import TorchBench, small_network
+from networks import Function, TorchBench, small_network
 from torch import nn
 from workbench import SOURCE
 
@@ -36,12 +36,6 @@ class Branches(nn.Module):
         return {"map": y.mean((2, 3)) if pooled else y, "more": (y.argmax(1), None, [x, 7])}
 
 
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.forward, self.training = function, False
-
-
 class StandingIn(TorchBench):
     def setUp(self):
         super().setUp()
@@ -54,6 +48,7 @@ class StandingIn(TorchBench):
         extra = {"shift": torch.randn(1, 1, 1, 1).expand(2, 8, 1, 1)}
         for args, kwargs in [
             ((x[..., ::2],), {}),
+            ((x[..., 3:15],), {}),
             ((x[..., 12:].to(memory_format=torch.channels_last),), {}),
             ((x, extra), {"pooled": True}),
         ]:
@@ -62,13 +57,17 @@ class StandingIn(TorchBench):
             self.assertIsInstance(actual["more"], tuple)
             torch.testing.assert_close(actual["map"], expected["map"], rtol=1e-4, atol=1e-5)
             torch.testing.assert_close(actual["more"][::2], expected["more"][::2])
-        self.assertEqual(self.commands.call_count, 2)
+        self.assertEqual(self.commands.call_count, 3)  # Only the order of the axes in memory counts.
 
     def test_a_result_outlives_the_next_call_and_may_depend_on_data(self):
-        fast = kiln.torch.compile(Function(lambda x: (x * 2, x.nonzero())))
-        first, second = fast(torch.tensor([1.0, 0, 3])), fast(torch.zeros(3))
-        self.assertEqual([each.tolist() for each in first], [[2, 0, 6], [[0], [2]]])
-        self.assertEqual(second[1].shape, (0, 1))
+        def function(x):
+            found = x.nonzero()
+            return x @ torch.eye(3) * 2, found, found.shape[0]
+
+        for fast in (kiln.torch.compile(function), torch.compile(function, backend="kiln", fullgraph=True)):
+            first, second = fast(torch.tensor([1.0, 0, 3])), fast(torch.zeros(3))
+            self.assertEqual([first[0].tolist(), first[1].tolist(), first[2]], [[2, 0, 6], [[0], [2]], 2])
+            self.assertEqual(second[1].shape, (0, 1))
 
     def test_autocast_gives_pytorchs_types(self):
         net = Branches().eval()
@@ -162,8 +161,9 @@ class StandingIn(TorchBench):
 class Caching(TorchBench):
     def test_another_process_finds_the_backend_and_compiles_nothing(self):
         net, x = nn.Linear(4, 4).eval().requires_grad_(False), torch.randn(2, 4)
-        torch.save((kiln.torch.compile(net), x), "saved.pt")
-        kiln.torch.compile(net)(x)
+        inputs = [x, torch.randn(3, 4), torch.randn(5, 4)]
+        torch.save((kiln.torch.compile(net), inputs), "saved.pt")
+        list(map(kiln.torch.compile(net), inputs[:2]))
         # What installing the wheel leaves.
         points = tomllib.loads((SOURCE / "pyproject.toml").read_text())["project"]["entry-points"]
         Path("kiln-0.dist-info").mkdir()
@@ -173,11 +173,13 @@ class Caching(TorchBench):
         )
         Path("second.py").write_text("""if True:
             import torch
-            assert torch.compile(lambda x: x * 2, backend="kiln")(torch.ones(1)).item() == 2
+            assert torch.compile(lambda x: x @ x, backend="kiln")(torch.ones(2, 2)).sum() == 8
             import kiln._compiler
-            kiln._compiler._run = None
-            fast, x = torch.load("saved.pt", weights_only=False)
-            torch.testing.assert_close(fast(x), x @ fast.weight.T + fast.bias)
+            import kiln.torch._export
+            kiln._compiler._run = kiln.torch._export.export = None
+            fast, inputs = torch.load("saved.pt", weights_only=False)
+            for x in inputs:
+                torch.testing.assert_close(fast(x), x @ fast.weight.T + fast.bias)
         """)
         self.shell(f"'{sys.executable}' second.py")
 
@@ -186,8 +188,12 @@ class Caching(TorchBench):
         kiln.torch.compile(net, cache_dir="cache")(x)
         (first,) = Path("cache").glob("*.so")
         limit = first.stat().st_size * 3 // 2
-        os.truncate(first, 1000)
-        self.assert_close(kiln.torch.compile(net, cache_dir="cache")(x), net(x))
+        whole = first.read_bytes()
+        for damaged in (whole[:1000], whole.replace(net.bias.numpy().tobytes(), bytes(16))):
+            self.assertNotEqual(damaged, whole)
+            first.unlink()
+            first.write_bytes(damaged)
+            self.assert_close(kiln.torch.compile(net, cache_dir="cache")(x), net(x))
         Path("cache/mine.so").write_bytes(bytes(limit))
         net.bias += 1
         self.assert_close(kiln.torch.compile(net, cache_dir="cache", cache_bytes=limit)(x), net(x))
@@ -212,15 +218,21 @@ class Refusals(TorchBench):
 
     def test_what_cannot_be_compiled(self):
         for function, cause in [
-            (lambda x: torch.special.bessel_j0(x), "bessel_j0"),
-            (lambda x: x if x.sum() > 0 else -x, "cannot trace"),
-            (lambda x: x.add_(1) * 2, "writes to"),
-            (lambda x: x + torch.rand(2, 2), "random numbers"),
-            (lambda x: (x + 1, range(2)), "returns a range"),
+            (lambda net, x: torch.special.bessel_j0(net.layer(x)), "bessel_j0"),
+            (lambda net, x: net.layer(x) + torch.rand(4), "random numbers"),
+            (lambda net, x: net.layer(x).T.as_strided([2], [1]), "as_strided"),
+            (lambda net, x: nn.functional.dropout(net.layer(x)), "training mode"),
         ]:
             with self.subTest(cause):
                 fast = kiln.torch.compile(Function(function))
-                self.assertRaisesRegex(kiln.CompileError, cause, fast, torch.ones(2, 2))
+                self.assertRaisesRegex(kiln.CompileError, cause, fast, torch.ones(2, 4))
+
+    def test_a_write_to_inputs_that_overlap(self):
+        fast, x = (
+            kiln.torch.compile(Function(lambda net, a, b: a.add_(1).sum() + net.layer(b))),
+            torch.ones(3, 4),
+        )
+        self.assertRaisesRegex(kiln.InputError, "overlaps", fast, x[:2], x[1:])
 
     def test_options_and_volumes(self):
         net = small_network(2).requires_grad_(False)
@@ -229,4 +241,18 @@ class Refusals(TorchBench):
         fast = kiln.torch.compile(net, window="monai", window_size=(8, 8))
         self.assertRaisesRegex(kiln.InputError, "needs 4 axes", fast, torch.ones(1, 9, 9))
         self.assertRaisesRegex(kiln.CompileError, "channels", fast, torch.ones(1, 2, 9, 9))
-        self.assertRaisesRegex(kiln.InputError, "meta", fast, torch.ones(1, 1, 9, 9, device="meta"))
+        self.assertRaisesRegex(
+            kiln.InputError, "meta", fast.to("meta"), torch.ones(1, 1, 9, 9, device="meta")
+        )
+
+    def test_windows_refuse_what_needs_a_windows_values(self):
+        kept = []
+        for function in [
+            lambda net, x: net.layer(x) if x.sum() > 0 else x,
+            lambda net, x: y if (y := net.layer(x)).sum() > 0 else -y,
+            lambda net, x: net.layer(x) + random.random(),
+            lambda net, x: kept.append(y := net.layer(x)) or y * 2,
+        ]:
+            fast = kiln.torch.compile(Function(function), window="monai", window_size=(4, 4))
+            self.assertRaisesRegex(kiln.CompileError, "one graph", fast, torch.ones(1, 1, 9, 9))
+        self.assertEqual(kept, [])

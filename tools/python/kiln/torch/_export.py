@@ -1,107 +1,129 @@
-"""From a network and one call of it to an ONNX file."""
+"""From one call of a captured graph to an ONNX file."""
 
 import logging
 import warnings
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-from torch.utils import _pytree as pytree
+from onnx_ir import DataType
+from torch import Tensor
 
 from kiln._errors import CompileError
+from kiln.torch import _exporter_gaps
+from kiln.torch._captured import STRIDED_READ, Call
+from kiln.torch._products import nodes_of
 
+aten = torch.ops.aten
 _RANDOM_OPS = ("Bernoulli", "Multinomial", "Random")
+_PRODUCTS = ("Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
+_PRECISIONS = {DataType.FLOAT16: "fp16", DataType.BFLOAT16: "bf16"}
+_LARGEST_SIZE = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Nest:
-    """Tuples, lists and dicts of values, with the tensors taken out."""
-
-    structure: Any
-    leaves: tuple[Any, ...]
-    """`torch.Tensor` stands for each tensor."""
-
-    @staticmethod
-    def split(values: Any) -> "tuple[Nest, list[torch.Tensor]]":
-        leaves, structure = pytree.tree_flatten(values)
-        blanked = tuple(torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)
-        return Nest(structure, blanked), [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-
-    def fill(self, tensors: Sequence[torch.Tensor]) -> Any:
-        remaining = iter(tensors)
-        leaves = [next(remaining) if leaf is torch.Tensor else leaf for leaf in self.leaves]
-        return pytree.tree_unflatten(leaves, self.structure)
+class Exported:
+    guards: list[str]
+    """For which of the call's varying sizes the file holds, as expressions of PyTorch's."""
+    dims: dict[str, tuple[int, int, int]]
+    precision: str | None
+    """That of the products that are narrower than f32."""
+    wide_products: list[str]
 
 
-def _twin_of(value: Any, twins: dict[int, Any]) -> Any:
-    """Copies modules, lists and dicts, and shares all else. An export swaps the weights of what it traces for
-    fakes while it runs, and leaves lists that modules shared as separate ones."""
-    if id(value) in twins:
-        return twins[id(value)]
-    if isinstance(value, torch.nn.Module):
-        twin = twins[id(value)] = object.__new__(type(value))
-        twin.__dict__.update(_twin_of(value.__dict__, twins))
-    elif type(value) in (dict, OrderedDict):
-        twin = twins[id(value)] = type(value)()
-        twin.update((key, _twin_of(item, twins)) for key, item in value.items())
-    elif type(value) is list:
-        twin = twins[id(value)] = []
-        twin.extend(_twin_of(item, twins) for item in value)
-    return twins.get(id(value), value)
+class _PureFunction(torch.nn.Module):
+    """Its outputs end with the new values of the arguments that the graph writes to."""
 
+    def __init__(self, call: Call, widens: bool) -> None:
+        super().__init__()
+        self.graph, self.training, self.widens = call.graph.module, False, widens
+        self.captured, self.places, self.constants = call.graph, list(call.inputs), call.constants
+        self.weights = list(call.weights)
+        for place, weight in call.weights.items():
+            plain = weight.detach().as_subclass(Tensor)
+            self.register_buffer(f"weight{place}", plain.clone() if weight.is_inference() else plain)
+        # An export ignores the autocast around it.
+        self.autocast = [
+            (kind, torch.get_autocast_dtype(kind))
+            for kind in ("cpu", "cuda")
+            if torch.is_autocast_enabled(kind)
+        ]
 
-def _trace(
-    network: torch.nn.Module, arguments: Nest, tensors: Sequence[torch.Tensor]
-) -> tuple[torch.export.ExportedProgram, Nest]:
-    results: list[Nest] = []
-
-    class Flat(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.network, self.training = _twin_of(network, {}), False
-
-        def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-            args, kwargs = arguments.fill(inputs)
-            nest, outputs = Nest.split(self.network(*args, **kwargs))
-            results.append(nest)
-            return outputs
-
-    # Weights that were made in inference mode can be traced only in it.
-    with torch.inference_mode(any(weight.is_inference() for weight in network.parameters())), torch.no_grad():
-        examples = tuple(torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in tensors)
-        try:
-            return torch.export.export(Flat(), examples, strict=False), results[-1]
-        except Exception as error:
-            raise CompileError(f"torch.export cannot trace the network: {error}") from error
-
-
-def _refuse_training(program: torch.export.ExportedProgram) -> None:
-    """A graph from torch.compile has no modules to ask for their mode, only such arguments."""
-    for node in program.graph.nodes:
-        named = node.op == "call_function" and node.normalized_arguments(
-            program.graph_module, normalize_to_only_use_kwargs=True
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        captured = self.captured
+        values: dict[int, Any] = dict(zip(self.places, inputs, strict=True))
+        values |= {place: values[place].shape[0] for place in captured.integers if place in values}
+        values |= {place: getattr(self, f"weight{place}") for place in self.weights} | self.constants
+        values |= {place: values[tensor].shape[axis] for place, (tensor, axis) in captured.axis_sizes.items()}
+        values |= {place: values[place].clone() for place in captured.written}
+        with ExitStack() as stack:
+            for kind, dtype in self.autocast:
+                stack.enter_context(torch.autocast(kind, dtype))
+            results = self.graph(*map(values.__getitem__, captured.used))
+        outputs = [_as_tensor(result) for result in results] + [values[place] for place in captured.written]
+        return (
+            [y.to(torch.promote_types(y.dtype, torch.float32)) for y in outputs] if self.widens else outputs
         )
-        if named and (named.kwargs.get("train") or named.kwargs.get("training")):
+
+
+def _as_tensor(value: Any) -> Tensor:
+    types = {torch.SymFloat: torch.float64, float: torch.float64, torch.SymBool: torch.bool}
+    return (
+        value
+        if isinstance(value, Tensor)
+        else torch.scalar_tensor(value, dtype=types.get(type(value), torch.int64))
+    )
+
+
+def _trace(function: _PureFunction, call: Call) -> torch.export.ExportedProgram:
+    examples = tuple(torch.empty_like(x.as_subclass(Tensor)) for x in call.inputs.values())
+    axes = [dict.fromkeys(call.graph.varying_axes[place], torch.export.Dim.AUTO) for place in call.inputs]
+    try:
+        return torch.export.export(function, examples, dynamic_shapes=(tuple(axes),) if any(axes) else None)
+    except Exception as error:
+        raise CompileError(f"torch.export cannot trace the network: {error}") from error
+
+
+def _guards_of(program: torch.export.ExportedProgram, call: Call) -> str:
+    names = program.graph_signature.user_inputs
+    examples = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    pairs = zip(call.inputs, examples, strict=True)
+    sizes = [example.shape[axis] for place, example in pairs for axis in call.graph.varying_axes[place]]
+    return str(
+        (sizes and examples[0].fake_mode.shape_env.produce_guards_expression(sizes, ignore_static=False))
+        or True
+    )
+
+
+def _refuse_what_onnx_would_change(program: torch.export.ExportedProgram) -> None:
+    for node in nodes_of(program.graph_module):
+        if not isinstance(node.target, torch._ops.OpOverload):
+            continue
+        named = (
+            dict(zip((each.name for each in node.target._schema.arguments), node.args, strict=False))
+            | node.kwargs
+        )
+        if named.get("train") or named.get("training"):
             raise CompileError(f"{node.target} is in training mode, and Kiln only infers; call net.eval()")
+        if node.target is aten.as_strided.default and not node.args[0].meta["val"].is_contiguous():
+            raise CompileError(STRIDED_READ)
 
 
 def _refuse_effects(program: torch.onnx.ONNXProgram) -> None:
     signature = program.exported_program.graph_signature
     if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
         raise CompileError(
-            f"the network writes to {', '.join(changed)}, and a module changes neither its inputs nor its "
-            "weights; work on a clone"
+            f"the network writes to {changed[0]} where PyTorch does not count it; work on a clone"
         )
     for node in program.model.graph.all_nodes():
         if node.op_type.startswith(_RANDOM_OPS):
             raise CompileError(
-                f"the network draws random numbers ({node.op_type}), which would be the same in each call; "
-                "pass them as an input"
+                f"the network draws random numbers ({node.op_type}), and a module cannot draw PyTorch's; "
+                "pass them as an input, or draw them in a function under torch.compiler.disable"
             )
 
 
@@ -119,29 +141,52 @@ def _quiet_exporter() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def export(network: torch.nn.Module, arguments: Nest, tensors: Sequence[torch.Tensor], path: Path) -> Nest:
-    """Returns the nest of the results. The file's inputs and outputs are the nests' tensors, in order."""
-    program, results = _trace(network, arguments, tensors)
-    _refuse_training(program)
-    for leaf in results.leaves:
-        if leaf is not torch.Tensor and not isinstance(leaf, bool | int | float | str | None):
-            raise CompileError(
-                f"the network returns a {type(leaf).__name__}; return tensors in tuples, lists or dicts"
-            )
-    try:
-        with _quiet_exporter():
-            converted = torch.onnx.export(program, dynamo=True, verbose=False)
-    except torch.onnx.OnnxExporterError as error:
-        raise CompileError(f"PyTorch cannot write the network as ONNX: {error.__cause__}") from error
+@contextmanager
+def _without_global_hooks() -> Iterator[None]:
+    """The graph has done their work, and they would fire again for the modules that an export wraps it in."""
+    registry = torch.nn.modules.module
+    with (
+        mock.patch.dict(registry._global_forward_pre_hooks, clear=True),
+        mock.patch.dict(registry._global_forward_hooks, clear=True),
+    ):
+        yield
+
+
+def _describe(graph: Any, call: Call, guards: list[str]) -> Exported:
+    dims = {
+        str(symbol): (1, size, _LARGEST_SIZE)
+        for port, x in zip(graph.inputs, call.inputs.values(), strict=True)
+        for symbol, size in zip(port.shape, x.shape, strict=False)
+        if str(symbol).isidentifier()
+    }
+    types = {node.name: node.inputs[0].dtype for node in graph.all_nodes() if node.op_type in _PRODUCTS}
+    narrow = {_PRECISIONS[dtype] for dtype in types.values() if dtype in _PRECISIONS}
+    wide = [name for name, dtype in types.items() if dtype not in _PRECISIONS]
+    return Exported(guards, dims, narrow.pop() if len(narrow) == 1 else None, wide)
+
+
+def export(call: Call, path: Path, widens: bool) -> Exported:
+    """widens: makes the outputs f32 at least."""
+    # Tracing changes the state of the process, as Dynamo's does.
+    with torch._dynamo.convert_frame.compile_lock, torch.inference_mode(False), torch.no_grad():
+        function = _PureFunction(call, widens)
+        with ExitStack() as stack, _quiet_exporter(), _without_global_hooks():
+            for kind, _ in function.autocast:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            program = _trace(function, call)
+            _refuse_what_onnx_would_change(program)
+            _exporter_gaps.rewrite(program)
+            try:
+                # The compiler does what the exporter's optimiser would, in less time.
+                converted = torch.onnx.export(
+                    program,
+                    verbose=False,
+                    optimize=False,
+                    custom_translation_table=_exporter_gaps.TRANSLATIONS,
+                )
+            except torch.onnx.OnnxExporterError as error:
+                raise CompileError(f"PyTorch cannot write the network as ONNX: {error.__cause__}") from error
     _refuse_effects(converted)
-    ClearMetadataAndDocStringPass()(converted.model)  # Paths and line numbers must not reach the cache's key.
     converted.save(path)
-    return results
-
-
-def output_types(
-    network: torch.nn.Module, arguments: Nest, tensors: Sequence[torch.Tensor]
-) -> list[torch.dtype]:
-    """Those that PyTorch would give, under the caller's autocast."""
-    program, _ = _trace(network, arguments, tensors)
-    return [result.meta["val"].dtype for result in program.graph.output_node().args[0]]
+    guards = dict.fromkeys(_guards_of(each, call) for each in (program, converted.exported_program))
+    return _describe(converted.model.graph, call, list(guards))
