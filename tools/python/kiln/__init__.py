@@ -7,11 +7,13 @@ from kiln._compiler import compile
 from kiln._decoder import Decoder
 from kiln._errors import CompileError, InputError, KilnError, OutOfMemoryError, UnavailableError
 from kiln._module import Binding, Module, Port, load
+from kiln._session import InferenceSession
 
 __all__ = [
     "Binding",
     "CompileError",
     "Decoder",
+    "InferenceSession",
     "InputError",
     "KilnError",
     "Module",
