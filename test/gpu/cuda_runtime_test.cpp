@@ -23,13 +23,23 @@ TEST(CudaDriver, IsDeclaredAsInItsHeader) {
   KILN_CUDA_FUNCTIONS(KILN_COMPARE)
   EXPECT_EQ(kErrorOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY);
   EXPECT_EQ(kErrorNoBinaryForGpu, CUDA_ERROR_NO_BINARY_FOR_GPU);
-  EXPECT_EQ(kRecordExternal, CU_EVENT_RECORD_EXTERNAL);
   EXPECT_EQ(kComputeCapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   EXPECT_EQ(kComputeCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   EXPECT_EQ(kMostSharedBytesOptIn, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   EXPECT_EQ(kMostDynamicSharedBytes, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
   EXPECT_EQ(kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
-  EXPECT_EQ(kCaptureThreadLocal, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+  EXPECT_EQ(kDeviceMemory, CU_MEMORYTYPE_DEVICE);
+}
+
+TEST(CudaDriver, HasItsStructuresLaidOutAsInItsHeader) {
+  using namespace runtime::cuda;
+#define KILN_EXPECT_ALIKE(Ours, field, Theirs, theirField)  \
+  EXPECT_EQ(std::pair(sizeof(Ours), offsetof(Ours, field)), \
+            std::pair(sizeof(Theirs), offsetof(Theirs, theirField)))
+  KILN_EXPECT_ALIKE(KernelNode, parameters, CUDA_KERNEL_NODE_PARAMS, kernelParams);
+  KILN_EXPECT_ALIKE(ClearNode, width, CUDA_MEMSET_NODE_PARAMS, width);
+  KILN_EXPECT_ALIKE(CopyNode, to.device, CUDA_MEMCPY3D, dstDevice);
+  KILN_EXPECT_ALIKE(CopyNode, bytes, CUDA_MEMCPY3D, WidthInBytes);
 }
 
 // cudaTypedefs.h has a type for each version of a function, named after the release that brought it.
@@ -98,6 +108,16 @@ TEST_F(CudaRuntime, TheDefaultHasACubinFromTuringToBlackwell) {
   EXPECT_THAT(makeTarget("cuda", "aarch64").gpu.architectures, testing::IsSupersetOf({87, 110}));
 }
 
+TEST_F(CudaRuntime, RefusesAGpuWithTooLittleSharedMemoryAtLoad) {
+  Case large;
+  large.output(matmul(large.input({256, 256}), large.weight({256, 128})));
+  const std::string knobs = "matmul.tiled:tile_m=128,tile_n=128,tile_k=32,part_m=8,part_n=8,stages=4";
+  const CompiledCase roomy(large, {.target = "cuda", .arch = "sm_80", .selection = {.forced = {knobs}}});
+  const ScopedVariable gpu("KILN_CUDA_SIM_ARCH", "89");
+  EXPECT_THAT([&] { Module{roomy.path}; }, testing::ThrowsMessage<UserError>(testing::AllOf(
+                                               HasSubstr("shared memory"), HasSubstr("--arch sm_89"))));
+}
+
 TEST_F(CudaRuntime, TimesAKernelWithoutTheHostsLatency) {
   constexpr int64_t kDay = 86'400;
   const ScopedVariable latency("KILN_CUDA_SIM_LATENCY", std::to_string(kDay));
@@ -134,6 +154,8 @@ TEST_F(CudaRuntime, ReplaysAGraphForShapesThatItHasSeen) {
     EXPECT_EQ(module.run(other), second);
   }
   EXPECT_EQ(counter("kilnSimGraphLaunches"), before + 4);
+  // Another thread's synchronisation would break a capture.
+  EXPECT_EQ(counter("kilnSimCaptures"), 0);
   for (const KilnTiming& timing : Inference(module, c.inputs).profile()) EXPECT_GT(timing.duration_ns, 0);
 }
 

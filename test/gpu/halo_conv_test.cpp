@@ -30,5 +30,16 @@ TEST_P(HaloConv, TakesAPrologueAndSplitsItsChannels) {
   EXPECT_EQ(c.impls.size(), 1);
 }
 
+TEST_P(HaloConv, StagesItsNextChannelsWhileItMultiplies) {
+  Case c;
+  const Val x = c.input({1, 4, 8, 9, 40}), weight = c.weight({32, 40, 3, 3, 3});
+  for (const Val input : {x, x * c.weight({40}) + 1})
+    c.output(convolve(transpose(input, {0, 4, 1, 2, 3}), weight));
+  for (const char* stages : {"2", "4"}) {
+    const std::string knobs = ":tile_m=128,tile_n=32,tile_k=16,part_m=64,part_n=32,split_k=1,stages=";
+    EXPECT_TRUE(c.matches(options("mma.halo" + knobs + stages), GetParam().bound));
+  }
+}
+
 }  // namespace
 }  // namespace kiln::test

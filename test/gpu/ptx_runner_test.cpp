@@ -35,9 +35,9 @@ struct PtxRunner : OnCuda {
     KILN_DRIVER(cuCtxPushCurrent)(context);
     KILN_DRIVER(cuMemAlloc)(&memory, sizeof(words));
     KILN_DRIVER(cuModuleLoadData)(&module, ptx.c_str());
+    const CUlaunchConfig launch{1, 1, 1, kThreads, 1, 1, kSharedBytes};
     if (KILN_DRIVER(cuModuleGetFunction)(&function, module, "test") == CUDA_SUCCESS)
-      KILN_DRIVER(cuLaunchKernel)(function, 1, 1, 1, kThreads, 1, 1, kSharedBytes, nullptr, &parameter,
-                                  nullptr);
+      KILN_DRIVER(cuLaunchKernelEx)(&launch, function, &parameter, nullptr);
     KILN_DRIVER(cuMemcpyDtoHAsync)(words.data(), memory, sizeof(words), nullptr);
     KILN_DRIVER(cuStreamSynchronize)(nullptr);
     KILN_DRIVER(cuModuleUnload)(module);
@@ -72,6 +72,11 @@ TEST_F(PtxRunner, FollowsTheIsaAtItsEdges) {
       {"add.cc.u32 %r1, -1, 1;  addc.u32 %r0, 2, 3;", 6},
       {"sub.cc.u32 %r1, 0, 1;  subc.u32 %r0, 5, 3;", 1},
       {"mov.b64 %d0, {1, 2};  shr.u64 %d0, %d0, 31;  cvt.u32.u64 %r0, %d0;", 4},
+      // 1 + 8 * 1.5 * 2^-27 would round up.
+      {"mov.b32 %r1, 0x32400000;  mov.b32 %r2, 0x3f800000;  "
+       "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+       "{%r0, %r3, %r4, %r5}, {%r1, %r1, %r1, %r1}, {%r2, %r2}, {%r2, %r2, %r2, %r2};",
+       0x3f800000},
       {"fma.rm.f32 %r0, 0fBF800000, 0f30000000, 0f3F800000;", 0x3f7fffff},
       {"mul.ftz.f32 %r0, 0f00800000, 0f3F000000;", 0},
       {"min.f32 %r0, 0f7FFFFFFF, 0f40000000;", 0x40000000},

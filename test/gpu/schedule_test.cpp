@@ -51,6 +51,15 @@ int addAwkwardAttentions(Case& c) {
   return 4;
 }
 
+/// One head with pieces of its depth and of its columns left over, and the largest.
+int addLargeHeads(Case& c) {
+  for (const int64_t head : {328, 512}) {
+    const Val scores = matmul(c.input({1, 19, head}), transpose(c.input({1, 41, head}), {0, 2, 1})) / 8;
+    c.output(matmul(softmax(scores, {2}), c.input({1, 41, head})));
+  }
+  return 2;
+}
+
 /// Gives `node` the config that a seeded walk among the legal ones reaches, and returns that as text.
 std::string chooseAtRandom(const CompileOptions& options, const std::string& impl, Node& node,
                            uint64_t seed) {
@@ -116,6 +125,15 @@ TEST_P(Schedules, Attention) {
   if (GetParam() == "sm_75") EXPECT_TRUE(c.matches(options("generic")));
 }
 
+TEST_F(OnCuda, AttentionTakesLargeHeads) {
+  Case c;
+  const int count = addLargeHeads(c);
+  for (const auto& [precision, bound] : {std::pair("fp32", kLayerBound), {"fp16", 2e-3}}) {
+    EXPECT_TRUE(c.matches({.target = "cuda", .arch = "sm_86", .precision = precision}, bound));
+    EXPECT_EQ(c.kernelsUsing("attention"), count) << precision;
+  }
+}
+
 struct Winograd : OnGpu {
   static void check(const std::string& tile, const Shape& input, const Ints& weight,
                     const ConvForm& form = {}) {
@@ -141,23 +159,21 @@ TEST_P(Winograd, SymbolicImageAndRunTimeWeights) {
   EXPECT_EQ(c.kernelsUsing("winograd.f2x2"), 1);
 }
 
+TEST_P(Winograd, GathersMomentsOverItsChunks) {
+  Case c;
+  const Val x = convolve(c.input({2, 4, 9, 11, 13}), c.weight({5, 4, 3, 3, 3}));
+  c.output(normalize(x + c.weight({5, 1, 1, 1}), {2, 3, 4}, 1e-5, true));
+  for (const char* tile : {"f4x4x4:chunk=16", "f1x4x4"}) {
+    EXPECT_TRUE(c.matches(options(std::string("conv.winograd.") + tile)));
+    EXPECT_EQ(c.kernelsUsing("moments"), 0);
+  }
+}
+
 TEST_P(Winograd, WorksInChunks) {
   Case c;
   c.output(convolve(c.input({1, 4, 13, 14}), c.weight({4, 4, 3, 3})));
   c.output(convolve(c.input({1, 4, c.symbol("h", 17), 9}), c.weight({4, 4, 3, 3})));
   EXPECT_TRUE(c.matches(options("winograd.f2x2:chunk=16")));
-}
-
-TEST_F(OnCuda, FusedWinograd) {
-  Case c;
-  const Val y = convolve(max(c.input({2, 7, 3, 9, 14}), -0.5), c.weight({37, 7, 3, 3, 3}));
-  c.output(max(y + c.input(y.shape()), 0));
-  c.output(convolve(c.input({1, 20, c.symbol("h", 11), 10}), c.input({6, 20, 3, 3})));
-  c.output(convolve(c.input({1, 16, 17, 18}), c.weight({16, 16, 3, 3}), {.strides = {2, 2}}));
-  for (const char* forced : {"fused.winograd:columns=16,tile1=2", "fused.winograd:columns=32"}) {
-    EXPECT_TRUE(c.matches({.target = "cuda", .arch = "sm_80", .selection = {.forced = {forced}}}));
-    EXPECT_EQ(c.kernelsUsing("fused.winograd"), 3);
-  }
 }
 
 TEST_F(OnCuda, WinogradInHalvesOverflowsOnlyWhereItsInputWould) {

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import sys
 import weakref
 from pathlib import Path
 
@@ -56,6 +57,31 @@ class OlderDrivers(OnTheTestDriver):
         machine = f"LD_LIBRARY_PATH={SIM} KILN_CUDA_SIM_VERSION=11000"
         verify = f"{machine} kiln verify model.onnx --target cuda --arch sm_80"
         self.assert_refused(verify, "LD_LIBRARY_PATH=build/cuda-sim")
+
+
+class Families(OnTheTestDriver):
+    def setUp(self):
+        super().setUp()
+        graph = "(float[1, 32, 8, 16, 16] x) => (float[1, 32, 6, 14, 14] y) { y = Conv(x, w) }"
+        onnx.save(parse(graph, w=noise(32, 32, 3, 3, 3)), "conv.onnx")
+        np.save("x.npy", noise(1, 32, 8, 16, 16))
+
+    def test_each_gpu_runs_its_own_plan(self):
+        self.shell("kiln compile conv.onnx -o cpu.so && kiln run cpu.so --input x=x.npy -o expected.npz")
+        expected = np.load("expected.npz")["y"]
+        self.shell("kiln compile conv.onnx --target cuda --arch sm_75,sm_80,sm_86")
+        for gpu, target in [(75, "sm_75"), (80, "sm_80"), (89, "sm_86"), (120, "sm_86")]:
+            machine = f"LD_LIBRARY_PATH={SIM} KILN_CUDA_SIM_ARCH={gpu}"
+            self.shell(f"{machine} kiln run conv.so --input x=x.npy -o y.npz")
+            np.testing.assert_allclose(np.load("y.npz")["y"], expected, atol=1e-5 * abs(expected).max())
+            script = "import kiln; print(kiln.load('conv.so').metadata['target'])"
+            self.assertEqual(self.shell(f"{machine} '{sys.executable}' -c \"{script}\"").strip(), f"cuda:{target}")
+
+    def test_a_card_is_named_as_an_architecture(self):
+        for card, name in [("rtx4090", "RTX 4090"), ("L4", "L4")]:
+            self.shell(f"kiln compile model.onnx --target cuda --arch {card}")
+            self.assertRegex(self.shell("kiln inspect model.so"), f"(?s)cuda:sm_89.*Estimate for {name}:")
+        self.assert_refused("kiln compile model.onnx --target cuda --arch gtx1080", "rtx5090")
 
 
 class DeviceTensor:

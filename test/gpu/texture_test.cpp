@@ -186,7 +186,7 @@ TEST(Textures, VerifyMeasuresEachKernel) {
     const TemporaryFolder folder;
     compiled.write(folder.file("case.so"));
     Module module(folder.file("case.so"));
-    const std::vector<KernelError> errors = measureKernels(c.model.graph, compiled, module, c.inputs, bound);
+    const std::vector<KernelError> errors = measureKernels(c.model.graph, compiled, module, c.inputs);
     EXPECT_EQ(inImages(compiled.plan, Storage::Kind::Temporary), 2);
     EXPECT_EQ(errors.size(), compiled.plan.kernels.size());
     for (const KernelError& found : errors) EXPECT_LT(found.error, bound) << found.tensor;

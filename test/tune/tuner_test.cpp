@@ -261,11 +261,12 @@ TEST_F(Tuning, WorksOnOpenCl) {
 TEST_F(Tuning, RecordsOfSomeOfItsGpusServeAModule) {
   const std::string own = targetKey(makeTarget("cuda"));
   for (const std::string target :
-       {own.c_str(), "cuda:sm_75,sm_80 fp32", "cuda:sm_90 fp32", "cuda:sm_86 fp32", "cuda:sm_90 fp16"})
+       {own.c_str(), "cuda:sm_75,sm_80 fp32", "cuda:sm_90 fp32", "cuda:sm_89 fp32", "cuda:sm_90 fp16"})
     appendRecords(records, {{Record::Kind::Kept, target}});
   const auto isFor = [](const std::string& target) { return testing::Field(&Record::target, target); };
   EXPECT_THAT(readRecords(records, own, warn),
               ElementsAre(isFor("cuda:sm_75,sm_80 fp32"), isFor("cuda:sm_90 fp32"), isFor(own)));
+  EXPECT_THAT(readRecords(records, "cuda:sm_86,sm_120 fp32", warn), ElementsAre(isFor(own)));
 }
 
 TEST_F(Tuning, ASimulatorsTimesAreNotAGpus) {

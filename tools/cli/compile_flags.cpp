@@ -166,7 +166,14 @@ CompileOptions variantForThisGpu(const std::vector<CompileOptions>& variants) {
 
 CompileOptions toOptions(const CompileFlags& flags) {
   const std::vector<CompileOptions> variants = toVariants(flags);
-  if (variants[0].family) return variantForThisGpu(variants);
+  if (variants[0].family && (variants.size() == 1 || installedCudaArchitecture() > 0))
+    return variantForThisGpu(variants);
+  if (variants[0].family) {  // The GPU that will run it may be of any family.
+    CompileOptions joint = variants[0];
+    joint.family.reset();
+    tune::followBuiltInRecords(joint);
+    return joint;
+  }
   if (variants.size() > 1) fail("this command takes one CPU at a time; give --arch {}", variants[0].arch);
   return variants[0];
 }

@@ -6,6 +6,7 @@
 
 #include "backends/gpu/schedules/fragments.h"
 #include "lib/graph/integer_ops.h"
+#include "lib/graph/marks.h"
 #include "lib/graph/ops.h"
 
 namespace kiln::gpu {
@@ -14,8 +15,11 @@ namespace {
 // Added as a float, since a carry out of the bits would turn some NaNs into zeros.
 constexpr double kSignAndExponent = 0xff800000, kHalfUnit = 0x1p-11;
 
-std::string refusalToSplit(DType dtype, const Target& target) {
-  if (dtype != DType::F32 || target.precision != Precision::Fp32) return "it is for f32 at full precision";
+std::string refusalToSplit(const Node& product, const Target& target) {
+  // A denormal number's low half is too small for TF32.
+  if (isExact(product)) return "its result feeds an op that is not continuous";
+  if (product.output()->dtype() != DType::F32 || target.precision != Precision::Fp32)
+    return "it is for f32 at full precision";
   // Three TF32 products, each at half the rate of one on halves.
   const auto gains = [](const GpuCard& card) { return card.halfProductsPerClock > 6 * card.fmasPerClock; };
   const auto slow = std::ranges::find_if_not(target.gpu.cards, gains);
@@ -47,7 +51,7 @@ std::string Arithmetic::refusal(Engine engine, const Node& product, const Target
     return "tensor cores need --precision tf32, fp16 or bf16";
   if (target.gpu.architectures.front() < matrixInstructionFor(of(engine, dtype, target)).oldestArchitecture)
     return "tf32 and bf16 tensor cores need --arch sm_80 or later";
-  return engine == Engine::SplitTf32 ? refusalToSplit(dtype, target) : "";
+  return engine == Engine::SplitTf32 ? refusalToSplit(product, target) : "";
 }
 
 Expr roundedForTf32(Expr value) {

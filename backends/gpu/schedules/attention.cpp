@@ -12,7 +12,8 @@ namespace {
 
 Shape gridOf(const Node& node, const Config& config) {
   const Shape& output = node.output()->shape();
-  return {product(leadingDims(output, 2)), ceilDiv(output.end()[-2], config.at("queries"))};
+  return {product(leadingDims(output, 2)), ceilDiv(output.end()[-2], config.at("queries")),
+          ceilDiv(output.back(), columnsOfBlock(node, 1))};
 }
 
 /// The largest distance from a query to a later key that the mask leaves, if it is a constant with a row for
@@ -59,12 +60,12 @@ Expr QueryBlock::score(Expr row, Expr key, Expr product) const {
 
 void QueryBlock::store(Expr row, Expr column, Expr value) const {
   const Expr query = firstQuery + row;
-  kernel.ports.store(code, joined(head, {query, column}), value,
-                     query < queryCount() && column < extent(2, 1));
+  kernel.ports.store(code, joined(head, {query, firstColumn + column}), value,
+                     query < queryCount() && firstColumn + column < extent(2, 1));
 }
 
 std::string AttentionImplementation::refusal(const Node& node, const Target& target) const {
-  constexpr int64_t kLargestHead = 128;  // A larger one's sums do not fit in registers.
+  constexpr int64_t kLargestHead = 512;  // A larger one would have its scores computed too often.
   for (const int input : {0, 2}) {
     const int64_t head = node.inputs[input]->shape().back().asInt().value_or(0);
     if (head < 1 || head > kLargestHead)
@@ -95,7 +96,8 @@ double AttentionImplementation::productSeconds(const Node& node, const Config& c
     return costOf({blocks, t.tileM, t.tileN, depth, t.arithmetic, {}, run, run}, t, target);
   };
   LaunchCost both = along(output, keys);
-  both.work.add(along(scores, divideUp(keys, config.at("keys")) * scores.tileK).work);
+  both.work.add(
+      along(scores, divideUp(keys, config.at("keys")) * paddedHead(node.inputs[0], scores.tileK)).work);
   return secondsOf(both, target);
 }
 
@@ -103,9 +105,10 @@ void AttentionImplementation::forEachBlock(Kernel& kernel, int threads,
                                            const std::function<void(const QueryBlock&)>& body) {
   const Shape grid = gridOf(kernel.node, kernel.node.choice.config);
   kernel.stage("attention", product(grid), threads, [&](LoopBuilder& code, Expr block, Expr thread) {
-    const Exprs at = splitCounter(code, block, grid, {"head", "query_tile"});
+    const Exprs at = splitCounter(code, block, grid, {"head", "query_tile", "column_tile"});
     const Exprs head = unflatten(at[0], leadingDims(kernel.node.output()->shape(), 2));
-    body({kernel, code, thread, head, at[1] * kernel.knob("queries")});
+    body(
+        {kernel, code, thread, head, at[1] * kernel.knob("queries"), at[2] * columnsOfBlock(kernel.node, 1)});
   });
 }
 

@@ -1,7 +1,9 @@
 // What the two fused attentions share. Their inputs are the queries, the transposed keys, the values and
-// perhaps a mask to add. A block takes `queries` queries of one head through the keys, `keys` at a time.
+// perhaps a mask to add. A block takes `queries` queries of one head through the keys, `keys` at a time. Of a
+// large head, it has the sums for only some of the values' columns.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "backends/gpu/schedules/matrix_operand.h"
@@ -13,13 +15,19 @@ inline int64_t paddedHead(const Value* matrix, int64_t least) {
   return std::max(static_cast<int64_t>(std::bit_ceil<uint64_t>(matrix->shape().back().value())), least);
 }
 
+/// The columns of the values that one block takes. More sums do not fit in registers.
+inline int64_t columnsOfBlock(const Node& attention, int64_t least) {
+  constexpr int64_t kMostColumns = 256;
+  return std::min(paddedHead(attention.inputs[2], least), kMostColumns);
+}
+
 /// The part of an attention that one block computes.
 struct QueryBlock {
   Kernel& kernel;
   LoopBuilder& code;
   Expr thread;
   Exprs head;
-  Expr firstQuery;
+  Expr firstQuery, firstColumn;
 
   Expr extent(int input, int fromEnd) const { return kernel.node.inputs[input]->shape().end()[-fromEnd]; }
   Expr queryCount() const { return extent(0, 2); }

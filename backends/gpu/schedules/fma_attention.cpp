@@ -13,6 +13,8 @@ namespace kiln::gpu {
 namespace {
 
 constexpr int64_t kThreads = 128, kLanes = 4;
+/// Of the queries' head. A larger one goes through shared memory in pieces, once for each tile of keys.
+constexpr int64_t kMostDepth = 128;
 
 struct AttentionTiling {
   int64_t across;  ///< The threads that share a query.
@@ -20,8 +22,8 @@ struct AttentionTiling {
 
   AttentionTiling(const Node& node, const Config& config)
       : across(config.at("keys") / kLanes),
-        scores(tiling(config, config.at("keys"), paddedHead(node.inputs[0], 16))),
-        output(tiling(config, paddedHead(node.inputs[2], config.at("keys")), config.at("keys"))) {}
+        scores(tiling(config, config.at("keys"), std::min(paddedHead(node.inputs[0], 16), kMostDepth))),
+        output(tiling(config, columnsOfBlock(node, config.at("keys")), config.at("keys"))) {}
 
   int64_t sharedBytes() const {
     return scores.sharedBytes() + output.sharedBytes() + scores.tileM * across * int64_t{sizeof(float)};
@@ -61,15 +63,26 @@ class QueryTile {
   }
 
   void run() {
-    const Slice queries = stage("queries", 0, tiling_.scores, block_.firstQuery, 0);
+    const Expr pieces = ceilDiv(block_.extent(0, 1), tiling_.scores.tileK);
+    Slice queries;
+    if (pieces == 1) queries = stage("queries", 0, tiling_.scores, block_.firstQuery, 0);
     code_.loop("key_tile", block_.visibleKeyTiles(), [&](Expr tile) {
       const Expr firstKey = tile * tiling_.scores.tileN;
       code_.barrier();
-      const Slice keys = stage("keys", 1, tiling_.scores, firstKey, 0),
-                  values = stage("values", 2, tiling_.output, 0, firstKey);
-      awaitStaged();
-      code_.barrier();
-      weigh(score(queries, keys, firstKey));
+      const Slice values = stage("values", 2, tiling_.output, block_.firstColumn, firstKey);
+      FmaMultiplier products(code_, thread_, tiling_.scores);
+      code_.loop("piece", pieces, [&](Expr piece) {
+        const Expr firstK = piece * tiling_.scores.tileK;
+        if (pieces != 1) {
+          code_.barrier();
+          queries = stage("queries", 0, tiling_.scores, block_.firstQuery, firstK);
+        }
+        const Slice keys = stage("keys", 1, tiling_.scores, firstKey, firstK);
+        awaitStaged();
+        code_.barrier();
+        products.multiply(queries, keys);
+      });
+      weigh(score(products, firstKey));
       code_.barrier();
       sums_.multiply(weights_, values);
     });
@@ -96,9 +109,7 @@ class QueryTile {
   }
 
   /// Four scores for each of the thread's queries.
-  Exprs score(const Slice& queries, const Slice& keys, Expr firstKey) {
-    FmaMultiplier products(code_, thread_, tiling_.scores);
-    products.multiply(queries, keys);
+  Exprs score(const FmaMultiplier& products, Expr firstKey) {
     Exprs scores;
     products.forEachResult([&](Expr row, Expr column, Expr product) {
       scores.push_back(block_.score(row, firstKey + column, product));

@@ -133,18 +133,21 @@ class BlockOfTiles {
       const Expr fields = code_.read(measured);
       return Part{extract(fields, 0), extract(fields, 1), extract(fields, 2)};
     };
-    for (int64_t pass = 0; pass * blocking_.rowsInPass() < kRows; ++pass) {
-      if (pass > 0 && blocking_.buffers == 1) code_.barrier();
-      shareSums(pass);
+    const int64_t passes = kRows / blocking_.rowsInPass();
+    code_.loop("pass", passes, [&](Expr pass) {
+      if (blocking_.buffers == 1) code_.barrier();
+      for (int64_t each = 0; each < passes; ++each) code_.when(eq(pass, each), [&] { shareSums(each); });
       code_.barrier();
-      code_.when(thread_ < kItemsInPass, [&] {
-        const std::vector<Stored> outputs = transformOutputs(pass, channel);
-        if (moments == nullptr) return;
-        Part part = Part::of(code_, tiles_.kernel.target, {0, 1, 1}, outputs)[0];
-        if (pass > 0) part = Part::joined(code_, {partSoFar(), part});
-        code_.assign(measured, pack({part.count, part.mean, part.squares}));
+      withoutHoisting(code_, thread_, [&] {
+        code_.when(thread_ < kItemsInPass, [&] {
+          const std::vector<Stored> outputs = transformOutputs(pass, channel);
+          if (moments == nullptr) return;
+          const Part part = Part::joined(
+              code_, {partSoFar(), Part::of(code_, tiles_.kernel.target, {0, 1, 1}, outputs)[0]});
+          code_.assign(measured, pack({part.count, part.mean, part.squares}));
+        });
       });
-    }
+    });
     if (moments == nullptr) return;
     code_.comment("Gather the moments.");
     const PartsOfBlock block(code_, blocking_.rowsInPass(), shape_.columns);
@@ -172,7 +175,7 @@ class BlockOfTiles {
   Expr inputCell(Expr step, Expr point, Expr item) const {
     return bufferOf(step) + point * shape_.stagedRows() * kDepth + item;
   }
-  Expr sumCell(int64_t pass, Expr point, Expr row, Expr column) const {
+  Expr sumCell(Expr pass, Expr point, Expr row, Expr column) const {
     return bufferOf(pass) + (point * blocking_.rowsInPass() + row) * shape_.pitchOfSums() + column;
   }
 
@@ -224,7 +227,7 @@ class BlockOfTiles {
                           });
   }
 
-  std::vector<Stored> transformOutputs(int64_t pass, Expr channel) {
+  std::vector<Stored> transformOutputs(Expr pass, Expr channel) {
     code_.comment("Transform the sums into outputs.");
     const Expr row = splitCounter(code_, thread_ / shape_.columns, {blocking_.rowsInPass()}, {"row"})[0];
     const auto [tile, hasSpot] = tileOf(pass * blocking_.rowsInPass() + row);

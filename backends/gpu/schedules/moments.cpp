@@ -157,7 +157,8 @@ Part Part::joined(LoopBuilder& code, const std::vector<Part>& parts) {
     for (const Part& part : parts) sum = sum + term(part);
     return code.let("total", sum);
   };
-  const Expr count = total([](const Part& part) { return part.count; }), pivot = parts[0].mean;
+  const Expr count = total([](const Part& part) { return part.count; });
+  const Expr pivot = select(parts[0].count > 0, parts[0].mean, parts.back().mean);
   const Expr distances = total([&](const Part& part) { return part.count * (part.mean - pivot); });
   const Expr mean = code.let("mean", pivot + distances / max(count, 1));
   return {count, mean, total([&](const Part& part) { return squaresAround(mean, part); })};

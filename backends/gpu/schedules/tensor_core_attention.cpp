@@ -24,7 +24,7 @@ struct WarpTiling {
         queries(config.at("queries")),
         keys(config.at("keys")),
         queryHead(paddedHead(node.inputs[0], kDepth)),
-        valueHead(paddedHead(node.inputs[2], kDepth)) {}
+        valueHead(columnsOfBlock(node, kDepth)) {}
 
   GemmTiling scores() const { return tiling(queries, keys, queryHead, kFragmentRows, keys, 1); }
   /// The same product transposed, which has the keys as rows, as they lie in memory.
@@ -76,7 +76,7 @@ class WarpOfQueries {
     };
     Stager queries = stagerOf(0, "queries", block_.firstQuery, block_.queryCount(), block_.extent(0, 1));
     Stager keys = stagerOf(1, "keys", 0, block_.keyCount(), block_.extent(0, 1));
-    Stager values = stagerOf(2, "values", 0, block_.extent(2, 1), block_.keyCount());
+    Stager values = stagerOf(2, "values", block_.firstColumn, block_.extent(2, 1), block_.keyCount());
     const Expr tiles = block_.visibleKeyTiles();
     const auto fetch = [&](Expr tile) {
       keys.fetch(tile, 0, tile < tiles, tile * tiling_.keys);
@@ -207,17 +207,19 @@ class TensorCoreAttention : public AttentionImplementation {
   }
 
   std::vector<Config> configs(const Node& node, const Target& target) const override {
-    constexpr int64_t kMostStagedByThread =
-        64;  // Of keys or of values, which may pass through its registers.
+    // Of keys or of values, which may pass through a thread's registers. Large heads leave room for few
+    // threads.
+    const bool isLarge =
+        std::max(paddedHead(node.inputs[0], kDepth), paddedHead(node.inputs[2], kDepth)) > 128;
+    const int64_t mostStaged = isLarge ? 128 : 64;
     std::vector<Config> all;
     for (const int64_t queries : {16, 32, 64, 128}) {
-      for (const int64_t keys : {64, 32}) {
+      for (const int64_t keys : isLarge ? Ints{32, 16} : Ints{64, 32}) {
         const Config config = {{"queries", queries}, {"keys", keys}};
         const WarpTiling tiling(node, config, target);
         const int64_t staged =
             keys * std::max(tiling.queryHead, tiling.valueHead) / tiling.scores().threads();
-        if (tiling.sharedBytes() <= target.gpu.sharedBytes && staged <= kMostStagedByThread)
-          all.push_back(config);
+        if (tiling.sharedBytes() <= target.gpu.sharedBytes && staged <= mostStaged) all.push_back(config);
       }
     }
     return all;
