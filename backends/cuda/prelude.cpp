@@ -29,16 +29,7 @@ typedef double f64;
 #define DIV(a, b) ((int)((u32)(a) / (u32)(b)))
 #define MOD(a, b) ((int)((u32)(a) % (u32)(b)))
 
-// A kernel may start while the one before it still runs. No grid has a second row: that test only keeps the
-// loads of read-only memory, which the compiler is otherwise free to move, behind the wait.
-#if __CUDA_ARCH__ >= 900
-#define BEGIN(threads, lastBlock) \
-  asm volatile("griddepcontrol.wait;" ::: "memory"); \
-  if (blockIdx.y != 0) return; \
-  __builtin_assume(THREAD < threads), __builtin_assume(BLOCK <= lastBlock)
-#else
 #define BEGIN(threads, lastBlock) __builtin_assume(THREAD < threads), __builtin_assume(BLOCK <= lastBlock)
-#endif
 
 extern __shared__ __align__(16) u8 shared_memory[];
 

@@ -83,8 +83,7 @@ LaunchEstimate estimate(const step::Launch& step, int64_t rounds, const ModuleVa
   launch.bytes += std::min(partBytes, parts.bytesFor(step.kernel));
   cost.traffic = {launch.bytes};
   launch.seconds = cost.secondsOn(card);
-  launch.leavesCardIdle =
-      2 * launch.blocks < card.multiprocessors && launch.seconds > 4 * launchSeconds(card);
+  launch.leavesCardIdle = 2 * launch.blocks < card.multiprocessors && launch.seconds > 4 * kLaunchSeconds;
   return launch;
 }
 

@@ -109,7 +109,6 @@ bool Gpu::loadDriver(Error& error) {
 #define KILN_LOAD(name, suffix, ...) isComplete &= findFunction(library, #name suffix, name);
   KILN_CUDA_FUNCTIONS(KILN_LOAD)
 #undef KILN_LOAD
-  findFunction(library, "cuGraphAddDependencies_v2", cuGraphAddDependencies);
   if (cuDriverGetVersion != nullptr) cuDriverGetVersion(&version_);
   if (!isComplete || version_ < oldestDriver()) {
     refuseDriver(version_, oldestDriver(), error);
@@ -170,7 +169,6 @@ bool Gpu::loadImagesLike(const Image& first, Handle loaded, Error& error) {
     return error.outOfMemory();
   }
   modules_[&first - images.items] = loaded;
-  launchesEarly_ = first.architecture >= format::kFirstToLaunchEarly && cuGraphAddDependencies != nullptr;
   for (int64_t i = 0; i < images.count; ++i) {
     if (images[i].format != first.format || images[i].architecture != first.architecture) continue;
     if (&images[i] != &first &&

@@ -28,8 +28,6 @@ class Gpu : public Driver {
   Handle kernel(int64_t index) const { return kernels_[index]; }
   /// Where one of the plan's storages of weights lies.
   Address weights(int64_t storage) const { return weights_ + weightOffsets_[storage]; }
-  /// Whether a kernel may start before the one ahead of it has ended. It then waits for that itself.
-  bool launchesEarly() const { return launchesEarly_; }
 
  private:
   bool loadDriver(Error& error);
@@ -42,7 +40,6 @@ class Gpu : public Driver {
   int version_ = 0, device_ = 0;
   Handle context_ = nullptr;
   const format::Header* plan_ = nullptr;
-  bool launchesEarly_ = false;
   Array<Handle> modules_, kernels_;
   Address weights_ = 0;
   Array<int64_t> weightOffsets_;

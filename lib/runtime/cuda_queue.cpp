@@ -76,10 +76,8 @@ KernelNode Queue::describeLaunch(int64_t kernel, Span<int64_t> operands) {
 
 bool Queue::issueLaunch(int64_t kernel, Span<int64_t> operands) {
   const KernelNode launch = describeLaunch(kernel, operands);
-  const LaunchConfig config{{launch.grid[0], 1, 1}, {launch.block[0], 1, 1},
-                            launch.sharedBytes,     stream_,
-                            &kProgrammaticLaunch,   gpu_.launchesEarly() ? 1U : 0U};
-  if (gpu_.check(gpu_.cuLaunchKernelEx(&config, launch.function, launch.parameters, nullptr),
+  if (gpu_.check(gpu_.cuLaunchKernel(launch.function, launch.grid[0], 1, 1, launch.block[0], 1, 1,
+                                     launch.sharedBytes, stream_, launch.parameters, nullptr),
                  "launch a kernel", error_))
     return true;
   error_.message.format(", at {}", textOf(view(gpu_.plan().kernels)[kernel].name));
@@ -127,17 +125,11 @@ int Queue::addNode(Handle& node, Handle graph, Span<const Handle> after, int64_t
 bool Queue::buildGraph(Batch& batch) {
   Handle graph = nullptr, last = nullptr;
   int result = gpu_.cuGraphCreate(&graph, 0);
-  bool followsLaunch = false;
   for (int64_t at = 0; result == 0 && at < batch.size; at += 2 + batch.words[at + 1]) {
-    const int64_t kind = batch.words[at];
-    const bool startsEarly = kind >= 0 && followsLaunch && gpu_.launchesEarly();
     const Handle before = last;
     const Span<const Handle> after =
-        before == nullptr || startsEarly ? Span<const Handle>{} : Span<const Handle>{&before, 1};
-    result = addNode(last, graph, after, kind, {&batch.words[at + 2], batch.words[at + 1]});
-    if (result == 0 && startsEarly)
-      result = gpu_.cuGraphAddDependencies(graph, &before, &last, &kProgrammaticEdge, 1);
-    followsLaunch = kind >= 0;
+        before == nullptr ? Span<const Handle>{} : Span<const Handle>{&before, 1};
+    result = addNode(last, graph, after, batch.words[at], {&batch.words[at + 2], batch.words[at + 1]});
   }
   if (result == 0) result = gpu_.cuGraphInstantiateWithFlags(&batch.graph, graph, 0);
   if (graph != nullptr) gpu_.cuGraphDestroy(graph);

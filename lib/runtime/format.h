@@ -126,9 +126,6 @@ struct Kernel {
 
 enum class ImageFormat : int32_t { Cubin, Ptx, OpenClSource = 3 };
 
-/// From this architecture on, each kernel first waits for the one ahead of it, and so may be launched early.
-constexpr int kFirstToLaunchEarly = 90;
-
 struct Image {
   Text bytes;
   Table<int32_t> kernels;

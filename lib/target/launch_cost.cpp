@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "lib/runtime/format.h"
-
 namespace kiln {
 namespace {
 
@@ -68,15 +66,11 @@ double LaunchCost::secondsOn(const GpuCard& card) const {
                 resident = size.residentOn(card);
   const int64_t waves = share / resident;
   const double clocks = static_cast<double>(waves) * together(resident) + together(share % resident);
-  return launchSeconds(card) + overlapped({clocks / card.clocksPerSecond, memorySeconds(traffic, card)});
-}
-
-double launchSeconds(const GpuCard& card) {
-  return card.architecture >= format::kFirstToLaunchEarly ? 1.5e-6 : 2.5e-6;
+  return kLaunchSeconds + overlapped({clocks / card.clocksPerSecond, memorySeconds(traffic, card)});
 }
 
 double streamSeconds(const Traffic& traffic, const GpuCard& card) {
-  return launchSeconds(card) + kLoadLatencyClocks / card.clocksPerSecond + memorySeconds(traffic, card);
+  return kLaunchSeconds + kLoadLatencyClocks / card.clocksPerSecond + memorySeconds(traffic, card);
 }
 
 }  // namespace kiln

@@ -60,8 +60,9 @@ struct LaunchCost {
   double secondsOn(const GpuCard& card) const;
 };
 
-/// What a launch takes that does nothing.
-double launchSeconds(const GpuCard& card);
+/// What a node of a CUDA graph takes that does nothing. Assumed.
+constexpr double kLaunchSeconds = 2.5e-6;
+
 /// For a launch that is bound by memory.
 double streamSeconds(const Traffic& traffic, const GpuCard& card);
 /// What stays in the L2 cache from one launch to the next. The rest goes to data in passing, and on the

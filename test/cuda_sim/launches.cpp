@@ -134,22 +134,13 @@ Work kiln::sim::launchOf(const CUDA_KERNEL_NODE_PARAMS& launch) {
   return [=] { run(*launch.func, values, {launch.gridDimX, launch.blockDimX, launch.sharedMemBytes}); };
 }
 
-void kiln::sim::allowEarlyStart(CUfunction function) {
-  if (!function->program.waitsForEarlierGrids)
-    fail("{} may start early, and does not wait first", function->name);
-  ++machine.earlyLaunches;
-}
-
-CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
-                          void** extra) {
+CUresult cuLaunchKernel(CUfunction function, unsigned gridX, unsigned gridY, unsigned gridZ, unsigned blockX,
+                        unsigned blockY, unsigned blockZ, unsigned sharedBytes, CUstream stream,
+                        void** parameters, void** extra) {
   return inContext([&] {
-    const bool startsEarly = config->numAttrs > 0;
-    require(!startsEarly || config->attrs[0].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
     const Work work =
-        launchOf({function, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
-                  config->blockDimY, config->blockDimZ, config->sharedMemBytes, parameters, extra});
-    if (startsEarly) allowEarlyStart(function);
-    idle(config->hStream);
-    enqueue(config->hStream, work);
+        launchOf({function, gridX, gridY, gridZ, blockX, blockY, blockZ, sharedBytes, parameters, extra});
+    idle(stream);
+    enqueue(stream, work);
   });
 }

@@ -87,7 +87,6 @@ extern "C" int64_t kilnSimLiveObjects() {
 }
 extern "C" int64_t kilnSimGraphLaunches() { return machine.graphLaunches; }
 extern "C" int64_t kilnSimCaptures() { return machine.captures; }
-extern "C" int64_t kilnSimEarlyLaunches() { return machine.earlyLaunches; }
 extern "C" int64_t kilnSimPtxLoads() { return machine.ptxLoads; }
 
 CUresult cuInit(unsigned flags) { return flags == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }

@@ -40,7 +40,7 @@ struct Machine {
   CUstream_st defaultStream;
   ptx::GlobalMemory memory;
   std::map<const void*, std::shared_ptr<void>> objects;
-  int64_t graphLaunches = 0, captures = 0, earlyLaunches = 0, ptxLoads = 0;
+  int64_t graphLaunches = 0, captures = 0, ptxLoads = 0;
   double idleSeconds = 0;
 };
 extern Machine& machine;
@@ -60,8 +60,6 @@ CUresult release(const void* handle);
 
 /// Checks a launch, and takes its parameters.
 Work launchOf(const CUDA_KERNEL_NODE_PARAMS& launch);
-/// Checks a kernel that is launched before the one ahead of it has ended.
-void allowEarlyStart(CUfunction function);
 /// Check their ranges.
 Work copyOf(CUdeviceptr to, CUdeviceptr from, size_t bytes);
 Work fillOf(CUdeviceptr to, unsigned char value, size_t bytes);

@@ -13,10 +13,7 @@ struct CUevent_st {
   /// In seconds, once its record has had its turn.
   std::shared_ptr<std::optional<double>> time = std::make_shared<std::optional<double>>();
 };
-struct CUgraphNode_st {
-  CUfunction kernel = nullptr;
-  bool follows = false;  ///< The node before it.
-};
+struct CUgraphNode_st {};
 /// A chain.
 struct CUgraph_st {
   std::vector<Work> work;
@@ -33,12 +30,12 @@ CUstream_st& streamOf(CUstream stream) {
 void requireNoFault() { require(machine.context.stickyError == CUDA_SUCCESS, machine.context.stickyError); }
 
 CUresult addNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
-                 const std::function<Work()>& make, CUfunction kernel = nullptr) {
+                 const std::function<Work()>& make) {
   return inContext([&] {
     std::list<CUgraphNode_st>& nodes = live(graph).nodes;
-    require(count == 0 || (count == 1 && *after == &nodes.back()), CUDA_ERROR_NOT_SUPPORTED);
+    require(nodes.empty() ? count == 0 : count == 1 && *after == &nodes.back(), CUDA_ERROR_NOT_SUPPORTED);
     graph->work.push_back(make());
-    *node = &nodes.emplace_back(CUgraphNode_st{kernel, count == 1 || nodes.empty()});
+    *node = &nodes.emplace_back();
   });
 }
 
@@ -96,7 +93,7 @@ CUresult cuGraphCreate(CUgraph* graph, unsigned) {
 
 CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
                               const CUDA_KERNEL_NODE_PARAMS* launch) {
-  return addNode(node, graph, after, count, [&] { return launchOf(*launch); }, launch->func);
+  return addNode(node, graph, after, count, [&] { return launchOf(*launch); });
 }
 
 CUresult cuGraphAddMemcpyNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
@@ -127,24 +124,8 @@ CUresult cuGraphAddEventRecordNode(CUgraphNode* node, CUgraph graph, const CUgra
   });
 }
 
-CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
-                                const CUgraphEdgeData* edge, size_t count) {
-  return inContext([&] {
-    const auto last = live(graph).nodes.rbegin();
-    require(count == 1 && *to == &*last && *from == &*std::next(last), CUDA_ERROR_NOT_SUPPORTED);
-    require((*from)->kernel != nullptr && (*to)->kernel != nullptr &&
-            edge->type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC &&
-            edge->from_port == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);
-    allowEarlyStart((*to)->kernel);
-    (*to)->follows = true;
-  });
-}
-
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
-  return inContext([&] {
-    require(std::ranges::all_of(live(graph).nodes, &CUgraphNode_st::follows), CUDA_ERROR_NOT_SUPPORTED);
-    (*executable = make<CUgraphExec_st>())->work = graph->work;
-  });
+  return inContext([&] { (*executable = make<CUgraphExec_st>())->work = live(graph).work; });
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {

@@ -35,9 +35,9 @@ struct PtxRunner : OnCuda {
     KILN_DRIVER(cuCtxPushCurrent)(context);
     KILN_DRIVER(cuMemAlloc)(&memory, sizeof(words));
     KILN_DRIVER(cuModuleLoadData)(&module, ptx.c_str());
-    const CUlaunchConfig launch{1, 1, 1, kThreads, 1, 1, kSharedBytes};
     if (KILN_DRIVER(cuModuleGetFunction)(&function, module, "test") == CUDA_SUCCESS)
-      KILN_DRIVER(cuLaunchKernelEx)(&launch, function, &parameter, nullptr);
+      KILN_DRIVER(cuLaunchKernel)(function, 1, 1, 1, kThreads, 1, 1, kSharedBytes, nullptr, &parameter,
+                                  nullptr);
     KILN_DRIVER(cuMemcpyDtoHAsync)(words.data(), memory, sizeof(words), nullptr);
     KILN_DRIVER(cuStreamSynchronize)(nullptr);
     KILN_DRIVER(cuModuleUnload)(module);

@@ -112,8 +112,7 @@ double sparseSeconds(const SparseProblem& problem, const SparseTiling& t, const 
     // Before its first trip, a thread waits a whole latency for its panel's bounds.
     const double clocks = std::hypot(real(divideUp(warps, card.multiprocessors)) * issue,
                                      trips * kClocksPerTrip + kLoadLatencyClocks);
-    return std::hypot(launchSeconds(card) + clocks / card.clocksPerSecond,
-                      kiln::streamSeconds({bytes}, card));
+    return std::hypot(kLaunchSeconds + clocks / card.clocksPerSecond, kiln::streamSeconds({bytes}, card));
   });
 }
 

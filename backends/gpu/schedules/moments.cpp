@@ -71,8 +71,7 @@ int64_t sharesOf(int64_t rows, int64_t length, const Target& target) {
   // The further launch has its own waits for memory.
   const double aloneSeconds = meanOverCards(
       target, [&](const GpuCard& card) { return rowBytes / kCacheBytesPerClock / card.clocksPerSecond; });
-  const bool pays = aloneSeconds > 2 * meanOverCards(target, launchSeconds) ||
-                    static_cast<double>(rows) * rowBytes > kManyBytes;
+  const bool pays = aloneSeconds > 2 * kLaunchSeconds || static_cast<double>(rows) * rowBytes > kManyBytes;
   return pays && rows < target.gpu.multiprocessors
              ? divideUp(kBlocksToFill * target.gpu.multiprocessors, std::max<int64_t>(rows, 1))
              : 1;

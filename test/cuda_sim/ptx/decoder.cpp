@@ -53,7 +53,6 @@ class Decoder {
     Scope& names = scopes_.emplace_back();
     for (const auto& [name, address] : addresses) names.variables[name] = constant(address);
     for (const char* name : {"%tid.x", "%ctaid.x", "%ntid.x", "%nctaid.x"}) names.variables[name] = fixed(1);
-    names.variables["%ctaid.y"] = constant(0);
     carry_ = fresh(1);
   }
 
@@ -66,7 +65,6 @@ class Decoder {
     draft_.steps.push_back({{.flow = Flow::Exit, .line = kernel.body.back().line}});
     Program program = assignRows(draft_);
     program.localBytes = localBytes_;
-    program.waitsForEarlierGrids = hasWaited_;
     program.mostThreads = kernel.mostThreads;
     program.parameterCount = std::ssize(kernel.parameters);
     return program;
@@ -190,7 +188,6 @@ class Decoder {
     Spelling spelling{split(statement.name, '.')};
     const std::string opcode = spelling.parts[0];
     const std::vector<Operand>& operands = statement.operands;
-    hasTouchedMemory_ |= opcode != "cvta" && std::ranges::count(spelling.parts, "global") > 0;
     if (opcode == "bra" || opcode == "ret") {
       labels.branches.emplace_back(draft_.steps.size(), opcode == "bra" ? operands.at(0).words[0] : "");
       emit(Flow::Branch);
@@ -198,9 +195,6 @@ class Decoder {
       inlineCall(operands);
     } else if (statement.name == "bar.sync" && operands.size() == 1) {
       emit(Flow::Barrier);
-    } else if (opcode == "griddepcontrol") {
-      // Grids run one after another here, so all that can go wrong is an access before the wait.
-      hasWaited_ |= spelling.drop("wait") && !hasTouchedMemory_;
     } else if (opcode == "ld" || opcode == "st") {
       decodeAccess(spelling, resolve(operands.at(opcode == "ld" ? 0 : 1)),
                    operands.at(opcode == "ld" ? 1 : 0));
@@ -324,7 +318,6 @@ class Decoder {
   std::map<uint64_t, Place> constants_;
   Place carry_{};
   int64_t localBytes_ = 0;
-  bool hasTouchedMemory_ = false, hasWaited_ = false;
   const Statement* statement_ = nullptr;
 };
 

@@ -55,7 +55,6 @@ struct Program {
   std::vector<Instruction> code;
   std::vector<Constant> constants;
   int64_t rows = 0, localBytes = 0, mostThreads = 0, parameterCount = 0;
-  bool waitsForEarlierGrids = false;  ///< Before its first access to global memory.
 };
 
 }  // namespace kiln::ptx
