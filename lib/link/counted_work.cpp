@@ -27,6 +27,7 @@ class Counter {
 
   // Loads that follow each other wait together, until a barrier or the end of a trip.
   void add(const Block& block, Runs runs, bool isInLoop) {
+    if (runs.warps == 0) return;
     std::unordered_set<Expr> outer = computed_;
     double& waits = isInLoop ? counted.work.pipelinedWaits : counted.work.waits;
     bool isWaiting = false;

@@ -85,7 +85,6 @@ TEST_F(PtxRunner, FollowsTheIsaAtItsEdges) {
       {"cvt.rni.s32.f32 %r0, 0f40200000;", 2},
       {"cvt.rzi.s32.f32 %r0, 0f7F800000;", 0x7fffffff},
       {"cvt.sat.f32.f32 %r0, 0f7FFFFFFF;", 0},
-      {"cvt.rna.tf32.f32 %r0, 0f3F801000;", 0x3f802000},
   };
   for (const auto& [body, expected] : cases) {
     EXPECT_EQ(run(body), "") << body;

@@ -136,7 +136,7 @@ class BlockOfTiles {
     const int64_t passes = kRows / blocking_.rowsInPass();
     code_.loop("pass", passes, [&](Expr pass) {
       if (blocking_.buffers == 1) code_.barrier();
-      for (int64_t each = 0; each < passes; ++each) code_.when(eq(pass, each), [&] { shareSums(each); });
+      shareSums(pass, 0, passes);
       code_.barrier();
       withoutHoisting(code_, thread_, [&] {
         code_.when(thread_ < kItemsInPass, [&] {
@@ -218,11 +218,17 @@ class BlockOfTiles {
     products_->addStep(step);
   }
 
-  void shareSums(int64_t pass) {
-    const int64_t firstRow = pass * blocking_.rowsInPass();
+  /// Registers have no index, so each of the `count` passes from `first` on has its own stores.
+  void shareSums(Expr pass, int64_t first, int64_t count) {
+    if (count > 1) {
+      const int64_t half = count / 2;
+      code_.when(eq(pass / half % 2, 0), [&] { shareSums(pass, first, half); });
+      return code_.when(eq(pass / half % 2, 1), [&] { shareSums(pass, first + half, half); });
+    }
+    const int64_t firstRow = first * blocking_.rowsInPass();
     products_->forEachSum(firstRow, blocking_.rowsInPass(),
                           [&](int64_t point, Expr row, Expr column, Expr sums) {
-                            code_.store(cells_, sumCell(pass, pointOf(point), row - firstRow, column), sums,
+                            code_.store(cells_, sumCell(first, pointOf(point), row - firstRow, column), sums,
                                         pointOf(point) < tiles_.conv.points);
                           });
   }
