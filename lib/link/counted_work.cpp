@@ -99,11 +99,12 @@ class Counter {
            std::ranges::any_of(e->args, [&](Expr arg) { return isOpaque(arg); });
   }
 
-  /// In the middle of every loop and of the grid.
-  int64_t valueIn(int64_t thread, Expr e) const {
+  /// So far through every loop and through the grid, from 0 to 1.
+  int64_t valueIn(int64_t thread, Expr e, double progress = 0.5) const {
     return evaluate(e, [&](Expr variable) {
       if (threads_.contains(variable)) return thread;
-      return variable->bound.defined() ? typicalValue(variable->bound) / 2 : variable->typical;
+      if (!variable->bound.defined()) return variable->typical;
+      return static_cast<int64_t>(progress * static_cast<double>(typicalValue(variable->bound)));
     });
   }
 
@@ -117,10 +118,13 @@ class Counter {
 
   double shareOfWarps(Expr condition) const {
     if (isOpaque(condition)) return 1;
-    double taken = 0;
-    for (int64_t warp = 0; warp < warps_; ++warp)
-      taken += static_cast<double>(valueIn(warp * kWarpSize, condition));
-    return taken / static_cast<double>(warps_);
+    constexpr int64_t kSamples = 16;
+    int64_t taken = 0;
+    for (int64_t i = 0; i < kSamples; ++i) {
+      for (int64_t warp = 0; warp < warps_; ++warp)
+        taken += valueIn(warp * kWarpSize, condition, (static_cast<double>(i) + 0.5) / kSamples);
+    }
+    return static_cast<double>(taken) / static_cast<double>(kSamples * warps_);
   }
 
   std::unordered_set<Expr> threads_;  ///< The variables that hold the thread's number.

@@ -1,4 +1,4 @@
-// What each launch of a GPU module asks of a card, and how long a roofline says that it takes.
+// What each launch of a GPU module asks of a card, and how long the cost model says that it takes.
 #pragma once
 
 #include "lib/link/module_writer.h"

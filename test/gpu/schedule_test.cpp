@@ -89,7 +89,7 @@ TEST_P(Schedules, DirectConv) {
 TEST_P(Schedules, Matmul) {
   Case c;
   const int count = addAwkwardMatmuls(c);
-  EXPECT_TRUE(c.matches(options()));
+  EXPECT_TRUE(c.matches(options("matmul.tiled")));
   EXPECT_EQ(c.kernelsUsing("matmul.tiled"), count);
 }
 

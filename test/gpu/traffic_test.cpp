@@ -49,7 +49,9 @@ TEST_F(Traffic, TheMetadataHasTheBytesThatMove) {
   };
   const Val skip = layer(c.input({1, 16, 24, 24}), 3);
   c.output(softmax(layer(concat({layer(layer(skip, 3), 1), skip}, 1), 3), {1}));
-  for (const CompileOptions& options : {onHopper("fp16", {"mma"}), onHopper("fp32", {"conv.winograd"})}) {
+  for (CompileOptions options : {onHopper("fp16", {"mma"}), onHopper("fp32", {"conv.winograd"})}) {
+    // The driver counts whole sectors, and a guard's tensors are smaller than one.
+    options.disabledPasses = {"guard-products"};
     for (const Json& kernel : counted(c, options)) {
       for (const Json& launch : kernel["launches"]) {
         const double moved = launch["distinct_reads"].get<double>() + launch["distinct_writes"].get<double>();

@@ -200,7 +200,7 @@ BlockWork PointShape::work() const {
   const double inputBytes = count(taps * kRows * kDepth * int64_t{sizeof(float)});
   BlockWork work{.instructions = count(taps * 12),
                  .matrixProducts = products / (kFragmentRows * kFragmentColumns * kDepth),
-                 .sharedBytes = 2 * weightBytes + inputBytes,
+                 .sharedBytes = weightBytes + inputBytes,
                  .cacheBytes = weightBytes};
   if (arithmetic.isSplit()) {
     // A split takes three instructions for each word, and each fragment of sums four additions.
