@@ -79,7 +79,7 @@ DEVICE void pack_bf16(u32& pair, f32 low, f32 high) {
 DEVICE f32 logistic_of_minus(f32 x) {
   f32 power, y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
-  asm("rcp.approx.f32 %0, %1;" : "=f"(y) : "f"(power + 1));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(power + 1));
   return y;
 }
 
