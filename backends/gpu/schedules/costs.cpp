@@ -73,7 +73,7 @@ double prologueInstructions(const Node& node) {
     return source->producer != nullptr && source->producer->op->pattern == Pattern::Anchor &&
            std::ranges::count(chain.sources, source) == source->uses;
   };
-  if (chain.sources.empty() || std::ranges::any_of(chain.sources, isEpilogue)) return 0;
+  if (std::ranges::any_of(chain.sources, isEpilogue)) return 0;
   double instructions = 0;
   for (const auto& [member, uses] : chain.usesWithin)
     instructions += uses < member->output()->uses ? 0 : instructionsOf(*member);
