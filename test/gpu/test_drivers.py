@@ -5,6 +5,7 @@ import importlib.util
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -123,14 +124,30 @@ class Streams(OnTheTestDriver):
             return weakref.ref(x.array)
 
         with kiln.load("model.so", stream=side.value) as module:
-            first, second = run_and_drop(), run_and_drop()
+            first = run_and_drop()
             self.assertIsNotNone(first())
-            self.driver.cuStreamSynchronize(side)
+            while first() is not None:
+                self.assertFalse(y.array.any())
+                run_and_drop()
+            self.layer.check(y.array)
             y.array[:] = 0
-            third = run_and_drop()
-            self.assertEqual([each() is None for each in (first, second, third)], [True, True, False])
-        self.assertIsNone(third())
+            last = run_and_drop()
+            self.assertIsNotNone(last())
+        self.assertIsNone(last())
         self.layer.check(y.array)
+
+    def test_pytorchs_allocator_is_told_of_the_stream(self):
+        side = ctypes.c_void_p()
+        self.driver.cuStreamCreate(ctypes.byref(side), 0)
+        torch = mock.Mock(Tensor=DeviceTensor)
+        x, y = DeviceTensor(self.driver, self.layer.x), DeviceTensor(self.driver, noise(3, 48))
+        for tensor in (x, y):
+            tensor.device, tensor.record_stream = "cuda:0", mock.Mock()
+        with mock.patch.dict(sys.modules, torch=torch), kiln.load("model.so", stream=side.value) as module:
+            module.run({"x": x}, {"y": y})
+        torch.cuda.ExternalStream.assert_called_with(side.value, "cuda:0")
+        for tensor in (x, y):
+            tensor.record_stream.assert_called_once_with(torch.cuda.ExternalStream.return_value)
 
     def test_pytorchs_default_stream_only_queues(self):
         driver = self.driver

@@ -1,16 +1,17 @@
-"""Keeps tensors alive while work that uses them is queued on the caller's CUDA stream.
+"""Keeps a tensor's memory from being reused while work that uses it is queued on the caller's CUDA stream.
 
 An allocator such as PyTorch's hands out freed memory at once, which is safe only on the stream that it knows.
 """
 
 import ctypes
+import sys
 import threading
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_float, c_int, c_void_p
+from ctypes import byref, c_int, c_void_p
 
-_NOT_READY = 600
+DEFAULT_STREAM = 1  # CU_STREAM_LEGACY. A module's own stream waits for this one.
+_MOST_HELD_RUNS = 8
 
 
 class CudaStream:
@@ -22,38 +23,43 @@ class CudaStream:
         self._driver.cuDeviceGet(byref(self._device), ordinal)
         self._driver.cuDevicePrimaryCtxRetain(byref(self._context), self._device)
         self._lock = threading.RLock()  # Freeing one tensor may free another binding.
-        self._queued: deque[tuple[c_void_p, object]] = deque()
+        self._held: list[object] = []
         self._captured: list[object] = []
 
+    def tell_allocator(self, tensor: object) -> bool:
+        """Returns whether the tensor's library has a way to be told of this stream."""
+        torch = sys.modules.get("torch")
+        if torch is None or not isinstance(tensor, torch.Tensor):
+            return False
+        if self._handle.value == DEFAULT_STREAM:
+            tensor.record_stream(torch.cuda.default_stream(tensor.device))
+        else:
+            tensor.record_stream(torch.cuda.ExternalStream(self._handle.value, tensor.device))
+        return True
+
     def hold(self, owners: object) -> None:
-        """Until the work that is queued now has run, as a later call or `close` finds."""
+        """For the other libraries' tensors. Every few runs it waits for the stream, and lets them go."""
         if not self._context:
             return
         with self._entered():
-            is_capturing, event = c_int(), c_void_p()
+            is_capturing = c_int()
             self._driver.cuStreamIsCapturing(self._handle, byref(is_capturing))
-            if is_capturing:  # The caller's graph may be launched at any time.
-                self._captured.append(owners)
-                return
-            self._drop_finished()
-            self._driver.cuEventCreate(byref(event), 0)
-            self._driver.cuEventRecordWithFlags(event, self._handle, 0)
-            self._queued.append((event, owners))
+            # A graph of the caller's may be launched at any time.
+            (self._captured if is_capturing else self._held).append(owners)
+            if len(self._held) >= _MOST_HELD_RUNS:
+                self._let_go()
 
     def close(self) -> None:
         with self._entered():
-            self._driver.cuStreamSynchronize(self._handle)
-            self._drop_finished()
+            self._let_go()
             self._captured.clear()
         self._driver.cuDevicePrimaryCtxRelease_v2(self._device)
         self._context.value = None
 
-    def _drop_finished(self) -> None:
-        while self._queued and self._has_happened(self._queued[0][0]):
-            self._driver.cuEventDestroy_v2(self._queued.popleft()[0])
-
-    def _has_happened(self, event: c_void_p) -> bool:
-        return bool(self._driver.cuEventElapsedTime(byref(c_float()), event, event) != _NOT_READY)
+    def _let_go(self) -> None:
+        if self._held:
+            self._driver.cuStreamSynchronize(self._handle)
+            self._held = []
 
     @contextmanager
     def _entered(self) -> Iterator[None]:

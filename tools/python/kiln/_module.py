@@ -16,14 +16,14 @@ from typing import Any, BinaryIO
 
 from kiln import _abi
 from kiln._contexts import Contexts
-from kiln._cuda_stream import CudaStream
+from kiln._cuda_stream import DEFAULT_STREAM, CudaStream
 from kiln._errors import InputError, KilnError
 from kiln._library import Library
 from kiln._tensors import Array, Tensor, View, copy_of, new_array, type_name, view_of
 from kiln._watcher import ProgressFunction
 
 _thread_groups = itertools.count(1)
-_DEFAULT_CUDA_STREAM = 1  # CU_STREAM_LEGACY. A module's own stream waits for this one.
+
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Module:
         self._release.atexit = False  # type: ignore[misc]
 
         self.metadata: dict[str, Any] = json.loads(self._api.metadata())
-        self._stream = stream or _DEFAULT_CUDA_STREAM
+        self._stream = stream or DEFAULT_STREAM
         only_queues = stream is not None and self.metadata["target"].startswith("cuda")
         if only_queues:  # PyTorch calls its default stream 0, which the C interface would take for none.
             options.stream = self._stream
@@ -222,6 +222,7 @@ class Binding:
         require_known(outputs, module.outputs, "output")
         self._module = module
         self._views: list[View] = []
+        self._to_hold: list[object] = []
         self._arrays: dict[int, Array] = {}
         self._inputs = (_abi.DLTensor * len(module.inputs))()
         self._outputs = (_abi.DLTensor * len(module.outputs))()
@@ -231,9 +232,8 @@ class Binding:
             module._check(module._api.set_shapes(module._context, self._inputs))
             for index, port in enumerate(module.outputs):
                 self._bind_output(index, port, outputs.get(port.name))
-        on_gpu = [view.owner for view in self._views if view.owner is not None and view.is_on_gpu]
-        if module._queue is not None and on_gpu:
-            weakref.finalize(self, module._queue.hold, on_gpu).atexit = False  # type: ignore[misc]
+        if module._queue is not None and self._to_hold:
+            weakref.finalize(self, module._queue.hold, self._to_hold).atexit = False  # type: ignore[misc]
 
     def run(self, *, progress: ProgressFunction | None = None) -> dict[str, Array]:
         """As `Module.run`."""
@@ -246,8 +246,11 @@ class Binding:
         return [timing.duration_ns / 1e6 for timing in timings]
 
     def _describe(self, value: Tensor, what: str, is_written: bool) -> _abi.DLTensor:
-        self._views.append(view_of(value, what, self._module._stream, is_written))
-        return self._views[-1].tensor
+        view, queue = view_of(value, what, self._module._stream, is_written), self._module._queue
+        self._views.append(view)
+        if queue is not None and view.is_on_gpu and view.owner is not None and not queue.tell_allocator(value):
+            self._to_hold.append(view.owner)
+        return view.tensor
 
     def _bind_output(self, index: int, port: Port, value: Tensor | None) -> None:
         if port.depends_on_data:  # A zeroed tensor becomes a view of the context's memory.
