@@ -215,6 +215,15 @@ class Loading(Workbench):
         del module
         self.assertNotIn(str(path), Path("/proc/self/maps").read_text())
 
+    def test_checksums_are_compared_unless_they_are_skipped(self) -> None:
+        whole = kiln.compile("model.onnx").read_bytes()
+        weight = self.layer.w[5, 5].tobytes()
+        Path("damaged.so").write_bytes(whole.replace(weight, bytes(4)))
+        self.assertRaisesRegex(kiln.KilnError, "checksum", kiln.load, "damaged.so")
+        module = kiln.load("damaged.so", skip_checksums=True)
+        self.layer.w[5, 5] = 0
+        self.layer.check(module.run({"x": self.layer.x})["y"])
+
     def test_a_cut_or_foreign_file_is_an_error(self) -> None:
         whole = kiln.compile("model.onnx").read_bytes()
         for size in [*range(5, len(whole), 997), len(whole) - 1]:

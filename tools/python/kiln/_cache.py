@@ -50,7 +50,6 @@ class Cache:
         """For --cache-dir. Other weights for the same layers need the same kernels."""
 
     def find(self, key: str, load: Callable[[Path], Module]) -> Module | None:
-        """`load` must compare the checksums."""
         path = self._folder / f"{key}.so"
         try:
             module = load(path)

@@ -25,7 +25,6 @@ from kiln._watcher import ProgressFunction
 _thread_groups = itertools.count(1)
 
 
-
 @dataclass(frozen=True)
 class Port:
     """An input or an output."""
@@ -248,7 +247,12 @@ class Binding:
     def _describe(self, value: Tensor, what: str, is_written: bool) -> _abi.DLTensor:
         view, queue = view_of(value, what, self._module._stream, is_written), self._module._queue
         self._views.append(view)
-        if queue is not None and view.is_on_gpu and view.owner is not None and not queue.tell_allocator(value):
+        if (
+            queue is not None
+            and view.is_on_gpu
+            and view.owner is not None
+            and not queue.tell_allocator(value)
+        ):
             self._to_hold.append(view.owner)
         return view.tensor
 
@@ -286,6 +290,7 @@ def load(
     stream: int | None = None,
     weights: str | os.PathLike[str] | None = None,
     verify: bool = False,
+    skip_checksums: bool = False,
 ) -> Module:
     """Loads a module. That runs its code, so load only one that you trust.
 
@@ -293,12 +298,14 @@ def load(
     device, platform: the numbers of the GPU, and of its OpenCL platform.
     stream: the address of your CUDA stream or OpenCL queue; 0 is CUDA's default stream.
     weights: the file of separate weights, unless it lies beside the module.
-    verify: read the whole module and its weights, and compare them with their checksums.
+    verify: compare the checksums even if an earlier load has, and refuse a module that has none.
+    skip_checksums: otherwise do not compare them, which leaves the weights unread.
     """
     options = _abi.Options(ctypes.sizeof(_abi.Options), threads, device, platform, stream)
     if weights is not None:
         options.weights_path = os.fsencode(weights)
-    options.verify, options.thread_group = verify, next(_thread_groups)
+    options.verify, options.skip_checksums = verify, skip_checksums
+    options.thread_group = next(_thread_groups)
     module = Module(Path(path), options, stream)
     if verify and "weights_checksum" not in module.metadata:
         module.close()

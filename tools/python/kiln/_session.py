@@ -193,6 +193,6 @@ class InferenceSession:
         cache = Cache(default_folder("sessions"))
         facts = sorted((name, value) for name, value in compiling.items() if value)
         key = key_of(facts, [path, *_external_files(self._model, path.parent)])
-        loader = partial(load, threads=threads, verify=True, **self._placement.load_options)
+        loader = partial(load, threads=threads, **self._placement.load_options)
         write = partial(_compiler.compile, path, flags=[f"--cache-dir={cache.kernels}"], **compiling)
         return cache.find(key, loader) or cache.add(key, write, loader)

@@ -34,9 +34,7 @@ class _Placement:
     stream: int | None
 
     def load(self, path: Path) -> Module:
-        return load(
-            path, threads=self.threads, device=self.device.index or 0, stream=self.stream, verify=True
-        )
+        return load(path, threads=self.threads, device=self.device.index or 0, stream=self.stream)
 
 
 @cache
