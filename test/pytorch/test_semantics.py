@@ -174,6 +174,18 @@ class NoFallback(Inferring):
                 self.assert_close(self.in_kiln(fast, self.x).sample, net(self.x).tanh())
         self.assertRaises(AssertionError, self.in_kiln, net.decode, self.x)
 
+    def test_a_generator(self):
+        net = nn.Linear(4, 4).eval()
+
+        def stream(x):
+            for _ in range(3):
+                x = net(x)
+                yield x
+
+        fast = kiln.torch.compile(stream)
+        list(fast(self.x))
+        torch.testing.assert_close(self.in_kiln(lambda: list(fast(self.x))), list(stream(self.x)))
+
     def test_a_frame_that_dynamo_gives_up_on(self):
         def iterate(net, x):
             for layer in (net.layer, net.conv, net.layer):
@@ -264,6 +276,19 @@ class WritesAndViews(Inferring):
                 results = torch.compile(net, backend="kiln")(ours)
                 torch.testing.assert_close(results, net(theirs))
             self.assertIs(results[2], ours)
+
+    def test_writes_through_data(self):
+        def function(net, x):
+            net.layer.bias.data.add_(1)
+            x.data[0] *= 2
+            return net.layer(x)
+
+        net, theirs = Function(function), self.x.clone()
+        twin, fast = copy.deepcopy(net), kiln.torch.compile(net)
+        for _ in range(2):
+            torch.testing.assert_close(
+                (fast(self.x), self.x, net.layer.bias), (twin(theirs), theirs, twin.layer.bias)
+            )
 
     def test_results_share_memory_and_have_strides_as_in_pytorch(self):
         def function(net, x):

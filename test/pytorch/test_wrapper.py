@@ -222,6 +222,10 @@ class Refusals(TorchBench):
             (lambda net, x: net.layer(x) + torch.rand(4), "random numbers"),
             (lambda net, x: net.layer(x).T.as_strided([2], [1]), "as_strided"),
             (lambda net, x: nn.functional.dropout(net.layer(x)), "training mode"),
+            (
+                lambda net, x: nn.functional.instance_norm(net.layer(x)[None], x[:, 0], x[:, 1]),
+                "training mode",
+            ),
         ]:
             with self.subTest(cause):
                 fast = kiln.torch.compile(Function(function))

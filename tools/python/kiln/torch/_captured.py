@@ -7,7 +7,7 @@ is in the cache costs little more than Dynamo's own work.
 
 import operator
 import uuid
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -26,6 +26,11 @@ from kiln.torch._weights import digest
 STRIDED_READ = "as_strided may read a tensor that is not row-major; give it a contiguous clone"
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
 _ASSERTIONS = (torch._assert_async, torch.ops.aten._assert_async.msg)
+# They matter only to gradients, and cannot be exported.
+_AS_METHODS = {
+    torch.ops.higher_order.tag_activation_checkpoint: "forward",
+    torch._C._autograd._get_data_attr: "detach",
+}
 _IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
 
 
@@ -35,6 +40,10 @@ def example_of(node: fx.Node) -> Any:
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def examples_of(nodes: Iterable[fx.Node]) -> list[Tensor]:
+    return tensors_in([example_of(node) for node in nodes])
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -66,7 +75,7 @@ def _serves_as_tensor(number: fx.Node) -> bool:
         result = example_of(user)
         if not isinstance(result, Tensor):
             return user.target in _ARITHMETIC and _serves_as_tensor(user)
-        operands = tensors_in([example_of(each) for each in user.all_input_nodes])
+        operands = examples_of(user.all_input_nodes)
         keeps_type = result.dim() > 0 and [operand.dtype for operand in operands] == [result.dtype]
         return user.target in _ARITHMETIC + _IN_PLACE and keeps_type
 
@@ -168,7 +177,7 @@ class Call:
     def recipe(self) -> Hashable:
         """With the weights and the varying sizes, it decides the module."""
         roles = [repr(self.constants.get(place, place in self.weights)) for place in self.graph.used]
-        return self.graph.key, *roles
+        return self.graph.key, *roles, *(weight.shape for weight in self.weights.values())
 
     def varying_sizes(self) -> list[int]:
         return [x.shape[axis] for place, x in self.inputs.items() for axis in self.graph.varying_axes[place]]
@@ -195,6 +204,11 @@ class CapturedGraph:
         self.used = [place for place, node in enumerate(self._arguments) if node.users]
         self._facts: list[object] = []
         self._are_row_major = True
+        nodes = list(graph.graph.nodes)
+        # A write through `.data` is counted by that alias alone.
+        self._written_storages = {
+            storage_of(x) for x in examples_of(nodes) if x.layout == torch.strided and x._version > 0
+        }
 
         for place, (node, value) in enumerate(zip(self._arguments, example_inputs, strict=True)):
             if isinstance(example_of(node), Tensor):
@@ -210,20 +224,11 @@ class CapturedGraph:
             self._result_of(*pair, owners.count(pair[1]) > 1) for pair in zip(results, owners, strict=True)
         ]
         # ONNX has no assertions, so their conditions are outputs.
-        self._assertions = [
-            (self._place_of(node.args[0]), node.args[1:])
-            for node in graph.graph.nodes
-            if node.target in _ASSERTIONS
-        ]
-        self.needs_gradients = any(
-            x.requires_grad for x in tensors_in([example_of(node) for node in self._outputs])
-        )
-        self.device = tensors_in([example_of(node) for node in (*products_of(graph), *self._outputs)])[
-            0
-        ].device
-        self._grad_mode = [
-            node.args[0] for node in graph.graph.nodes if node.target is torch._C._set_grad_enabled
-        ][-1:]
+        assertions = [node.args for node in nodes if node.target in _ASSERTIONS]
+        self._assertions = [(self._place_of(condition), message) for condition, *message in assertions]
+        self._grad_modes = [node.args[0] for node in nodes if node.target is torch._C._set_grad_enabled]
+        self.needs_gradients = any(y.requires_grad for y in examples_of(self._outputs))
+        self.device = examples_of([*products_of(graph), *self._outputs])[0].device
         self.module = self._with_plain_ends(graph)
         """Takes the used arguments, and returns a module's outputs, less the written arguments."""
         if not self._are_row_major and "as_strided" in self.module.code:
@@ -267,7 +272,7 @@ class CapturedGraph:
         tensors = [*arguments, *restored]
         for place, message in self._assertions:
             torch._assert_async(tensors[place], *message)
-        for is_enabled in self._grad_mode:
+        for is_enabled in self._grad_modes[-1:]:
             torch.set_grad_enabled(is_enabled)
         return tuple(result.of(tensors, symbols) for result in self._results)
 
@@ -284,11 +289,11 @@ class CapturedGraph:
             return
         self.tensors.append(place)
         self.varying_axes[place] = [axis for axis, size in enumerate(example.shape) if free_symbols(size)]
-        typical = _typical_layout(example)
+        typical, is_written = _typical_layout(example), storage_of(example) in self._written_storages
         order = torch.empty_like(typical).dim_order()
-        self._facts.append((example.dtype, example.device.type, example.shape, order, example._version > 0))
+        self._facts.append((example.dtype, example.device.type, example.shape, order, is_written))
         self._are_row_major &= typical.is_contiguous() and value.storage_offset() == 0
-        if example._version > 0:
+        if is_written:
             self.written.append(place)
         elif isinstance(value, torch.nn.Parameter):
             self.parameters.add(place)
@@ -342,10 +347,10 @@ class CapturedGraph:
             source = node.args[0] if node.target == "item" else None
             if source is not None and source.op == "placeholder" and _is_wrapped_float(source):
                 copies[node] = copies[source]
-            elif (
-                node.target is torch.ops.higher_order.tag_activation_checkpoint
-            ):  # It matters only to gradients.
-                copies[node] = graph.call_method("forward", fx.map_arg(node.args, copies.__getitem__))
+            elif node.target in _AS_METHODS:
+                copies[node] = graph.call_method(
+                    _AS_METHODS[node.target], fx.map_arg(node.args, copies.__getitem__)
+                )
             elif node.op != "output" and (node.users or node.op != "placeholder"):
                 copies[node] = graph.node_copy(node, copies.__getitem__)
                 copies[node].meta = {}

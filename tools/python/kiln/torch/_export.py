@@ -107,7 +107,8 @@ def _refuse_what_onnx_would_change(program: torch.export.ExportedProgram) -> Non
             dict(zip((each.name for each in node.target._schema.arguments), node.args, strict=False))
             | node.kwargs
         )
-        if named.get("train") or named.get("training"):
+        updates_statistics = named.get("use_input_stats") and named.get("running_mean") is not None
+        if named.get("train") or named.get("training") or updates_statistics:
             raise CompileError(f"{node.target} is in training mode, and Kiln only infers; call net.eval()")
         if node.target is aten.as_strided.default and not node.args[0].meta["val"].is_contiguous():
             raise CompileError(STRIDED_READ)

@@ -10,7 +10,7 @@ from torch import fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _PRODUCTS = re.compile(
-    r"""(^|_)(conv([123]d|olution)?|(bi)?linear$|r?matmul|(b?add)?b?mm|(add)?mv|einsum|tensordot|multi_dot|inner
+    r"""(^|_)(conv([123]d|olution)?|(bi)?linear$|[ri]?matmul|(b?add)?b?mm|(add)?mv|einsum|tensordot|multi_dot|inner
     |attention|transformer|lstm|gru|rnn)(_|$)""",
     re.VERBOSE,
 )

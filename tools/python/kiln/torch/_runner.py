@@ -1,8 +1,9 @@
 """Answers a call as PyTorch would, with every conv and matmul in a module."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from types import FunctionType
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
+from contextlib import closing
+from types import FunctionType, GeneratorType
 from typing import Any
 
 import torch
@@ -31,8 +32,8 @@ class Runner:
     def __init__(self, options: Options) -> None:
         self.options = options
         self._windows = Windows(options) if options.window_size is not None else None
-        self._unguarded: Hashable = None
-        self._traced: dict[Hashable, Callable[..., Any]] = {}
+        self._plain_options = options.without_windows()
+        self._tracers: dict[Hashable, tuple[object, Callable[..., Any]]] = {}
 
     def __reduce__(self) -> tuple[Callable[[Options], "Runner"], tuple[Options]]:
         return Runner, (self.options,)
@@ -59,26 +60,32 @@ class Runner:
         self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         unguarded = _unguarded_by_dynamo([function, *self.options.ensemble])
-        if unguarded != self._unguarded:
-            self._unguarded, self._traced = unguarded, {}
         if self._windows is not None and name == "forward":
-            return self._windows.run(
-                self._tracer(name, CapturingBackend(unguarded), dynamic=False), function, args, kwargs
-            )
+            trace = self._tracer(name, CapturingBackend(unguarded), dynamic=False)
+            return self._windows.run(trace, function, args, kwargs)
         with EagerOps(self._run_op):
-            return self._tracer(name)(function, args, kwargs)
+            result = self._tracer(name, Backend(self._plain_options, unguarded))(function, args, kwargs)
+        return self._steps(name, result) if isinstance(result, GeneratorType) else result
+
+    def _steps(self, name: str, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """A generator does its work after the call that made it."""
+        sent = None
+        with closing(generator):
+            while True:
+                try:
+                    value = self.run(f"a step of {name}", generator.send, (sent,), {})
+                except StopIteration as end:
+                    return end.value
+                sent = yield value
 
     def _run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not is_product(op):
             return op(*args, **kwargs)
         # Tracing needs the whole dispatcher back, and that expects a mode. Autocast has done its casts.
         with torch.overrides.enable_reentrant_dispatch(), EagerOps(call), torch._C._DisableAutocast():
-            return self._tracer(op, fullgraph=True)(op, args, kwargs)
+            return self._tracer(op, Backend(self._plain_options), fullgraph=True)(op, args, kwargs)
 
-    def _tracer(self, key: Hashable, backend: Any = None, **keywords: Any) -> Callable[..., Any]:
-        tracers = self._traced
-        if key not in tracers:
-            tracers[key] = traced(
-                backend or Backend(self.options.without_windows(), self._unguarded), **keywords
-            )
-        return tracers[key]
+    def _tracer(self, key: Hashable, backend: Callable[..., Any], **keywords: Any) -> Callable[..., Any]:
+        if key not in self._tracers or self._tracers[key][0] != backend:
+            self._tracers[key] = backend, traced(backend, **keywords)
+        return self._tracers[key][1]
