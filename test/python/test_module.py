@@ -232,7 +232,9 @@ class Loading(Workbench):
         for path in ("model.onnx", BUILD / "bin/kiln"):
             self.assertRaisesRegex(kiln.KilnError, "not a shared Kiln module", kiln.load, path)
         self.assertRaises(FileNotFoundError, kiln.load, "absent.so")
-        self.assertRaisesRegex(kiln.InputError, "-1 threads", kiln.load, "model.so", threads=-1)
+        self.assertRaisesRegex(
+            kiln.InputError, "-1 threads", kiln.load, kiln.compile("model.onnx"), threads=-1
+        )
 
     @needs_x86
     def test_a_module_for_another_machine_is_unavailable(self) -> None:
