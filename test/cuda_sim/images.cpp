@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
+#include <vector>
 
 #include "lib/runtime/format.h"
 #include "lib/support/error.h"
@@ -48,7 +49,12 @@ Image identify(const void* image) {
   const auto* bytes = static_cast<const char*>(image);
   if (std::strncmp(bytes, ELFMAG, SELFMAG) != 0) return {false, bytes};
   const format::Header& payload = payloadAround(image);
-  const std::span<const format::Image> images = view(payload, payload.images);
+  std::vector<format::Image> images;
+  const auto add = [&](const format::Header& variant) {
+    std::ranges::copy(view(payload, variant.images), std::back_inserter(images));
+  };
+  add(payload);
+  std::ranges::for_each(view(payload, payload.laterVariants), add);
   for (const format::Image& cubin : images) {
     if (view(payload, cubin.bytes).data() != bytes) continue;
     for (const format::Image& ptx : images) {

@@ -76,7 +76,8 @@ class Families(OnTheTestDriver):
             self.shell(f"{machine} kiln run conv.so --input x=x.npy -o y.npz")
             np.testing.assert_allclose(np.load("y.npz")["y"], expected, atol=1e-5 * abs(expected).max())
             script = "import kiln; print(kiln.load('conv.so').metadata['target'])"
-            self.assertEqual(self.shell(f"{machine} '{sys.executable}' -c \"{script}\"").strip(), f"cuda:{target}")
+            printed = self.shell(f"{machine} '{sys.executable}' -c \"{script}\"")
+            self.assertEqual(printed.strip(), f"cuda:{target}")
 
     def test_a_card_is_named_as_an_architecture(self):
         for card, name in [("rtx4090", "RTX 4090"), ("L4", "L4")]:

@@ -38,7 +38,8 @@ void printTableOf(const Json& metadata) {
   fmt::print("\n");
   printTable(rows, "lrrrrrrrl");
   fmt::print(
-      "\n{} launches move {}. Estimate for {}: {:.3f} ms, from its code and the card's data sheet; it is not a "
+      "\n{} launches move {}. Estimate for {}: {:.3f} ms, from its code and the card's data sheet; it is not "
+      "a "
       "measurement.\n",
       count, displayBytes(totalBytes), displayName(metadata.at("estimated_for").get<std::string>()),
       totalMicroseconds / 1000);

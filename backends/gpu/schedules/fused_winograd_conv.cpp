@@ -235,7 +235,8 @@ class BlockOfTiles {
 
   std::vector<Stored> transformOutputs(Expr pass, Expr channel) {
     code_.comment("Transform the sums into outputs.");
-    const Expr row = splitCounter(code_, shape_.rowToRead(thread_ / shape_.columns), {blocking_.rowsInPass()}, {"row"})[0];
+    const Expr row =
+        splitCounter(code_, shape_.rowToRead(thread_ / shape_.columns), {blocking_.rowsInPass()}, {"row"})[0];
     const auto [tile, hasSpot] = tileOf(pass * blocking_.rowsInPass() + row);
     const Expr exists = hasSpot && channel < tiles_.conv.outPerGroup &&
                         (!blocking_.hasPlanes() || tile[1] < tiles_.conv.grid[1]);
@@ -287,7 +288,7 @@ class FusedWinogradConv : public WinogradImplementation {
               .sharedBytes = 5 * inputs * sizeof(float),
               .cacheBytes = inputs / 2 * sizeof(float),
               .waits = blocking.buffers == 1 ? 2.0 : 0,
-.pipelinedWaits = 1},
+              .pipelinedWaits = 1},
              steps);
     work.add(blocking.products.work(), steps * real(blocking.products.warps));
     return secondsOf({typicalValue(product(blocking.grid())),
@@ -335,7 +336,8 @@ class FusedWinogradConv : public WinogradImplementation {
   bool suits(const WinogradShape& conv, const Target& target) const override {
     constexpr int64_t kFewestPoints = 16;
     constexpr int64_t kLongestLine = 6;  // The sums leave too few registers to transform a longer one.
-    if (!hasEvenTile(conv) || conv.points < kFewestPoints || conv.points > kMostWarps * kMostPointsOfWarp || std::ranges::max(conv.tiling.points()) > kLongestLine)
+    if (!hasEvenTile(conv) || conv.points < kFewestPoints || conv.points > kMostWarps * kMostPointsOfWarp ||
+        std::ranges::max(conv.tiling.points()) > kLongestLine)
       return false;
     const Blocking widest(conv, engine_, kFewestColumns, false, target);
     return widest.threads() >= kItemsInPass && widest.sharedBytes() <= target.gpu.sharedBytes;

@@ -151,7 +151,10 @@ class TiledProblem {
   /// Each piece has an address and a mask, and unless it is copied, its 16 bytes. A prologue, such as two
   /// norms and their sum, takes up to twice as many.
   int64_t registers() const {
-    const int64_t forA = isACopied() ? 4 : problem_.prologueInstructions == 0 ? 8 : halo_ != nullptr ? 12 : 16;
+    const int64_t forA = isACopied()                          ? 4
+                         : problem_.prologueInstructions == 0 ? 8
+                         : halo_ != nullptr                   ? 12
+                                                              : 16;
     const int64_t forB = target_.gpu.hasAsyncCopies() ? 1 : 5;
     return registersOf(t_) + (halo_ != nullptr ? 2 : piecesOfA()) * forA + piecesOfB() * forB;
   }

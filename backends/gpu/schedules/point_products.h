@@ -26,7 +26,8 @@ struct PointShape {
   int64_t pitchOfSums() const { return arithmetic.usesTensorCores() ? columns + 4 : columns; }
   /// The row of sums for the `team`-th `columns` threads. Two teams in one warp get rows in different banks.
   Expr rowToRead(Expr team) const {
-    return columns < kWarpSize && arithmetic.usesTensorCores() ? team / 8 * 8 + team % 2 * 4 + team / 2 % 4 : team;
+    return columns < kWarpSize && arithmetic.usesTensorCores() ? team / 8 * 8 + team % 2 * 4 + team / 2 % 4
+                                                               : team;
   }
   /// Tensor cores have one tap's weights on their way through shared memory. FMAs take theirs from the cache.
   int64_t stagedWeights() const {
