@@ -4,6 +4,7 @@
 
 #include "lib/cache/sha256.h"
 #include "lib/link/table_writer.h"
+#include "lib/runtime/weights_checksum.h"
 #include "lib/support/file.h"
 
 namespace kiln {
@@ -20,6 +21,21 @@ struct HashOfStart {
     return std::hash<std::string_view>()(bytes.substr(0, kHashedBytes)) ^ bytes.size();
   }
 };
+
+/// Each is followed by zeros, up to its alignment.
+uint64_t checksumOf(const std::vector<std::string_view>& tensors) {
+  uint64_t checksum = 0;
+  int64_t offset = 0;
+  for (const std::string_view contents : tensors) {
+    const int64_t whole = std::ssize(contents) / format::kAlignment * format::kAlignment;
+    std::string tail(contents.substr(whole));
+    tail.resize(alignStorage(std::ssize(tail)));
+    checksum += format::weightsChecksum(contents.data(), whole, offset) +
+                format::weightsChecksum(tail.data(), std::ssize(tail), offset + whole);
+    offset += whole + std::ssize(tail);
+  }
+  return checksum;
+}
 
 }  // namespace
 
@@ -39,9 +55,7 @@ Weights::Weights(const std::vector<ModuleVariant>& variants, bool isSeparate) {
       }
     }
   }
-  format::Checksum checksum;
-  for (const std::string_view piece : pieces()) checksum.add(piece.data(), std::ssize(piece));
-  checksum_ = checksum.value();
+  checksum_ = checksumOf(contents_);
   if (isSeparate) fingerprint_ = sha256(pieces());
 }
 

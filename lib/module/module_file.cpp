@@ -10,6 +10,7 @@
 
 #include "lib/module/module_info.h"
 #include "lib/runtime/checksum.h"
+#include "lib/runtime/weights_checksum.h"
 #include "lib/runtime/format.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
@@ -35,19 +36,28 @@ class ModuleFile {
       fail("the module is cut short or damaged; copy or compile it again");
   }
 
-  void addTo(format::Checksum& checksum, Extent extent) {
+  void forEachChunk(Extent extent, const std::function<void(const std::string& chunk, int64_t offset)>& take) {
     constexpr uint64_t kChunkBytes = 1 << 18;
     require(extent.offset, extent.bytes);
-    for (uint64_t done = 0; done < extent.bytes; done += kChunkBytes) {
-      const std::string chunk = text(extent.offset + done, std::min(kChunkBytes, extent.bytes - done));
-      checksum.add(chunk.data(), std::ssize(chunk));
-    }
+    for (uint64_t done = 0; done < extent.bytes; done += kChunkBytes)
+      take(text(extent.offset + done, std::min(kChunkBytes, extent.bytes - done)), static_cast<int64_t>(done));
   }
 
   uint64_t checksumOf(const std::vector<Extent>& extents) {
     format::Checksum checksum;
-    for (const Extent extent : extents) addTo(checksum, extent);
+    for (const Extent extent : extents)
+      forEachChunk(extent, [&](const std::string& chunk, int64_t) { checksum.add(chunk.data(), std::ssize(chunk)); });
     return checksum.value();
+  }
+
+  bool holdsWeights(Extent extent, const format::Checksums& sums) {
+    if (sums.mark == format::Checksums::kFirstMark) return checksumOf({extent}) == sums.weights;
+    if (extent.bytes % format::kChecksumLine != 0) return false;
+    uint64_t checksum = 0;
+    forEachChunk(extent, [&](const std::string& chunk, int64_t offset) {
+      checksum += format::weightsChecksum(chunk.data(), std::ssize(chunk), offset);
+    });
+    return checksum == sums.weights;
   }
 
   std::string text(uint64_t offset, uint64_t bytes) {
@@ -144,13 +154,13 @@ std::vector<Extent> codeOf(ModuleFile& file, bool isStatic, Extent payload) {
   return code;
 }
 
-Checked verifyWeightsFile(const std::string& modulePath, uint64_t bytes, uint64_t checksum) {
+Checked verifyWeightsFile(const std::string& modulePath, uint64_t bytes, const format::Checksums& sums) {
   std::string mismatch;
   for (const std::string& path : weightsFilesBeside(modulePath)) {
     std::error_code error;
     const uint64_t size = fs::file_size(path, error);
     if (error) continue;
-    if (size == bytes + format::kFingerprintBytes && ModuleFile(path).checksumOf({{0, bytes}}) == checksum)
+    if (size == bytes + format::kFingerprintBytes && ModuleFile(path).holdsWeights({0, bytes}, sums))
       return Checked::Everything;
     mismatch = path;
   }
@@ -212,16 +222,16 @@ Checked verifyChecksums(const std::string& path) {
     const uint64_t sumsAt = weights - sizeof(format::Checksums);
     const auto sums = file.get<format::Checksums>(sumsAt);
     // Damage to one of the two signs does not make it pass for an older module.
-    if (info.weightsChecksum.empty() && sums.mark != format::Checksums::kMark) return Checked::Nothing;
-    const auto compare = [&](const char* part, uint64_t checksum, const std::vector<Extent>& extents) {
-      if (file.checksumOf(extents) != checksum)
-        fail("the module is damaged: its {} not match the checksum; copy or compile it again", part);
+    const bool isMarked = sums.mark == format::Checksums::kMark || sums.mark == format::Checksums::kFirstMark;
+    if (info.weightsChecksum.empty() && !isMarked) return Checked::Nothing;
+    const auto require = [&](const char* part, bool matches) {
+      if (!matches) fail("the module is damaged: its {} not match the checksum; copy or compile it again", part);
     };
-    compare("tables do", sums.tables,
-            {{payload.offset, sumsAt + offsetof(format::Checksums, tables) - payload.offset}});
-    compare("code does", sums.code, codeOf(file, isStaticLibrary(path), payload));
-    if (info.hasWeightsFile) return verifyWeightsFile(path, info.weightBytes, sums.weights);
-    compare("weights do", sums.weights, {{weights, inside}});
+    const Extent tables{payload.offset, sumsAt + offsetof(format::Checksums, tables) - payload.offset};
+    require("tables do", file.checksumOf({tables}) == sums.tables);
+    require("code does", file.checksumOf(codeOf(file, isStaticLibrary(path), payload)) == sums.code);
+    if (info.hasWeightsFile) return verifyWeightsFile(path, info.weightBytes, sums);
+    require("weights do", file.holdsWeights({weights, inside}, sums));
     return Checked::Everything;
   });
 }

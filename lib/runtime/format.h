@@ -173,7 +173,9 @@ struct Header {
 
 /// The last bytes before the weights. The first modules of version 1 lack them.
 struct Checksums {
-  static constexpr uint64_t kMark = 0x0a4d55534e4c494b;  // "KILNSUM\n"
+  static constexpr uint64_t kMark = 0x324d55534e4c494b;  // "KILNSUM2"
+  /// In a module with this mark, `weights` is a `Checksum` like the others, and no `weightsChecksum`.
+  static constexpr uint64_t kFirstMark = 0x0a4d55534e4c494b;  // "KILNSUM\n"
   uint64_t mark = kMark;
   uint64_t code = 0;  ///< Of the sections of code and read-only data, in order.
   uint64_t weights = 0;

@@ -1,6 +1,6 @@
 #include "lib/runtime/parallel_checksum.h"
 
-#include "lib/runtime/checksum.h"
+#include "lib/runtime/weights_checksum.h"
 #include "lib/runtime/cores.h"
 
 namespace kiln::runtime {
@@ -13,13 +13,14 @@ constexpr int64_t kMostParts = 64;
 
 struct Part {
   Span<const char> bytes;
-  format::Checksum checksum;
+  int64_t offset;
+  uint64_t checksum;
   uintptr_t thread;
   bool hasThread;
 
   static void* read(void* self) {
     Part& part = *static_cast<Part*>(self);
-    part.checksum.add(part.bytes.items, part.bytes.count);
+    part.checksum = format::weightsChecksum(part.bytes.items, part.bytes.count, part.offset);
     return nullptr;
   }
 };
@@ -30,25 +31,25 @@ uint64_t parallelChecksum(Span<const char> bytes, int threads) {
   int64_t count = min(bytes.count / kLeastPartBytes, kMostParts);
   if (count > 1) count = min<int64_t>(count, threads > 0 ? threads : usableCores());
   Array<Part> parts;
-  if (count <= 1 || !parts.allocate(count)) return format::Checksum().add(bytes.items, bytes.count).value();
+  if (count <= 1 || !parts.allocate(count)) return format::weightsChecksum(bytes.items, bytes.count);
 
-  const int64_t size = roundUp(bytes.count / count, sizeof(uint64_t));
+  const int64_t size = roundUp(bytes.count / count, format::kChecksumLine);
   for (int64_t i = 0; i < count; ++i) {
     Part& part = parts[i];
     part.bytes = {bytes.items + i * size, i + 1 < count ? size : bytes.count - i * size};
-    part.checksum = format::Checksum(i * size);
+    part.offset = i * size;
     part.hasThread = i > 0 && startThread(part.thread, Part::read, &part);
   }
-  format::Checksum whole;
+  uint64_t whole = 0;
   for (Part& part : parts) {
     if (part.hasThread) {
       pthread_join(part.thread, nullptr);
     } else {
       Part::read(&part);
     }
-    whole.append(part.checksum);
+    whole += part.checksum;
   }
-  return whole.value();
+  return whole;
 }
 
 }  // namespace kiln::runtime

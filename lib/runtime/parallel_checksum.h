@@ -4,7 +4,7 @@
 
 namespace kiln::runtime {
 
-/// format::Checksum of the bytes, on at most `threads` threads, or for 0 on all usable cores.
+/// format::weightsChecksum of the bytes, on at most `threads` threads, or for 0 on all usable cores.
 uint64_t parallelChecksum(Span<const char> bytes, int threads);
 
 }  // namespace kiln::runtime

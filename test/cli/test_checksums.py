@@ -68,7 +68,9 @@ class Checksums(Workbench):
                     shutil.copy(good.with_suffix(f".{extension}"), f"{name}.{extension}")
                 flip(f"{name}.{victim}", offset)
                 for threads in (3, 1):
-                    self.assertRaisesRegex(kiln.KilnError, "checksum", kiln.load, f"{name}.so", threads=threads)
+                    self.assertRaisesRegex(
+                        kiln.KilnError, "checksum", kiln.load, f"{name}.so", threads=threads
+                    )
 
     def test_a_stripped_module_is_not_damaged(self) -> None:
         self.shell("kiln compile model.onnx && llvm-strip-19 model.so && kiln verify model.so")
@@ -79,6 +81,12 @@ class Checksums(Workbench):
         self.assertIn("has no checksums", self.shell(f"kiln inspect '{old}'"))
         self.assertRaisesRegex(kiln.KilnError, "has no checksums", kiln.load, old, verify=True)
         self.assertEqual(kiln.load(old).run({"x": np.float32([[1, 1]])}).popitem()[1].tolist(), [[5, 0, 9]])
+
+    def test_a_module_with_the_first_checksum_of_weights_is_still_checked(self) -> None:
+        old = shutil.copy(SOURCE / "test/formats/first_checksums.module", "old.so")
+        self.assertIn("match their checksums", self.shell("kiln verify old.so"))
+        flip(old, -200)
+        self.assert_refused("kiln verify old.so", "weights do not match")
 
     def test_every_load_checks_whose_weights_they_are(self) -> None:
         for name, layer in (("a", self.layer), ("b", Layer(seed=2))):
