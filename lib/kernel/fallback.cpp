@@ -58,7 +58,8 @@ void addFallback(Kernel& kernel) {
     LoopBuilder code;
     const Expr isRaised = kernel.ports.load(code, ownOperandCount(kernel.node) + kAlarm, {});
     Block plain = code.collect([&] {
-      if (&stage == &*widest) code.when(eq(kernel.round, 0), [&] { emitPlainSums(kernel, code, stage); });
+      if (&stage == &*widest)
+        code.when(stage.followsRounds || eq(kernel.round, 0), [&] { emitPlainSums(kernel, code, stage); });
     });
     Block fast = std::move(stage.function.body);
     // PoCL miscompiles barriers within a branch. So such a stage always runs, and only its stores depend on

@@ -7,6 +7,7 @@
 #include "lib/graph/ops.h"
 #include "lib/graph/real_taps.h"
 #include "lib/graph/rewrite.h"
+#include "lib/support/error.h"
 #include "passes/graph/outlier_flow.h"
 #include "passes/graph/passes.h"
 
@@ -85,7 +86,9 @@ class Guard {
       const Val found = hasOutliers(g.wrap(x), hazard);
       alarm_ = alarm_ == nullptr ? found.value() : (found | g.wrap(alarm_)).value();
     }
-    if (guarded_.contains(&node)) setFallbackOperands(node, {alarm_});
+    if (!guarded_.contains(&node)) return;
+    KILN_CHECK(alarm_ != nullptr);
+    setFallbackOperands(node, {alarm_});
   }
 
  private:

@@ -46,7 +46,7 @@ class ClosingRankings {
       for (const auto& node : each.nodes) {
         if (!node->op->weight) continue;
         const Shape& shape = node->output()->shape();
-        classCounts_.insert(node->attrs.contains("groups") ? shape[1] : shape.back());
+        node->attrs.contains("groups") ? channelCounts_.insert(shape[1]) : columnCounts_.insert(shape.back());
       }
       for (auto node = each.nodes.rbegin(); node != each.nodes.rend(); ++node) {
         const bool leadsOn =
@@ -74,11 +74,12 @@ class ClosingRankings {
       if (node->op->weight || source == node->inputs.end()) break;
       scores = *source;
     }
-    const bool isLastOfMatmul = scores->producedBy("matmul") != nullptr && axis + 1 == scores->rank();
-    return (axis <= 1 || isLastOfMatmul) && classCounts_.contains(scores->shape()[axis]);
+    const Expr classes = scores->shape()[axis];
+    return (axis <= 1 && channelCounts_.contains(classes)) ||
+           (axis + 1 == scores->rank() && columnCounts_.contains(classes));
   }
 
-  std::unordered_set<Expr> classCounts_;
+  std::unordered_set<Expr> channelCounts_, columnCounts_;  ///< Of the convs' results, and of the matmuls'.
   ValueSet beforeProducts_;
 };
 

@@ -20,8 +20,8 @@ bool holdsOutlier(const Tensor& constant) {
 }
 
 // A weight, a factor or a limit puts none of its values in place of the data's.
-bool mayBringIn(const Node& node, int operand) {
-  return node.op->weight != operand && !node.is("mul") && !node.is("div") && !node.is("min") &&
+bool mayBringInConstant(const Node& node) {
+  return !node.op->weight && !node.is("mul") && !node.is("div") && !node.is("min") &&
          !node.is("max");
 }
 
@@ -62,7 +62,7 @@ OutlierFlow::Origin OutlierFlow::originAfter(const Node& node) const {
   Origin origin = Origin::None;
   for (int i = 0; i < std::ssize(node.inputs); ++i) {
     const Tensor* constant = node.inputs[i]->constant();
-    if (constant != nullptr && mayBringIn(node, i) && holdsOutlier(*constant)) origin = Origin::Fresh;
+    if (constant != nullptr && mayBringInConstant(node) && holdsOutlier(*constant)) origin = Origin::Fresh;
     // Indices only choose among the data.
     const bool isIndex = i > 0 && !isFloat(node.inputs[i]->dtype()) && isFloat(node.inputs[0]->dtype());
     if (!isIndex) origin = std::max(origin, originOf(node.inputs[i]));
