@@ -156,6 +156,7 @@ TEST(Random, DrawsFollowTheirDistributionsAndTheirSeeds) {
     m = Multinomial <sample_size=40000> (logits)
     same = RandomUniform <low=1.0, high=3.0, seed=1.0, shape=[40000]> ()
     other = RandomUniformLike <low=1.0, high=3.0, seed=2.0> (p) })");
+  model.options.repeatsDraws = true;
   const Tensor p = floats({40000}, std::vector(40000, 0.25));
   const Tensors y = model.compiled({p});
   const std::vector<std::pair<double, double>> moments = {
