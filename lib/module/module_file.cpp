@@ -10,8 +10,8 @@
 
 #include "lib/module/module_info.h"
 #include "lib/runtime/checksum.h"
-#include "lib/runtime/weights_checksum.h"
 #include "lib/runtime/format.h"
+#include "lib/runtime/weights_checksum.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 
@@ -36,17 +36,20 @@ class ModuleFile {
       fail("the module is cut short or damaged; copy or compile it again");
   }
 
-  void forEachChunk(Extent extent, const std::function<void(const std::string& chunk, int64_t offset)>& take) {
+  void forEachChunk(Extent extent,
+                    const std::function<void(const std::string& chunk, int64_t offset)>& take) {
     constexpr uint64_t kChunkBytes = 1 << 18;
     require(extent.offset, extent.bytes);
     for (uint64_t done = 0; done < extent.bytes; done += kChunkBytes)
-      take(text(extent.offset + done, std::min(kChunkBytes, extent.bytes - done)), static_cast<int64_t>(done));
+      take(text(extent.offset + done, std::min(kChunkBytes, extent.bytes - done)),
+           static_cast<int64_t>(done));
   }
 
   uint64_t checksumOf(const std::vector<Extent>& extents) {
     format::Checksum checksum;
     for (const Extent extent : extents)
-      forEachChunk(extent, [&](const std::string& chunk, int64_t) { checksum.add(chunk.data(), std::ssize(chunk)); });
+      forEachChunk(extent,
+                   [&](const std::string& chunk, int64_t) { checksum.add(chunk.data(), std::ssize(chunk)); });
     return checksum.value();
   }
 
@@ -225,7 +228,8 @@ Checked verifyChecksums(const std::string& path) {
     const bool isMarked = sums.mark == format::Checksums::kMark || sums.mark == format::Checksums::kFirstMark;
     if (info.weightsChecksum.empty() && !isMarked) return Checked::Nothing;
     const auto require = [&](const char* part, bool matches) {
-      if (!matches) fail("the module is damaged: its {} not match the checksum; copy or compile it again", part);
+      if (!matches)
+        fail("the module is damaged: its {} not match the checksum; copy or compile it again", part);
     };
     const Extent tables{payload.offset, sumsAt + offsetof(format::Checksums, tables) - payload.offset};
     require("tables do", file.checksumOf({tables}) == sums.tables);

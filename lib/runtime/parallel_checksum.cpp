@@ -1,7 +1,7 @@
 #include "lib/runtime/parallel_checksum.h"
 
-#include "lib/runtime/weights_checksum.h"
 #include "lib/runtime/cores.h"
+#include "lib/runtime/weights_checksum.h"
 
 namespace kiln::runtime {
 namespace {

@@ -1,7 +1,8 @@
-// The checksum of a module's weights. Every load reads them all, so it must keep up with memory on the vectors
-// that every processor has, which `Checksum` does not.
+// The checksum of a module's weights. Every load reads them all, so it must keep up with memory on the
+// vectors that every processor has, which `Checksum` does not.
 //
-// It sums each 8-byte word, and the product of the word's two halves after a salt for its position is mixed in.
+// It sums each 8-byte word, and the product of the word's two halves after a salt for its position is mixed
+// in.
 #pragma once
 
 #include <stdint.h>

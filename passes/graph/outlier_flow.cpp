@@ -21,8 +21,7 @@ bool holdsOutlier(const Tensor& constant) {
 
 // A weight, a factor or a limit puts none of its values in place of the data's.
 bool mayBringInConstant(const Node& node) {
-  return !node.op->weight && !node.is("mul") && !node.is("div") && !node.is("min") &&
-         !node.is("max");
+  return !node.op->weight && !node.is("mul") && !node.is("div") && !node.is("min") && !node.is("max");
 }
 
 // An op with a pole makes no outliers while it keeps away from that.

@@ -52,8 +52,10 @@ TEST_F(Dumps, SurviveAFailedCompile) {
 
 TEST_F(Dumps, PassFlags) {
   write("m.onnx", serialize(kLayers));
-  EXPECT_THAT(kiln("compile --list-passes"),
-              FieldsAre(0, HasSubstr("\nfold-constants.2\nmark-exact\nchoose-conv-forms\nselect-implementations\n"), ""));
+  EXPECT_THAT(
+      kiln("compile --list-passes"),
+      FieldsAre(0, HasSubstr("\nfold-constants.2\nmark-exact\nchoose-conv-forms\nselect-implementations\n"),
+                ""));
   EXPECT_THAT(kiln("compile m.onnx --print-before fuse --stop-after fuse --time-passes"),
               FieldsAre(0, testing::ContainsRegex("^# before fuse.*# after fuse.*fused\\("),
                         HasSubstr("ms  simplify")));

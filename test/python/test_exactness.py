@@ -1,4 +1,4 @@
-"""What feeds an op that is not continuous is not disturbed, and what feeds only continuous ones stays fast."""
+"""What feeds an op that is not continuous is not disturbed, and what feeds no such op stays fast."""
 
 import itertools
 import unittest
@@ -76,9 +76,10 @@ class Exactness(unittest.TestCase):
 
     def test_continuous_ops_and_a_closing_argmax_keep_winograd(self) -> None:
         x = noise(*SHAPE)
+        activations = ("LeakyRelu", "Elu", "Sigmoid", "Gelu", "Mish", "Softsign")
         grid = "b = Slice(a, start, three, channels)  c = Transpose<perm = [0, 2, 3, 4, 1]>(b)"
         for result, nodes in (
-            *(("float", f"y = {op}(a)") for op in ("LeakyRelu", "Elu", "Sigmoid", "Gelu", "Mish", "Softsign")),
+            *(("float", f"y = {op}(a)") for op in activations),
             ("float", "b = Exp(a)  c = Add(b, one)  y = Div(a, c)"),
             ("float", "y = InstanceNormalization(a, bias, bias)"),
             ("float", "b = ReduceL2(a, channels)  c = Max(b, tiny)  y = Div(a, c)"),

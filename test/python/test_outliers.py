@@ -123,10 +123,8 @@ class Outliers(unittest.TestCase):
             f"b = InstanceNormalization(a, gain, gain)  c = Sigmoid(b)  y = Conv{SAME}(c, w)",
             f"b = Relu(a)  c = Conv{SAME}(b, w)  y = GlobalAveragePool(c)",
         ):
-            run = Compiled(network(x, f"a = Conv{SAME}(x, w)  {nodes}", **weights))
-            unguarded = Compiled(
-                network(x, f"a = Conv{SAME}(x, w)  {nodes}", **weights), flags=["--disable-pass", "guard-products"]
-            )
+            model = network(x, f"a = Conv{SAME}(x, w)  {nodes}", **weights)
+            run, unguarded = Compiled(model), Compiled(model, flags=["--disable-pass", "guard-products"])
             self.assertEqual((run.count("winograd"), run.count("")), (2, unguarded.count("")))
 
     def test_a_norm_of_each_frame_does(self) -> None:

@@ -91,7 +91,7 @@ def compile(
     """Writes a module and its header as `kiln compile` does, and returns the module's path.
 
     model: an ONNX file, its bytes, or an onnx.ModelProto.
-    output: by default NAME-HASH.so in the working folder, where the hash is of the file's path and the options.
+    output: by default NAME-HASH.so in the working folder, with a hash of the file's path and the options.
     dims: for each symbol a size, or its least, typical and greatest.
     window: "nnunet" or "monai", to slide the model over a volume. See docs/segmentation.md for it and for
         overlap, blend, mirror, ensemble and argmax.
