@@ -30,6 +30,7 @@ def network(x: Any, nodes: str, result: str = "float", **weights: Any) -> onnx.M
 def directly(model: onnx.ModelProto, x: Any) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {"x": x})[0]
 

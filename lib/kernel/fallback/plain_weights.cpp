@@ -38,7 +38,8 @@ Expr PlainWeights::at(LoopBuilder& code, const Exprs& place, Expr hasOutput) con
   const Expr column = place[2] - laneIndex(lanes), first = number(kFirstTerms, {place[0]});
   const Register sum = code.declare("recovered", constant(DType::F32, 0), lanes);
   const Register size = code.declare("size", constant(DType::F32, 0), lanes);
-  code.loop("term", max(number(kFirstTerms, {place[0] + 1}) - first, 0), [&](Expr i) {
+  const Expr terms = code.let("terms", max(number(kFirstTerms, {place[0] + 1}) - first, 0));
+  code.loop("term", terms, [&](Expr i) {
     const Exprs point = {column / panel, number(kTermPlaces, {first + i, 0}),
                          number(kTermPlaces, {first + i, 1}) + place[1], column % panel + laneIndex(lanes)};
     const Expr term = load(code, kTermFactors, {first + i}) * ports_.load(code, 1, point);
