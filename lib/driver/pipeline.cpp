@@ -54,7 +54,7 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       // A strategy asks whether a weight is constant, so the arithmetic on weights must be done by now.
       {"fold-constants", 1, foldConstants},
       // Before anything chooses arithmetic, and while a norm's divisor is still in sight of its statistics.
-      {"mark-exact", 0, markExact},
+      {"mark-exact", 1, markExact},
       {"choose-conv-forms", 3, [&, selection](Graph& graph) { chooseConvForms(graph, backend, selection); }},
       // Before fusion and layouts, since the choice decides both.
       {"select-implementations", 2,

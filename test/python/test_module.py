@@ -201,7 +201,7 @@ class Loading(Workbench):
 
     def test_a_pickle_needs_no_file(self) -> None:
         for flags in ([], ["--separate-weights"]):
-            module = kiln.load(kiln.compile("model.onnx", flags=flags), threads=1)
+            module = kiln.load(kiln.compile("model.onnx", "model.so", flags=flags), threads=1)
             kiln.compile(Layer(seed=2).model, "model.so", flags=flags)
             pickled = pickle.dumps(module)
             module.close()
