@@ -150,6 +150,7 @@ std::vector<CompileOptions> toVariants(const CompileFlags& flags) {
     variants.emplace_back(options).family = family;
     tune::followBuiltInRecords(variants.back());
   }
+  if (variants.empty()) variants.push_back(options);
   return variants;
 }
 
