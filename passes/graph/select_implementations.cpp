@@ -259,7 +259,7 @@ void selectImplementations(Graph& graph, const Backend& backend, const Selection
     }
   }
   if (backend.target.device != Device::Cpu) priceMoments(graph, backend, open);
-  if (backend.target.precision == Precision::Fp32) priceErrors(graph, open);
+  if (!open.empty() && backend.target.precision == Precision::Fp32) priceErrors(graph, open);
   const double price = priceOfBytes(open);
   for (const OpenChoice& choice : open) choose(*choice.node, choice.cheapest(price));
 }

@@ -56,7 +56,7 @@ class LostData(Workbench):
             self.assert_keeps(f"kiln compile model.onnx {flags}", FOREIGN)
             os.remove(name)
         self.shell("echo 'int f;' | clang-19 -shared -xc - -o model.so")
-        self.assertRaisesRegex(kiln.CompileError, FOREIGN, kiln.compile, "model.onnx")
+        self.assert_keeps("kiln compile model.onnx", FOREIGN)
 
     def test_compile_replaces_its_own_files_and_one_that_is_named(self) -> None:
         shutil.copy(SOURCE / "test/formats/format1.module", "model.so")
