@@ -191,8 +191,9 @@ class TiledProblem {
 
   BlockWork staging(int64_t lines, int64_t pieces, double instructionsEach) const {
     const double bytes = real(lines * t_.tileK * elementBytes_);
-    return {.instructions = real(pieces * threads_) / kWarpSize * instructionsEach,
-            .sharedBytes = bytes,
+    const double accesses = real(pieces * threads_) / kWarpSize;
+    return {.instructions = accesses * instructionsEach,
+            .sharedBytes = std::max(bytes, 128 * accesses),  // A narrow access takes a whole clock too.
             .cacheBytes = bytes};
   }
 
