@@ -90,7 +90,8 @@ Tensor probes(DType dtype) {
 
 // Element by element, since a norm would let the largest results hide the rest.
 TEST(CpuMath, IsWithinAFewUnitsInTheLastPlace) {
-  using Function = double (*)(double);
+  // glibc's own cosine of a double is 8 units off at the last probe.
+  using Function = long double (*)(long double);
   const std::pair<Op, Function> functions[] = {
       {Op::Exp, std::exp},   {Op::Log, std::log},        {Op::Sin, std::sin}, {Op::Cos, std::cos},
       {Op::Atan, std::atan}, {Op::Tanh, std::tanh},      {Op::Erf, std::erf}, {Op::Floor, std::floor},
@@ -104,8 +105,8 @@ TEST(CpuMath, IsWithinAFewUnitsInTheLastPlace) {
       const std::vector<Tensor> results = c.run({.arch = arch});
       for (size_t f = 0; f < results.size(); ++f) {
         for (int64_t i = 0; i < results[f].size(); ++i) {
-          const double expected =
-              Tensor::ofDoubles(dtype, {}, {functions[f].second(c.inputs[0].getDouble(i))}).getDouble(0);
+          const auto exact = static_cast<double>(functions[f].second(c.inputs[0].getDouble(i)));
+          const double expected = Tensor::ofDoubles(dtype, {}, {exact}).getDouble(0);
           const double actual = results[f].getDouble(i);
           const bool agree = actual == expected || (std::isnan(actual) && std::isnan(expected)) ||
                              std::fabs(actual - expected) <= 4 * unit * std::fabs(expected) + tiny;

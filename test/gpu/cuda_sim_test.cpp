@@ -17,7 +17,9 @@ struct CudaSim : OnCuda {
     return c;
   }
 
-  double error() { return relativeError(Module(file.path).run(c.inputs)[0], c.run()[0]); }
+  double error() {
+    return relativeError(Module(file.path, {.skip_checksums = 1}).run(c.inputs)[0], c.run()[0]);
+  }
   void expectFault(const std::string& words) {
     testing::internal::CaptureStderr();
     EXPECT_THROW(error(), UserError);

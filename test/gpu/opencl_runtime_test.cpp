@@ -79,14 +79,16 @@ TEST(OpenClLimits, ATypeThatTheDeviceLacksIsRefusedByName) {
   std::string bytes = readFile(file.path);
   bytes.replace(bytes.find("#ifndef cl_khr_fp64"), 19, "#ifndef cl_khr_none");  // No device has this one.
   writeFile(file.path, bytes);
-  EXPECT_THAT([&] { Module module(file.path); }, ThrowsMessage<UserError>(HasSubstr("lacks the type f64")));
+  EXPECT_THAT([&] { Module module(file.path, {.skip_checksums = 1}); },
+              ThrowsMessage<UserError>(HasSubstr("lacks the type f64")));
 }
 
 TEST_F(OpenClRuntime, AFailedBuildCarriesItsLog) {
   std::string bytes = readFile(file.path);
   bytes.replace(bytes.find("= BLOCK;"), 8, "= BLECK;");
   writeFile(file.path, bytes);
-  EXPECT_THAT([&] { Module module(file.path); }, ThrowsMessage<UserError>(HasSubstr("BLECK")));
+  EXPECT_THAT([&] { Module module(file.path, {.skip_checksums = 1}); },
+              ThrowsMessage<UserError>(HasSubstr("BLECK")));
 }
 
 TEST_F(OpenClRuntime, CachesItsProgramAndSurvivesADamagedEntry) {

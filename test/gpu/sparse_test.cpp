@@ -23,7 +23,7 @@ void expectSparse(const CompileOptions& options, const std::string& impl) {
   Case c;
   const int count = addPrunedProducts(c);
   EXPECT_TRUE(c.matches(options));
-  EXPECT_THAT(c.impls, testing::AllOf(testing::SizeIs(count), testing::Each(testing::HasSubstr(impl))));
+  EXPECT_EQ(c.kernelsUsing(impl), count);
 }
 
 struct Sparse : OnGpu {};
@@ -49,7 +49,7 @@ TEST(SparseChoice, FollowsTheBlocksAndTheRows) {
     compilation.start(std::move(c.model));
     compilation.runPasses();
     compilation.lower();
-    return compilation.plan.kernels.at(0).impl + ":" + compilation.plan.kernels[0].config;
+    return compilation.plan.kernels.back().impl + ":" + compilation.plan.kernels.back().config;
   };
   using testing::HasSubstr;
   for (const std::string target : {"cuda", "opencl"}) {

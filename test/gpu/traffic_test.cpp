@@ -80,7 +80,7 @@ TEST_F(Traffic, AHaloFetchesEachInputAboutOnce) {
 
 TEST_F(Traffic, AStridedStemLoadsWholeRows) {
   Case c;
-  c.output(convolve(c.input({1, 3, 8, 112, 111}), c.weight({64, 3, 3, 7, 7}), {.strides = {1, 2, 2}}));
+  c.output(convolve(c.input({1, 3, 16, 112, 111}), c.weight({64, 3, 3, 7, 7}), {.strides = {1, 2, 2}}));
   EXPECT_TRUE(c.matches(onHopper("fp16"), 5e-4));
   const auto fetched = [&](const CompileOptions& options) {
     int64_t bytes = 0;

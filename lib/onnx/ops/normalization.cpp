@@ -38,10 +38,10 @@ Outputs batchNorm(Call& call) {
 }
 
 Outputs instanceNorm(Call& call) {
-  const Val x = call.inputOfRank(0, 3);
+  const Val x = promoted(call.inputOfRank(0, 3));
   const Val scaled =
       normalize(x, axesBetween(2, x.rank()), epsilonOf(call)) * channelValues(call, 1, x, x.dim(1));
-  return scaled + channelValues(call, 2, x, x.dim(1));
+  return cast(scaled + channelValues(call, 2, x, x.dim(1)), call.input(0).dtype());
 }
 
 Outputs groupNorm(Call& call) {
