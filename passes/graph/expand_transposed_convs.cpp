@@ -57,6 +57,22 @@ Val interleave(Val phases, const Ints& strides, int64_t groups, Expr channelsPer
   return reshape(transpose(reshape(phases, split), order), shape);
 }
 
+// An output that no input reaches has only zero taps. It stays 0 even where a norm has made every input NaN.
+Val withUnreachedZero(Val y, Val x, const Window& window) {
+  GraphBuilder& g = y.builder();
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    const int64_t stride = window.strides[axis], taps = window.filter[axis];
+    const Expr end = (x.dim(axis + 2) - 1) * stride + taps;
+    const bool reachesAll = taps > stride && (window.size[axis] + window.pads[axis] <= end) == true;
+    if (taps % stride == 0 || reachesAll) continue;
+    const Val place =
+        g.iota(withDim(Shape(y.rank(), 1), axis + 2, window.size[axis]), axis + 2) + g.dim(window.pads[axis]);
+    y = select((place < g.dim(end)) & (place % static_cast<double>(stride) < static_cast<double>(taps)), y,
+               0);
+  }
+  return y;
+}
+
 bool hasPhases(const Node& node) {
   const Window window = Window::of(node);
   for (int axis = 0; axis < window.rank(); ++axis) {
@@ -88,7 +104,7 @@ Val convTransposeByPhases(Val x, Val weight, const Window& window, int64_t group
   const auto byPhase = [&](Val each) { return phaseWeights(each, window, plain.filter, groups); };
   const Val phases = conv(x, byPhase(weight), plain, groups);
   noteZeroTaps(phases, byPhase, withDim(weight.shape(), 0, groups));
-  return interleavePhases(phases, window.strides, groups, crop, window.size);
+  return withUnreachedZero(interleavePhases(phases, window.strides, groups, crop, window.size), x, window);
 }
 
 void expandTransposedConvs(Graph& graph) {

@@ -99,6 +99,12 @@ class Outliers(unittest.TestCase):
             for target in targets():
                 self.check(model, Compiled(model, **target), x, (0, 0, *[3] * (x.ndim - 2)))
 
+    def test_an_output_that_no_input_reaches_stays_zero_after_a_norm(self) -> None:
+        x = spoiled(noise(1, 4, 24, 24), np.s_[0, 0, 3, 3], np.nan)
+        nodes = "a = InstanceNormalization(x, gain, gain)  y = ConvTranspose<strides = [3, 3]>(a, w)"
+        model = network(x, nodes, gain=noise(4), w=filters(4, 4, 2, 2))
+        np.testing.assert_array_equal(Compiled(model)(x), directly(model, x))
+
     def test_a_sparse_product_passes_on_what_a_dense_one_does(self) -> None:
         x, weight = noise(9, 100), noise(100, 70, seed=1)
         weight[np.arange(100) % 10 != 0] = 0
