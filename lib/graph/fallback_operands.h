@@ -10,7 +10,7 @@ inline constexpr std::string_view kFallback = "fallback";
 
 /// Counted from there. A sparse product has only the first.
 enum FallbackOperand : uint8_t {
-  kAlarm,        ///< One Bool.
+  kAllClear,     ///< One Bool.
   kTapMask,      ///< Which taps are real. It broadcasts to kPlainWeight.
   kPlainWeight,  ///< [taps, channels of a group, outputs]
 

@@ -34,7 +34,7 @@ void checkRules(const Node& node) {
   const OpDef& op = *node.op;
   const int64_t operands = ownOperandCount(node);
   requireOf(node, !isGuarded(node) || (op.weight && operands < std::ssize(node.inputs)),
-            "to be a product with an alarm, since it has a fallback");
+            "to be a product with an all-clear, since it has a fallback");
   requireOf(node, operands >= op.operands.fewest && operands <= op.operands.most,
             fmt::format("{} operands", op.operands.fewest));
   requireOf(node, std::ssize(node.regions) == op.regions, fmt::format("{} regions", op.regions));

@@ -9,7 +9,7 @@ namespace kiln {
 namespace {
 
 void emitPlainSums(Kernel& kernel, LoopBuilder& code, const Kernel::Stage& stage) {
-  code.comment("the alarm is raised: compute plain sums");
+  code.comment("there is no all-clear: compute plain sums");
   const bool hasScratch = kernel.target.device == Device::Cpu && !kernel.target.cpu.isBareMetal();
   if (hasScratch && !kernel.node.is("sparse_product") && !PlainWeights(kernel).areMaskedByChannel()) {
     emitSumsInScratch(kernel, code, stage);
@@ -56,19 +56,19 @@ void addFallback(Kernel& kernel) {
   });
   for (Kernel::Stage& stage : kernel.stages) {
     LoopBuilder code;
-    const Expr isRaised = kernel.ports.load(code, ownOperandCount(kernel.node) + kAlarm, {});
+    const Expr isClear = kernel.ports.load(code, ownOperandCount(kernel.node) + kAllClear, {});
     Block plain = code.collect([&] {
       if (&stage == &*widest)
         code.when(stage.followsRounds || eq(kernel.round, 0), [&] { emitPlainSums(kernel, code, stage); });
     });
     Block fast = std::move(stage.function.body);
     // PoCL miscompiles barriers within a branch. So such a stage always runs, and only its stores depend on
-    // the alarm.
+    // the all-clear.
     if (kernel.target.device == Device::OpenCl && hasBarrier(fast)) {
-      maskGlobalStores(fast, !isRaised);
+      maskGlobalStores(fast, isClear);
       for (Stmt& statement : std::exchange(fast, {})) code.emit(std::move(statement));
     }
-    code.emit(stmt::If{!isRaised, std::move(fast), std::move(plain)});
+    code.emit(stmt::If{isClear, std::move(fast), std::move(plain)});
     stage.function.body = code.finish();
   }
 }

@@ -1,5 +1,5 @@
 // Outliers enter at an input, or at an op such as a division. They are looked for once, where they first meet
-// a product, and that one alarm serves all the products after it.
+// a product, and that one all-clear serves all the products after it.
 #include <algorithm>
 #include <cmath>
 
@@ -39,15 +39,15 @@ Val reduceAll(Val x, Reducer reducer) {
 
 // Compares the largest magnitude with the mean of those that are well below it, however few they are. Zeros
 // say nothing of the data's scale, so they count only if there is nothing else, and then as ones.
-Val hasOutliers(Val x, Hazard hazard) {
+Val isOrdinary(Val x, Hazard hazard) {
   const Val largest = reduceAll(abs(cast(x, DType::F32)), Reducer::Max);
-  const Val isUnsafe = !(largest < kLargestSafe);
-  if (hazard != Hazard::Outliers) return isUnsafe;
+  const Val isSafe = largest < kLargestSafe;
+  if (hazard != Hazard::Outliers) return isSafe;
   constexpr double kWeightOfZero = 0x1p-60;
   // Spelled apart from the first pass's, or the two would share one stored tensor.
   const Val size = cast(max(x, -x), DType::F32), least = largest / kMostRatio;
   const Val excess = select(eq(size, 0), (1 - least) * kWeightOfZero, size - least);
-  return isUnsafe | (reduceAll(select(size * kOutlierSpread < largest, excess, 0), Reducer::Sum) < 0);
+  return isSafe & !(reduceAll(select(size * kOutlierSpread < largest, excess, 0), Reducer::Sum) < 0);
 }
 
 class Guard {
@@ -83,12 +83,12 @@ class Guard {
       Value* x = node.inputs[operand];
       if (checked_[x] >= hazard) continue;
       checked_[x] = hazard;
-      const Val found = hasOutliers(g.wrap(x), hazard);
-      alarm_ = alarm_ == nullptr ? found.value() : (found | g.wrap(alarm_)).value();
+      const Val passes = isOrdinary(g.wrap(x), hazard);
+      allClear_ = allClear_ == nullptr ? passes.value() : (passes & g.wrap(allClear_)).value();
     }
     if (!guarded_.contains(&node)) return;
-    KILN_CHECK(alarm_ != nullptr);
-    setFallbackOperands(node, {alarm_});
+    KILN_CHECK(allClear_ != nullptr);
+    setFallbackOperands(node, {allClear_});
   }
 
  private:
@@ -103,7 +103,7 @@ class Guard {
   /// The operands to check before each product, and for what.
   std::unordered_map<const Node*, std::vector<std::pair<int, Hazard>>> checks_;
   std::unordered_map<const Value*, Hazard> checked_;
-  Value* alarm_ = nullptr;  ///< Of all the checks so far.
+  Value* allClear_ = nullptr;  ///< Of all the checks so far.
 };
 
 }  // namespace

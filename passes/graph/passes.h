@@ -73,7 +73,7 @@ void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOption
 /// Stores on each node how it will be computed. No later pass chooses again.
 void selectImplementations(Graph& graph, const Backend& backend, const SelectionOptions& options);
 
-/// Gives an alarm to each product that would answer wrongly on outliers, where one could reach it and the
+/// Gives an all-clear to each product that would answer wrongly on outliers, where one could reach it and the
 /// error could show. See lib/kernel/fallback.h.
 void guardProducts(Graph& graph, const Backend& backend);
 

@@ -80,8 +80,8 @@ bool fitsInHalves(const Tensor& weight) {
 
 }  // namespace
 
-Values fallbackOperands(GraphBuilder& g, const Node& original, const Node& product, Value* alarm) {
-  if (product.is("sparse_product")) return {alarm};
+Values fallbackOperands(GraphBuilder& g, const Node& original, const Node& product, Value* allClear) {
+  if (product.is("sparse_product")) return {allClear};
   const std::optional<Tensor> realTaps = realTapsOf(original);
   const Val mask = realTaps ? byTap(g.constant(*realTaps)) : g.scalar(DType::Bool, 1);
   const Value* prepared = product.inputs[1];
@@ -89,12 +89,12 @@ Values fallbackOperands(GraphBuilder& g, const Node& original, const Node& produ
   const Node* transform = prepared->producedBy("winograd_weight_transform");
   if (transform != nullptr && transform->inputs[0] == weight.value() && weight->constant() != nullptr &&
       prepared->dtype() == DType::F32)
-    return joined<Value*>({alarm, mask.value()}, recipeFor(g, *transform));
+    return joined<Value*>({allClear, mask.value()}, recipeFor(g, *transform));
 
   const bool isRounded = weight.dtype() == DType::F32 && bytesOf(prepared->dtype()) == 2;
   if (isRounded && weight->constant() != nullptr && fitsInHalves(*weight->constant()))
     weight = cast(weight, DType::F16);
-  return {alarm, mask.value(), byTap(weight).value()};
+  return {allClear, mask.value(), byTap(weight).value()};
 }
 
 }  // namespace kiln
