@@ -14,11 +14,14 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import kiln
+
+if TYPE_CHECKING:
+    import kiln.torch
 
 VOLUME, WINDOW, CLASSES, STEP = (230, 230, 240), (128, 128, 128), 25, 0.8
 WIDTHS = (32, 64, 128, 256, 320, 320)

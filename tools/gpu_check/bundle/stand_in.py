@@ -4,7 +4,7 @@ import copy
 import importlib.util
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from eager import MODEL_BOUNDS, Sample, device, synchronize
@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from workspace import Workspace
 
 import kiln
+
+if TYPE_CHECKING:
+    import kiln.torch
 
 WINDOW = (6, 8, 8)
 # Takes the network, the input and kiln.torch's options, and returns the output.
