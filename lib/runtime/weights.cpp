@@ -34,6 +34,16 @@ bool refuseModule(Error& error) {
   return error.fail(KILN_DAMAGED, "the module does not match its checksum; copy or compile it again");
 }
 
+/// Checks a part of the module's own file, if it must. Once that has passed, contexts take no lock.
+template <typename IsIntact>
+bool checkPart(bool& isChecked, const KilnOptions& options, Error& error, IsIntact isIntact) {
+  const auto isDue = [&] { return mustCheck(options, __atomic_load_n(&isChecked, __ATOMIC_ACQUIRE)); };
+  if (!isDue()) return true;
+  const Lock lock(checkingLock);
+  if (isDue()) __atomic_store_n(&isChecked, isIntact(), __ATOMIC_RELEASE);
+  return isChecked || refuseModule(error);
+}
+
 bool belongsToThisModule(Bytes file) {
   const Bytes fingerprint = view(kiln_payload.weightsFingerprint);
   return file.count == kiln_payload.weights.count + fingerprint.count &&
@@ -98,11 +108,11 @@ bool areCodeAndTablesIntact() {
 }  // namespace
 
 bool HeldWeights::open(const KilnOptions& options, Error& error) {
+  if (!areSeparate())
+    return checkPart(areWeightsChecked, options, error,
+                     [&] { return areIntact(hostWeights().items, options); });
   const Lock lock(checkingLock);
-  if (areSeparate()) return openFile(options, error);
-  if (!mustCheck(options, areWeightsChecked)) return true;
-  areWeightsChecked = areIntact(hostWeights().items, options);
-  return areWeightsChecked || refuseModule(error);
+  return openFile(options, error);
 }
 
 bool HeldWeights::openFile(const KilnOptions& options, Error& error) {
@@ -150,10 +160,7 @@ Bytes hostWeights() {
 }
 
 bool checkModule(const KilnOptions& options, Error& error) {
-  const Lock lock(checkingLock);
-  if (!mustCheck(options, isModuleChecked)) return true;
-  isModuleChecked = areCodeAndTablesIntact();
-  return isModuleChecked || refuseModule(error);
+  return checkPart(isModuleChecked, options, error, areCodeAndTablesIntact);
 }
 
 }  // namespace kiln::runtime

@@ -197,7 +197,7 @@ TEST(BuiltInRecords, AreTheFilesAndHoldOnlyCurrentWinnersOfRealGpus) {
   }
 }
 
-TEST(TuningWithKeptNodes, OffersTensorCoresOnlyToTheOthers) {
+TEST(TuningWithKeptNodes, OffersRoundedOperandsOnlyToTheOthers) {
   test::Case c;
   for (const int64_t columns : {64, 128}) {
     c.g.origins = {"dense" + std::to_string(columns)};
@@ -211,7 +211,8 @@ TEST(TuningWithKeptNodes, OffersTensorCoresOnlyToTheOthers) {
   tuner.exportTrials(1);
   const std::vector<KernelInfo> start = readModuleInfo(folder.file("start.so")).kernels;
   const std::vector<KernelInfo> trial = readModuleInfo(folder.file("trial0.so")).kernels;
-  EXPECT_EQ(trial.front().impl, "cuda.matmul.tiled");
+  EXPECT_EQ(trial.front().impl, "cuda.matmul.tf32x3.tiled");
+  EXPECT_EQ(trial.back().impl, "cuda.matmul.mma.tiled");
   EXPECT_NE(trial.back().config, start.back().config);
 }
 
