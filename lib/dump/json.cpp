@@ -45,7 +45,7 @@ struct GraphDescriber {
     Json json = {{"id", text.numberOf(node)},      {"op", node.op->name.text()},
                  {"inputs", mention(node.inputs)}, {"outputs", declare(node.outputs)},
                  {"attrs", Json::object()},        {"origins", node.origins}};
-    for (const auto& [name, attr] : node.attrs) json["attrs"][name] = text.spell(attr);
+    for (const auto& [name, attr] : attrsAndMarksOf(node)) json["attrs"][name] = text.spell(attr);
     if (!node.choice.impl.empty()) {
       json["impl"] = node.choice.impl;
       json["config"] = toString(node.choice.config);

@@ -15,6 +15,29 @@ Node& GraphBuilder::addNode(OpName op, const Vals& inputs, Attrs attrs, std::vec
   return *graph_.nodes.emplace_back(std::move(node));
 }
 
+Val GraphBuilder::addLike(const Node& node, OpName op, const Vals& inputs, Attrs attrs) {
+  const Val result = add(op, inputs, std::move(attrs));
+  result->producer->marks = node.marks;
+  result->producer->choice = node.choice;
+  return result;
+}
+
+Val GraphBuilder::addLike(const Node& node, const Vals& inputs) {
+  return addLike(node, node.op->name, inputs, node.attrs);
+}
+
+Vals GraphBuilder::wrap(const Values& values) {
+  Vals wrapped;
+  for (Value* value : values) wrapped.push_back(wrap(value));
+  return wrapped;
+}
+
+Vals GraphBuilder::outputsOf(const Node& node) {
+  Vals outputs;
+  for (const auto& output : node.outputs) outputs.push_back(wrap(output.get()));
+  return outputs;
+}
+
 Val GraphBuilder::constant(Tensor value) { return add("constant", {}, {{"value", std::move(value)}}); }
 
 Val GraphBuilder::scalar(DType dtype, double value) {

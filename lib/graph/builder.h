@@ -41,6 +41,8 @@ class GraphBuilder {
 
   Graph& graph() const { return graph_; }
   Val wrap(Value* value) { return {*this, value}; }
+  Vals wrap(const Values& values);
+  Vals outputsOf(const Node& node);
   Val param(TensorType type, std::string name = "") {
     return wrap(graph_.addParam(std::move(type), std::move(name)));
   }
@@ -50,6 +52,10 @@ class GraphBuilder {
   Val add(OpName op, const Vals& inputs, Attrs attrs = {}) {
     return wrap(addNode(op, inputs, std::move(attrs)).output());
   }
+
+  /// A node that takes over the marks and the choice of `node`; by default, its op and attributes too.
+  Val addLike(const Node& node, OpName op, const Vals& inputs, Attrs attrs);
+  Val addLike(const Node& node, const Vals& inputs);
 
   Val constant(Tensor value);
   /// A constant of rank 0.

@@ -5,10 +5,7 @@
 
 namespace kiln {
 
-/// The attribute that says where they begin.
-inline constexpr std::string_view kFallback = "fallback";
-
-/// Counted from there. A sparse product has only the first.
+/// Counted from Marks::firstFallback. A sparse product has only the first.
 enum FallbackOperand : uint8_t {
   kAllClear,     ///< One Bool.
   kTapMask,      ///< Which taps are real. It broadcasts to kPlainWeight.
@@ -20,9 +17,9 @@ enum FallbackOperand : uint8_t {
   kTermFactors,                ///< F32 [terms]
 };
 
-inline bool isGuarded(const Node& node) { return node.attrs.contains(kFallback); }
+inline bool isGuarded(const Node& node) { return node.marks.firstFallback != 0; }
 inline int ownOperandCount(const Node& node) {
-  return static_cast<int>(isGuarded(node) ? node.integer(kFallback) : std::ssize(node.inputs));
+  return isGuarded(node) ? node.marks.firstFallback : static_cast<int>(node.inputs.size());
 }
 
 /// Makes these the operands after the node's own. For a rule of `rewrite`, whose use counts it keeps.
@@ -31,8 +28,7 @@ inline void setFallbackOperands(Node& node, const Values& operands) {
   for (size_t i = own; i < node.inputs.size(); ++i) --node.inputs[i]->uses;
   node.inputs.resize(own);
   for (Value* operand : operands) ++node.inputs.emplace_back(operand)->uses;
-  node.attrs.erase(std::string(kFallback));
-  if (!operands.empty()) node.attrs.emplace(kFallback, int64_t{own});
+  node.marks.firstFallback = operands.empty() ? 0 : own;
 }
 
 }  // namespace kiln

@@ -1,5 +1,6 @@
 #include "lib/graph/graph.h"
 
+#include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -34,7 +35,8 @@ std::unique_ptr<Node> clone(const Node& node, Values inputs) {
                                       .inputs = std::move(inputs),
                                       .attrs = node.attrs,
                                       .origins = node.origins,
-                                      .choice = node.choice});
+                                      .choice = node.choice,
+                                      .marks = node.marks});
   for (const Graph& region : node.regions) copy->regions.push_back(clone(region));
   for (const auto& output : node.outputs)
     copy->outputs.emplace_back(new Value{output->type, copy.get(), output->name});
@@ -55,6 +57,12 @@ Graph clone(const Graph& graph) {
   }
   copy.results = twinsOf(graph.results);
   return copy;
+}
+
+void addOrigins(std::vector<std::string>& origins, const std::vector<std::string>& more) {
+  for (const std::string& origin : more) {
+    if (std::ranges::count(origins, origin) == 0) origins.push_back(origin);
+  }
 }
 
 void verify(const Graph& graph) {

@@ -59,6 +59,26 @@ struct Choice {
   std::vector<Option> considered;
 };
 
+/// What the importer and the passes note on a node for later passes. Its attributes say what it computes.
+struct Marks {
+  /// A step of a formula that is continuous as a whole and makes no outliers, such as the comparison in a
+  /// leaky ReLU, the division in a sigmoid, or the floor in linear sampling.
+  bool isContinuous = false;
+  /// The result feeds an op that is not continuous, so it must be that of plain f32 arithmetic: no Winograd,
+  /// no 16-bit operands or storage, and no flushing of denormals.
+  bool isExact = false;
+  bool isNormScaling = false;    ///< A product of input 0 with the scale that a norm has found from it.
+  bool isInPlace = false;        ///< A concat whose parts are written straight into its result.
+  bool runsAtLoad = false;       ///< It never folds, and runs once when a context is created.
+  bool reportsProgress = false;  ///< A loop whose trips count in a run's progress.
+  /// A concat or scatter whose result may lie where input 0 does: the room that the caller left after it.
+  Expr spare;
+  int firstFallback = 0;  ///< Of a guarded product's inputs: see fallback_operands.h.
+  Ints realTaps;          ///< See real_taps.h.
+
+  bool operator==(const Marks&) const = default;
+};
+
 struct Node {
   const OpDef* op = nullptr;
   Values inputs;
@@ -67,6 +87,7 @@ struct Node {
   std::vector<std::unique_ptr<Value>> outputs;
   std::vector<std::string> origins;  ///< The ONNX nodes that it came from.
   Choice choice;
+  Marks marks;
 
   bool is(OpName name) const;
   Value* output(int i = 0) const { return outputs[i].get(); }
@@ -89,6 +110,9 @@ struct Model {
 /// A copy of `node` that reads `inputs`. Regions are copied too; tensor data is shared.
 std::unique_ptr<Node> clone(const Node& node, Values inputs);
 Graph clone(const Graph& graph);
+
+/// Appends those of `more` that `origins` lacks.
+void addOrigins(std::vector<std::string>& origins, const std::vector<std::string>& more);
 
 /// Throws an InternalError unless every value is defined before its use and has the type that its op infers.
 void verify(const Graph& graph);

@@ -1,22 +1,16 @@
-// Products with a weight that is stored as codes of a few bits.
+// "low_bit_matmul" {bits, block, shape}: a product with a weight that is stored as codes of a few bits.
+// Inputs:
+//
+//   x        [..., K]
+//   codes    I32 [panels, words, panel]. A word holds neighbours along K, the first lowest.
+//   scales   [panels, blocks, panel]. A block is a whole number of words, and the last is padded.
+//   zeros    Like the scales, or one number of rank 3. The weight is (code - zero) * scale.
 #pragma once
 
 #include "lib/graph/builder.h"
 #include "lib/graph/op.h"
 
 namespace kiln {
-
-/// The op whose panels may hold codes. It then has the attributes {bits, block}, and four inputs:
-///
-///   x        [..., K]
-///   codes    I32 [panels, words, panel]. A word holds neighbours along K, the first lowest.
-///   scales   [panels, blocks, panel]. A block is a whole number of words, and the last is padded.
-///   zeros    Like the scales, or one number of rank 3. The weight is (code - zero) * scale.
-inline constexpr OpName kLowBitProduct = "packed_matmul";
-
-inline bool isLowBitProduct(const Node& node) {
-  return node.is(kLowBitProduct) && node.attrs.contains("bits");
-}
 
 /// The geometry of such a product, and how to read its weight.
 struct LowBitWeight {

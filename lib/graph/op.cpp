@@ -6,7 +6,6 @@
 #include <unordered_map>
 
 #include "lib/graph/fallback_operands.h"
-#include "lib/graph/marks.h"
 #include "lib/graph/ops/families.h"
 
 namespace kiln {
@@ -21,7 +20,7 @@ const OpDef& definitionOf(OpName name) {
     std::unordered_map<std::string_view, OpDef> byName;
     for (const OpDefs& family :
          {elementwiseOps(), movementOps(), indexingOps(), rowOps(), sequentialOps(), contractionOps(),
-          attentionOps(), packedOps(), quantizedOps(), controlOps()}) {
+          attentionOps(), packedOps(), lowBitOps(), quantizedOps(), controlOps()}) {
       for (const OpDef& op : family) byName.emplace(op.name, op);
     }
     KILN_CHECK(byName.size() == std::size(kOpNames));
@@ -47,7 +46,7 @@ Response responseOf(const Node& node, int operand) {
   const Response own = node.op->response ? node.op->response(node, operand)
                        : givesFloats     ? Response::Smooth
                                          : Response::Jumps;
-  if (!isContinuous(node)) return own;
+  if (!node.marks.isContinuous) return own;
   return own == Response::Jumps || own == Response::Magnifies ? Response::Magnifies : Response::Smooth;
 }
 
@@ -56,7 +55,7 @@ Outliers outliersOf(const Node& node) {
   const Outliers own = node.op->outliers ? node.op->outliers(node)
                        : moves           ? Outliers::MayDrop
                                          : Outliers::MayMake;
-  return own == Outliers::MayMake && isContinuous(node) ? Outliers::MayDrop : own;
+  return own == Outliers::MayMake && node.marks.isContinuous ? Outliers::MayDrop : own;
 }
 
 void requireOf(const Node& node, bool holds, std::string_view what) {

@@ -145,7 +145,7 @@ inline bool hasLoops(const Node& node) {
   return node.op->pattern == Pattern::Anchor || node.op->pattern == Pattern::Procedure;
 }
 
-/// Both heed `isContinuous`, in marks.h.
+/// Both heed Marks::isContinuous.
 Response responseOf(const Node& node, int operand);
 Outliers outliersOf(const Node& node);
 

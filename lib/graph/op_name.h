@@ -19,8 +19,9 @@ inline constexpr std::string_view kOpNames[] = {
     // contraction.cpp, attention.cpp, quantized.cpp
     "conv", "conv_transpose", "integer_conv", "pool", "matmul", "integer_matmul", "attention", "quantize",
     "dequantize",
-    // packed.cpp
+    // packed.cpp, low_bit.cpp
     "winograd_weight_transform", "winograd_conv", "packed_conv", "packed_matmul", "sparse_product",
+    "low_bit_matmul",
     // control.cpp
     "guard", "read_dim", "draw", "if", "loop", "fused"};
 

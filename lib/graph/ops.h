@@ -137,7 +137,8 @@ Val pool(Val x, const Window& window, Reducer reducer);
 /// [..., M, K] x [..., K, N]. The node's operands have equal rank, and leading dims that are equal or 1.
 Val matmul(Val a, Val b);
 /// "attention" {scale}: matmul(softmax(matmul(query, keys) * scale + bias), values), on operands that are
-/// aligned as a matmul node's are. The bias is optional, and broadcasts to the scores.
+/// aligned as a matmul node's are. The bias is optional, and broadcasts to the scores. A node may also
+/// have "lookahead": how far past its own position the bias lets a query see.
 Val attention(Val query, Val keys, Val values, double scale, Val bias = {});
 
 // ---- Shapes that depend on data, and control flow. "defines" lists the symbols that a node sets.

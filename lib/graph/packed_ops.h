@@ -24,7 +24,7 @@ Val interleaveRows(Val panels, int64_t depth);
 
 /// `node` as the op "packed_conv", "packed_matmul" or "winograd_conv", reading `weight` for its own. It keeps
 /// its attributes and its choice, and gains `extra` and its output's "shape". An `input` replaces its first.
-/// An integer product keeps its zero point as well.
+/// An integer product keeps its zero point as well, and has "channels" if `packInputChannels` made its input.
 Val withPreparedWeight(OpName op, const Node& node, Val weight, Attrs extra = {}, Val input = {});
 
 }  // namespace kiln::ops

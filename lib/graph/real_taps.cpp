@@ -1,4 +1,4 @@
-// The attribute lists the channels, and then the lengths of the runs of real and unreal taps in turn, with
+// The mark lists the channels, and then the lengths of the runs of real and unreal taps in turn, with
 // the outputs innermost.
 #include "lib/graph/real_taps.h"
 
@@ -22,12 +22,12 @@ void setRealTaps(Node& conv, const Tensor& real) {
     if ((real.getInt(elementAt(position, real)) != 0) != isRunReal) list.push_back(0);
     ++list.back();
   }
-  if (list.size() > 2) conv.attrs.emplace(kRealTaps, std::move(list));
+  if (list.size() > 2) conv.marks.realTaps = std::move(list);
 }
 
 std::optional<Tensor> realTapsOf(const Node& conv) {
-  if (!conv.attrs.contains(kRealTaps)) return std::nullopt;
-  const Ints& list = conv.get<Ints>(kRealTaps);
+  const Ints& list = conv.marks.realTaps;
+  if (list.empty()) return std::nullopt;
   Tensor real(DType::Bool, joined({conv.output()->shape()[1].value(), list.at(0)}, Window::of(conv).filter));
   int64_t position = 0;
   for (size_t run = 1; run < list.size(); ++run) {

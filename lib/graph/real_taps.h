@@ -8,9 +8,6 @@
 
 namespace kiln {
 
-/// The attribute that says which are. A conv without it has only real taps.
-inline constexpr std::string_view kRealTaps = "real_taps";
-
 /// `real` is Bool [outputs, channels or 1, filter...].
 void setRealTaps(Node& conv, const Tensor& real);
 /// Nothing if all are.

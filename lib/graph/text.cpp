@@ -30,7 +30,36 @@ std::string spellBound(int64_t bound) {
   return bound < 0 ? "-inf" : "inf";
 }
 
+void forEachMark(auto& marks, const auto& visit) {
+  visit("at_load", marks.runsAtLoad);
+  visit("continuous", marks.isContinuous);
+  visit("exact", marks.isExact);
+  visit("fallback", marks.firstFallback);
+  visit("in_place", marks.isInPlace);
+  visit("norm_scaling", marks.isNormScaling);
+  visit("real_taps", marks.realTaps);
+  visit("spare", marks.spare);
+  visit("watched", marks.reportsProgress);
+}
+
+template <typename Mark>
+using AsAttr = std::conditional_t<std::is_integral_v<Mark>, int64_t, Mark>;
+
 }  // namespace
+
+Attrs attrsAndMarksOf(const Node& node) {
+  Attrs all = node.attrs;
+  forEachMark(node.marks, [&]<typename Mark>(const char* name, const Mark& mark) {
+    if (mark != Mark{}) all.emplace(name, AsAttr<Mark>(mark));
+  });
+  return all;
+}
+
+void takeMarksFromAttrs(Node& node) {
+  forEachMark(node.marks, [&]<typename Mark>(const char* name, Mark& mark) {
+    if (const auto attr = node.attrs.extract(name)) mark = Mark(std::get<AsAttr<Mark>>(attr.mapped()));
+  });
+}
 
 GraphText::GraphText(const Graph& graph, StoreConstant store) : graph_(graph), store_(std::move(store)) {
   nameAll(graph);
@@ -41,7 +70,7 @@ void GraphText::nameAll(const Graph& graph) {
   for (const auto& node : graph.nodes) {
     numbers_.emplace(node.get(), static_cast<int>(numbers_.size()));
     nameValues(node->outputs);
-    for (const auto& [name, attr] : node->attrs) {
+    for (const auto& [name, attr] : attrsAndMarksOf(*node)) {
       if (const auto* one = std::get_if<Expr>(&attr)) nameSymbols({*one});
       if (const auto* list = std::get_if<Exprs>(&attr)) nameSymbols(*list);
     }
@@ -124,7 +153,7 @@ std::string GraphText::print(const Node& node, const std::string& indent) const 
   std::string text = node.outputs.empty() ? "" : declare(node.outputs) + " = ";
   text += fmt::format("{}({})", node.op->name,
                       join(node.inputs, ", ", [&](const Value* value) { return spell(*value); }));
-  for (const auto& [name, attr] : node.attrs) text += fmt::format(" {}={}", name, spell(attr));
+  for (const auto& [name, attr] : attrsAndMarksOf(node)) text += fmt::format(" {}={}", name, spell(attr));
   if (!node.choice.impl.empty())
     text += fmt::format(" using {}({})", node.choice.impl, toString(node.choice.config));
   for (const Graph& region : node.regions) text += " " + print(region, indent);

@@ -14,6 +14,10 @@ using StoreConstant = std::function<std::string(const Tensor&)>;
 /// The bytes of such a file.
 using LoadConstant = std::function<std::string(const std::string& file)>;
 
+/// A dump spells a node's marks as further attributes. The second function undoes that.
+Attrs attrsAndMarksOf(const Node& node);
+void takeMarksFromAttrs(Node& node);
+
 /// Spells a graph's values and symbols uniquely and numbers its nodes, alike for all forms of a dump.
 class GraphText {
  public:

@@ -265,9 +265,10 @@ class Parser {
     return chosen;
   }
 
-  static std::vector<TensorType> infer(const Node& node) {
+  static std::vector<TensorType> infer(Node& node) {
     const std::string_view op = node.op->name;
     try {
+      takeMarksFromAttrs(node);
       checkRules(node);
       return node.op->infer(node);
     } catch (const std::bad_variant_access&) {

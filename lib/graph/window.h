@@ -8,7 +8,7 @@ namespace kiln {
 /// Along each axis, tap t of output o reads the input at o * stride + t * dilation - pad. What falls outside
 /// the input takes no part. The output's size stands in for the padding at the far end, and for ceil mode.
 struct Window {
-  Ints filter;  ///< Taps along each axis. As an attribute it has ONNX's name, "kernel", which records hold.
+  Ints filter;  ///< Taps along each axis. As an attribute it has ONNX's name, "kernel".
   Ints strides, dilations;
   Exprs pads;
   Shape size;

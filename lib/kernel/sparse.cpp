@@ -5,7 +5,6 @@
 #include <numbers>
 #include <utility>
 
-#include "lib/graph/marks.h"
 #include "lib/graph/window.h"
 #include "lib/kernel/knobs.h"
 
@@ -90,11 +89,8 @@ Val SparseWeight::pack(GraphBuilder& g, int64_t width) const {
   };
   const Attrs attrs = {{"shape", node_.output()->shape()},
                        {"channel_axis", int64_t{isConv_ ? 1 : node_.output()->rank() - 1}}};
-  const Val result = g.add(
-      "sparse_product", {g.wrap(node_.inputs[0]), g.constant(values), table(channels), table(starts)}, attrs);
-  result->producer->choice = node_.choice;
-  if (isExact(node_)) isExact.setOn(*result->producer);
-  return result;
+  return g.addLike(node_, "sparse_product",
+                   {g.wrap(node_.inputs[0]), g.constant(values), table(channels), table(starts)}, attrs);
 }
 
 SparseProduct::SparseProduct(Kernel& kernel)

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "lib/graph/integer_ops.h"
-#include "lib/graph/marks.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
 #include "lib/kernel/sum_error.h"
@@ -99,7 +98,7 @@ std::vector<WinogradShape> WinogradImplementation::legalShapes(const Node& node,
 
 std::string WinogradImplementation::refusal(const Node& node, const Target& target) const {
   if (node.integer("groups") != 1) return "the conv is grouped";
-  if (isExact(node)) return "its result feeds an op that is not continuous";
+  if (node.marks.isExact) return "its result feeds an op that is not continuous";
   if (!ConvShape::isKnown(node)) return "the weight's shape is symbolic";
   if (isIntegerProduct(node) && node.inputs[1]->constant() == nullptr)
     return "only a constant weight bounds the sums";

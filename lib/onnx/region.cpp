@@ -40,7 +40,7 @@ Val Region::remake(Val constant) {
        Facts::nodesBehind(constant.value(), [&](const Value* v) { return brought_.contains(v); })) {
     Vals inputs;
     for (const Value* input : node->inputs) inputs.push_back(g.wrap(brought_.at(input)));
-    const Node& copy = g.addNode(node->op->name, inputs, node->attrs);
+    const Node& copy = *g.addLike(*node, inputs)->producer;
     for (int i = 0; i < std::ssize(copy.outputs); ++i) {
       copy.output(i)->name = node->output(i)->name;
       brought_[node->output(i)] = copy.output(i);

@@ -203,7 +203,6 @@ Tensors centered(const Call& call) {
 
 // A weight of codes, which are unpacked as they are gathered.
 Tensors lowBitMatmul(const Call& call) {
-  KILN_CHECK(call.inputs.size() == 4);
   const Tensor x = widened(call.inputs[0]), scales = widened(call.inputs[2]);
   const Tensor &codes = call.inputs[1], &zeros = call.inputs[3];
   const int64_t bits = call.node.integer("bits"), block = call.node.integer("block");
@@ -248,7 +247,7 @@ Routines contractionRoutines() {
           {"matmul", multiply},
           {"integer_conv", centered<conv<uint64_t>>},
           {"integer_matmul", centered<matmul<uint64_t>>},
-          {"packed_matmul", lowBitMatmul},
+          {"low_bit_matmul", lowBitMatmul},
           {"pool", slide},
           {"attention", attention}};
 }

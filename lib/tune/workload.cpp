@@ -4,7 +4,8 @@
 
 #include "lib/driver/backends.h"
 #include "lib/driver/pipeline.h"
-#include "lib/graph/real_taps.h"
+#include "lib/graph/low_bit_ops.h"
+#include "lib/graph/window.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
 
@@ -13,14 +14,34 @@ namespace {
 
 std::string sizeText(Expr size) { return fmt::format("{}{}", size.isConst() ? "" : "~", typicalValue(size)); }
 
-struct AttrText {
-  std::string operator()(const Exprs& sizes) const { return join(sizes, "x", sizeText); }
-  std::string operator()(const Ints& values) const { return join(values, "x"); }
-  std::string operator()(Expr size) const { return sizeText(size); }
-  std::string operator()(DType dtype) const { return std::string(nameOf(dtype)); }
-  std::string operator()(const Tensor& tensor) const { return (*this)(tensor.shape()); }
-  std::string operator()(const auto& value) const { return fmt::format("{}", value); }
-};
+std::string sizesText(const Exprs& sizes) { return join(sizes, "x", sizeText); }
+
+using Fields = std::map<std::string_view, std::string>;
+
+Fields convFields(const Node& conv) {
+  const Window window = Window::of(conv);
+  return {{"dilations", join(window.dilations, "x")}, {"groups", std::to_string(conv.integer("groups"))},
+          {"kernel", join(window.filter, "x")},       {"pads", sizesText(window.pads)},
+          {"size", sizesText(window.size)},           {"strides", join(window.strides, "x")}};
+}
+
+Fields lowBitFields(const Node& product) {
+  const LowBitWeight weight(product);
+  return {{"bits", std::to_string(weight.bits)},
+          {"block", std::to_string(weight.block)},
+          {"shape", sizesText(product.output()->shape())}};
+}
+
+// Stored records hold these words, so they stay as they are whatever the graph comes to call things.
+std::pair<std::string_view, Fields> wordsFor(const Node& node) {
+  if (node.is("conv")) return {"conv", convFields(node)};
+  if (node.is("integer_conv")) return {"integer_conv", convFields(node)};
+  if (node.is("matmul")) return {"matmul", {}};
+  if (node.is("integer_matmul")) return {"integer_matmul", {}};
+  if (node.is("low_bit_matmul")) return {"packed_matmul", lowBitFields(node)};
+  if (node.is("attention")) return {"attention", {{"scale", fmt::format("{}", node.get<double>("scale"))}}};
+  bug("{} has knobs, but tuning records have no words for it", node.op->name);
+}
 
 // For each workload, the last of the records that were tuned nearest to the target's thread count.
 std::map<std::string, Variant> keptVariants(const std::vector<Record>& records, const Target& target) {
@@ -42,13 +63,12 @@ std::map<std::string, Variant> keptVariants(const std::vector<Record>& records, 
 std::string workloadKey(const Node& node) {
   const std::string operands = join(node.inputs, ", ", [](const Value* input) {
     return fmt::format("{}{}[{}]", input->constant() != nullptr ? "const " : "", nameOf(input->dtype()),
-                       AttrText()(input->shape()));
+                       sizesText(input->shape()));
   });
-  std::string key = fmt::format("{}({})", node.op->name, operands);
-  for (const auto& [name, value] : node.attrs) {
-    // No schedule reads which taps are real.
-    if (name != kRealTaps) key += fmt::format(" {}={}", name, std::visit(AttrText(), value));
-  }
+  auto [op, fields] = wordsFor(node);
+  if (node.marks.isExact) fields["exact"] = "1";
+  std::string key = fmt::format("{}({})", op, operands);
+  for (const auto& [name, value] : fields) key += fmt::format(" {}={}", name, value);
   return key;
 }
 

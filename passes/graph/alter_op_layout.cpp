@@ -1,5 +1,4 @@
 #include "lib/graph/fallback_operands.h"
-#include "lib/graph/real_taps.h"
 #include "lib/graph/rewrite.h"
 #include "lib/kernel/fallback.h"
 #include "lib/support/error.h"
@@ -30,7 +29,7 @@ void alterOpLayout(Graph& graph, const Backend& backend) {
         impl != nullptr && impl->op == node.op->name ? impl->alter(g, node, backend.target) : Val();
     Node& product = altered.defined() ? *altered->producer : node;
     if (allClear != nullptr) finishGuard(g, node, product, allClear);
-    product.attrs.erase(std::string(kRealTaps));
+    product.marks.realTaps.clear();
     return replaceWith(altered);
   });
 }

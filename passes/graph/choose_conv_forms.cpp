@@ -5,7 +5,6 @@
 #include <span>
 #include <unordered_set>
 
-#include "lib/graph/marks.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/real_taps.h"
 #include "lib/graph/rewrite.h"
@@ -262,7 +261,7 @@ void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOption
   if (backend.target.device == Device::Cuda) forms.push_back(withPhasesAsChannels);
   rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
     if (!node.is("conv") || node.inputs[1]->constant() == nullptr || node.output()->dtype() != DType::F32 ||
-        node.output()->type.size() == 0 || !node.choice.impl.empty() || isExact(node) ||
+        node.output()->type.size() == 0 || !node.choice.impl.empty() || node.marks.isExact ||
         (options.isRecorded && options.isRecorded(node)))
       return {};
     for (const auto form : forms) {

@@ -1,6 +1,6 @@
 // An output that is an input with a little appended or overwritten, as a decoder's keys and values are, may
-// lie where that input does. This marks such a concat or scatter with "spare": the room that the caller has
-// left after it along the concat's axis. Nothing else may read the input, whose strides then differ.
+// lie where that input does. This sets Marks::spare on such a concat or scatter. Nothing else may read the
+// input, whose strides then differ.
 #include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
@@ -26,9 +26,9 @@ void continueCaches(Graph& graph) {
     const Value *past = node->inputs[0], *present = node->output();
     if (past->producer != nullptr || reads[past] + returns[past] != 1 || returns[present] != 1) continue;
     if (node->is("scatter")) {
-      node->attrs["spare"] = Expr(0);
+      node->marks.spare = Expr(0);
     } else if (!past->shape()[node->integer("axis")].isConst() && !dense.contains(present)) {
-      node->attrs["spare"] = makeSymbol("spare", {0, kMostSpare}, 0);
+      node->marks.spare = makeSymbol("spare", {0, kMostSpare}, 0);
     }
   }
 }

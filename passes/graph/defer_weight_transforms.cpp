@@ -58,8 +58,8 @@ void deferWeightTransforms(Graph& graph, const Backend& backend) {
       return {};
     const WinogradTiling tiling = WinogradTiling::ofWeightTransform(node);
     const Val stored = packed(g.wrap(node.inputs[0]), tiling, node.integer("panel"));
-    const Val weight =
-        g.add("cast", {stored}, {{"to", wide}, {"saturate", int64_t{0}}, {"at_load", int64_t{1}}});
+    const Val weight = g.add("cast", {stored}, {{"to", wide}, {"saturate", int64_t{0}}});
+    weight->producer->marks.runsAtLoad = true;
     const Val points = ops::matmul(g.constant(weightMatrix(tiling, wide)), weight);
     return {ops::copy(ops::reshape(ops::cast(points, DType::F32), node.output()->shape()))};
   });

@@ -20,7 +20,7 @@ Vals elementwiseFirst(GraphBuilder& g, const Node& node, const Ints& factors) {
     if (!isAlike && !isUniform) return {};
     inputs.push_back(g.wrap(isAlike ? other->inputs[0] : input));
   }
-  return {repeat(g.add(node.op->name, inputs, node.attrs), factors)};
+  return {repeat(g.addLike(node, inputs), factors)};
 }
 
 // Copies change neither a mean nor a variance.
@@ -53,7 +53,7 @@ void delayUpsampling(Graph& graph) {
     if (node.op->pattern == Pattern::Elementwise && !node.is("copy"))
       return elementwiseFirst(g, node, factors);
     if (node.is("moments")) return momentsFirst(x, node.get<Ints>("axes"), factors);
-    if (node.is("normalize")) return {repeat(g.add("normalize", {x}, node.attrs), factors)};
+    if (node.is("normalize")) return {repeat(g.addLike(node, {x}), factors)};
     return node.is("conv") && found == node.inputs.begin() ? pointwiseConvFirst(g, node, x, factors) : Vals{};
   });
 }

@@ -35,8 +35,9 @@ size_t hashOf(const Node& node) {
 }
 
 bool computeTheSame(const Node& a, const Node& b) {
-  return a.op == b.op && a.inputs == b.inputs && a.attrs == b.attrs && a.output()->type == b.output()->type &&
-         a.choice.impl == b.choice.impl && a.choice.config == b.choice.config;
+  return a.op == b.op && a.inputs == b.inputs && a.attrs == b.attrs && a.marks == b.marks &&
+         a.output()->type == b.output()->type && a.choice.impl == b.choice.impl &&
+         a.choice.config == b.choice.config;
 }
 
 }  // namespace
@@ -44,19 +45,15 @@ bool computeTheSame(const Node& a, const Node& b) {
 void eliminateCommonSubexpressions(Graph& graph) {
   std::unordered_map<const Graph*, std::unordered_multimap<size_t, const Node*>> seenIn;
   rewrite(graph, [&](GraphBuilder& g, Node& node) {
-    Vals earlier;
-    if (node.outputs.empty() || !node.regions.empty()) return earlier;
+    if (node.outputs.empty() || !node.regions.empty()) return Vals{};
     auto& seen = seenIn[&g.graph()];
     const size_t hash = hashOf(node);
     const auto [begin, end] = seen.equal_range(hash);
     const auto twin =
         std::find_if(begin, end, [&](const auto& entry) { return computeTheSame(*entry.second, node); });
-    if (twin == end) {
-      seen.emplace(hash, &node);
-    } else {
-      for (const auto& output : twin->second->outputs) earlier.push_back(g.wrap(output.get()));
-    }
-    return earlier;
+    if (twin != end) return g.outputsOf(*twin->second);
+    seen.emplace(hash, &node);
+    return Vals{};
   });
 }
 

@@ -70,9 +70,7 @@ void extendMoments(Graph& graph) {
       twins[member->output()] = body.nodes.emplace_back(clone(*member, inputs))->output();
     }
     body.results.push_back(twins.at(arithmetic.results[0]));
-    for (const std::string& origin : group.origins) {
-      if (std::ranges::count(source->origins, origin) == 0) source->origins.push_back(origin);
-    }
+    addOrigins(source->origins, group.origins);
     return {g.wrap(source->outputs.emplace_back(new Value{group.output()->type, source}).get())};
   });
 }

@@ -24,7 +24,7 @@ bool hasSymbols(const Attr& attr) {
 bool isFoldable(const Node& node) {
   const Pattern pattern = node.op->pattern;
   return pattern != Pattern::Constant && pattern != Pattern::Effect && node.regions.empty() &&
-         node.choice.impl.empty() && !node.attrs.contains("at_load") &&
+         node.choice.impl.empty() && !node.marks.runsAtLoad &&
          std::ranges::all_of(node.inputs, [](const Value* input) { return input->constant() != nullptr; }) &&
          std::ranges::none_of(node.attrs, [](const auto& attr) { return hasSymbols(attr.second); });
 }

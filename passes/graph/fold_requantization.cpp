@@ -79,7 +79,7 @@ class Requantizer {
   }
 
   Val repeat(const Node& node, const Vals& inputs) {
-    const Val result = g_.add(node.op->name, inputs, node.attrs);
+    const Val result = g_.addLike(node, inputs);
     result->producer->origins = node.origins;
     return result;
   }

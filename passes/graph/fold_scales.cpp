@@ -59,8 +59,7 @@ Val foldScale(GraphBuilder& g, const Biased& biased, Val scale) {
     return {};
   Ints shape(isConv ? weight.rank() : 1, 1);
   shape[0] = factors.size();
-  const Val scaled = g.add(
-      node.op->name, {g.wrap(node.inputs[0]), weight * g.constant(factors.reshaped(shape))}, node.attrs);
+  const Val scaled = g.addLike(node, {g.wrap(node.inputs[0]), weight * g.constant(factors.reshaped(shape))});
   g.origins.insert(g.origins.begin(), node.origins.begin(), node.origins.end());
   scaled->producer->origins = g.origins;
   return biased.bias == nullptr ? scaled : scaled + g.wrap(biased.bias) * scale;

@@ -61,7 +61,7 @@ bool computes(const Node& node) {
   const Pattern pattern = patternOf(node);
   return (pattern == Pattern::Elementwise || pattern == Pattern::Movement || pattern == Pattern::Anchor ||
           pattern == Pattern::Procedure) &&
-         !node.attrs.contains("in_place");
+         !node.marks.isInPlace;
 }
 
 bool isScalarConstant(const Value* value) {
@@ -248,9 +248,7 @@ class GroupBody {
   const Node& add(const Node& node) {
     Values own;
     for (Value* input : node.inputs) own.push_back(twinOf(input));
-    for (const std::string& origin : node.is("constant") ? std::vector<std::string>{} : node.origins) {
-      if (std::ranges::count(origins, origin) == 0) origins.push_back(origin);
-    }
+    if (!node.is("constant")) addOrigins(origins, node.origins);
     return *graph.nodes.emplace_back(clone(node, own));
   }
 
@@ -274,13 +272,12 @@ class GroupBody {
 void splitWideConcats(Graph& graph, size_t mostParts) {
   rewrite(graph, [&](GraphBuilder& g, Node& node) {
     if (!node.is("concat") || !computes(node) || node.inputs.size() <= mostParts) return Vals{};
-    Vals parts;
-    for (Value* input : node.inputs) parts.push_back(g.wrap(input));
+    Vals parts = g.wrap(node.inputs);
     while (parts.size() > 1) {
       Vals joined;
       for (auto first = parts.begin(); first != parts.end();) {
         const auto end = first + std::min<ptrdiff_t>(static_cast<ptrdiff_t>(mostParts), parts.end() - first);
-        joined.push_back(g.add("concat", {std::exchange(first, end), end}, node.attrs));
+        joined.push_back(g.addLike(node, {std::exchange(first, end), end}));
         joined.back()->type.layout.order = node.output()->type.layout.order;
       }
       parts = std::move(joined);
@@ -298,17 +295,12 @@ void fuse(Graph& graph, const Backend& backend, bool merge) {
   forEachGraph(graph, [&](Graph& each) { partitions.try_emplace(&each, each, backend, merge); });
   rewrite(graph, [&](GraphBuilder& g, Node& node) {
     const Partition& partition = partitions.at(&g.graph());
-    Vals outputs;
-    if (partition.rootOf(node) != &node) return outputs;
+    if (partition.rootOf(node) != &node) return Vals{};
     GroupBody body(partition, node);
-    Vals inputs;
-    for (Value* input : body.inputs) inputs.push_back(g.wrap(input));
     std::vector<Graph> regions;
     regions.push_back(std::move(body.graph));
     g.origins = body.origins;
-    for (const auto& output : g.addNode("fused", inputs, {}, std::move(regions)).outputs)
-      outputs.push_back(g.wrap(output.get()));
-    return outputs;
+    return g.outputsOf(g.addNode("fused", g.wrap(body.inputs), {}, std::move(regions)));
   });
 }
 

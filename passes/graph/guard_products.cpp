@@ -5,7 +5,6 @@
 
 #include "lib/graph/fallback_operands.h"
 #include "lib/graph/ops.h"
-#include "lib/graph/real_taps.h"
 #include "lib/graph/rewrite.h"
 #include "lib/support/error.h"
 #include "passes/graph/outlier_flow.h"
@@ -96,7 +95,7 @@ class Guard {
     if (!node.op->weight || !isFloat(node.output()->dtype())) return Hazard::None;
     const Implementation* impl = backend.implementationOf(node);
     return std::max(impl != nullptr ? impl->hazard() : Hazard::None,
-                    node.attrs.contains(kRealTaps) ? Hazard::NonFinite : Hazard::None);
+                    node.marks.realTaps.empty() ? Hazard::None : Hazard::NonFinite);
   }
 
   std::unordered_set<const Node*> guarded_;

@@ -6,7 +6,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "lib/graph/marks.h"
 #include "lib/graph/rewrite.h"
 #include "passes/graph/divisors.h"
 #include "passes/graph/passes.h"
@@ -166,7 +165,7 @@ class Demands {
   Demand demandOfQuotient(const Node& node, int operand) const {
     const Node* division = node.is("mul") ? node.inputs[1 - operand]->producedBy("div") : nullptr;
     if (node.is("div") && operand == 0) division = &node;
-    if (division == nullptr || isNormScaling(node) || responseOf(*division, 1) != Response::Pole)
+    if (division == nullptr || node.marks.isNormScaling || responseOf(*division, 1) != Response::Pole)
       return Demand::None;
     const Shape& shape = division->inputs[1]->shape();
     const bool variesByPlace = shape.size() > 2 && product({shape.begin() + 2, shape.end()}) != 1;
@@ -190,7 +189,7 @@ void markExact(Graph& graph) {
                (demand == Demand::Exact || (demand != Demand::None && node->op->weight));
       };
       const bool computes = node->op->pattern == Pattern::Elementwise || hasLoops(*node);
-      if (computes && std::ranges::any_of(node->outputs, isDemanded)) isExact.setOn(*node);
+      if (computes && std::ranges::any_of(node->outputs, isDemanded)) node->marks.isExact = true;
     }
   });
 }

@@ -8,7 +8,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "lib/graph/marks.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/rewrite.h"
 #include "passes/graph/passes.h"
@@ -48,7 +47,7 @@ class Analysis {
  public:
   Analysis(const Graph& graph, const std::vector<std::string>& keptInFp32) : keptInFp32_(keptInFp32) {
     for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-      for (const Value* part : (*node)->attrs.contains("in_place") ? (*node)->inputs : Values{})
+      for (const Value* part : (*node)->marks.isInPlace ? (*node)->inputs : Values{})
         wholes_[part] = wholeOf((*node)->output());
     }
     for (const auto& node : graph.nodes) findCandidates(*node);
@@ -91,9 +90,10 @@ class Analysis {
 
   void dropWhatNeedsItsBits(const Node& node) {
     constexpr size_t kAttentionMask = 3;
-    if (node.attrs.contains("in_place")) return;
+    if (node.marks.isInPlace) return;
     const bool isFree = node.is("fused") && anchorOf(node).op->pattern != Pattern::Procedure &&
-                        !hasExactMember(node) &&
+                        std::ranges::none_of(node.regions[0].nodes,
+                                             [](const auto& member) { return member->marks.isExact; }) &&
                         std::ranges::find_first_of(node.origins, keptInFp32_) == node.origins.end();
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (!isFree || i > 0 || anchorOf(node).is("moments")) narrowed_.erase(wholeOf(node.outputs[i].get()));

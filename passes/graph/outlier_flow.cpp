@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "lib/graph/marks.h"
 #include "lib/graph/op.h"
 #include "passes/graph/divisors.h"
 
@@ -89,7 +88,7 @@ bool OutlierFlow::spansVolume(const Value* whole, const Shape& reduced) const {
 }
 
 bool OutlierFlow::normalizesVolume(const Node& node) const {
-  if (isNormScaling(node)) return spansVolume(node.output(), node.inputs[1]->shape());
+  if (node.marks.isNormScaling) return spansVolume(node.output(), node.inputs[1]->shape());
   if (!node.is("normalize") || node.get<Ints>("axes").size() < 2) return false;
   Shape reduced = node.output()->shape();
   for (const int64_t axis : node.get<Ints>("axes")) reduced[axis] = 1;

@@ -51,7 +51,7 @@ void foldScales(Graph& graph);
 void expandTransposedConvs(Graph& graph);
 Val convTransposeByPhases(Val x, Val weight, const Window& window, int64_t groups);
 
-/// Marks the nodes whose results feed an op that is not continuous: see `isExact`.
+/// Marks the nodes whose results feed an op that is not continuous: see Marks::isExact.
 void markExact(Graph& graph);
 
 struct SelectionOptions {
@@ -83,8 +83,7 @@ void splitLongRows(Graph& graph);
 /// Lets each implementation rewrite its node to take packed or Winograd-transformed weights.
 void alterOpLayout(Graph& graph, const Backend& backend);
 
-/// Leaves Winograd's weight transforms to the plan's setup. It marks their first node "at_load", which never
-/// folds.
+/// Leaves Winograd's weight transforms to the plan's setup. See Marks::runsAtLoad.
 void deferWeightTransforms(Graph& graph, const Backend& backend);
 
 /// Stores a tensor now and then in a long chain of views, whose index arithmetic would grow without end.
@@ -94,7 +93,7 @@ void boundViewChains(Graph& graph);
 /// Afterwards each result is the plain output of a kernel of its own.
 void propagateLayouts(Graph& graph, const Backend& backend);
 
-/// Has the producers of a concat's parts write straight into its output. Marks such a concat "in_place".
+/// Has the producers of a concat's parts write straight into its output.
 void placeConcats(Graph& graph);
 
 /// Wraps every computing node in a "fused" group, which will be one kernel. Without `merge`, only views join

@@ -13,7 +13,7 @@ bool isWorthPlacing(const Node& node) {
   constexpr size_t kFewParts = 4;
   constexpr int64_t kSmall = 256;
   constexpr int64_t kShortRun = 4;
-  if (node.inputs.size() > kFewParts || node.attrs.contains("spare")) return true;
+  if (node.inputs.size() > kFewParts || node.marks.spare.defined()) return true;
   const TensorType& whole = node.output()->type;
   const int64_t axis = node.integer("axis");
   return typicalValue(whole.size()) > kSmall &&
@@ -37,11 +37,11 @@ std::unordered_set<const Value*> denseValues(Graph& graph) {
 // Outer concats first, since the parts of a nested one lie within the outermost.
 void encloseParts(Graph& graph) {
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (!(*node)->attrs.contains("in_place")) continue;
+    if (!(*node)->marks.isInPlace) continue;
     TensorType& whole = (*node)->output()->type;
-    if ((*node)->attrs.contains("spare")) {
+    if ((*node)->marks.spare.defined()) {
       const int64_t axis = (*node)->integer("axis");
-      whole.layout.enclosing = withDim(whole.shape, axis, whole.shape[axis] + (*node)->get<Expr>("spare"));
+      whole.layout.enclosing = withDim(whole.shape, axis, whole.shape[axis] + (*node)->marks.spare);
     }
     for (Value* part : (*node)->inputs) {
       part->type.layout = {whole.layout.order,
@@ -60,7 +60,7 @@ void placeConcats(Graph& graph) {
   rewrite(graph, [&](GraphBuilder& g, Node& node) {
     if (node.is("concat") && isWorthPlacing(node)) {
       const Ints& order = node.output()->type.layout.order;
-      node.attrs["in_place"] = int64_t{1};
+      node.marks.isInPlace = true {1};
       for (int i = 0; i < std::ssize(node.inputs); ++i) {
         Value* part = node.inputs[i];
         if (!part->type.liesInOrder(order) || homeless.erase(part) == 0)

@@ -101,7 +101,7 @@ class Propagation {
       for (const auto& output : node.outputs) output->type.layout = impl->outputLayout(node);
     } else if (pattern == Pattern::View) {
       visitView(node);
-    } else if (pattern != Pattern::Constant && !node.is("copy") && !node.attrs.contains("spare")) {
+    } else if (pattern != Pattern::Constant && !node.is("copy") && !node.marks.spare.defined()) {
       for (const auto& output : node.outputs) output->type.layout = inheritedLayout(node);
       if (pattern == Pattern::Elementwise) alignConstants(node);
     }

@@ -83,11 +83,7 @@ Val matchAttention(GraphBuilder& g, const Node& node) {
   if (!scores || scores->product.product->output()->shape() != softmax->output()->shape()) return {};
   const ScaledProduct* scaled = &scores->product;
   g.origins = scaled->product->origins;
-  for (const Node* part : {softmax, &node}) {
-    for (const std::string& origin : part->origins) {
-      if (std::ranges::count(g.origins, origin) == 0) g.origins.push_back(origin);
-    }
-  }
+  for (const Node* part : {softmax, &node}) addOrigins(g.origins, part->origins);
   const Values& factors = scaled->product->inputs;
   return ops::attention(g.wrap(factors[0]), g.wrap(factors[1]), g.wrap(node.inputs[1]), scaled->scale,
                         totalBias(g, *scores, softmax->output()->shape()));

@@ -62,7 +62,7 @@ class Weight {
     Graph scratch;
     GraphBuilder g(scratch);
     Val value = broadcast(rebuilt(g, factor), source->output()->shape());
-    for (const Node* view : views_) value = g.add(view->op->name, {value}, view->attrs);
+    for (const Node* view : views_) value = g.addLike(*view, {value});
     scratch.results = {value.value()};
     return evaluate(scratch, {}, {.wide = false})[0];
   }
@@ -73,7 +73,7 @@ class Weight {
   static Val rebuilt(GraphBuilder& g, const Value* value) {
     if (value->constant() != nullptr) return g.constant(*value->constant());
     const Node& step = *value->producer;
-    return g.add(step.op->name, {rebuilt(g, step.inputs[0])}, step.attrs);
+    return g.addLike(step, {rebuilt(g, step.inputs[0])});
   }
 
   std::vector<const Node*> views_;

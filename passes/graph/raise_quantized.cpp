@@ -51,7 +51,7 @@ std::optional<Quantized> throughView(GraphBuilder& g, const Node& view, Quantize
     *parameter =
         uniform ? reshape(*parameter, {}) : transpose(withRank(*parameter, rank), view.get<Ints>("perm"));
   }
-  inner.bytes = g.add(view.op->name, {inner.bytes}, view.attrs);
+  inner.bytes = g.addLike(view, {inner.bytes});
   return inner;
 }
 

@@ -7,7 +7,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "lib/graph/marks.h"
 #include "lib/graph/rewrite.h"
 #include "lib/kernel/sum_error.h"
 #include "lib/support/error.h"
@@ -216,7 +215,8 @@ std::vector<Candidate> candidatesFor(const Node& node, const Backend& backend,
   for (const Implementation* impl : backend.implementations()) {
     if (impl->op != node.op->name) continue;
     Target target = backend.target;
-    if (isExact(node) || std::ranges::find_first_of(node.origins, options.keptInFp32) != node.origins.end())
+    if (node.marks.isExact ||
+        std::ranges::find_first_of(node.origins, options.keptInFp32) != node.origins.end())
       target.precision = Precision::Fp32;
     const bool empty = node.output()->type.size() == 0 || node.inputs[0]->type.size() == 0;
     Choice::Option& option = considered.emplace_back(

@@ -16,7 +16,7 @@ Val mergeReshapes(GraphBuilder& g, const Node& node) {
   const Node* inner = node.inputs[0]->producedBy("reshape");
   if (inner == nullptr) return {};
   const Val x = g.wrap(inner->inputs[0]);
-  return x.shape() == node.output()->shape() ? x : g.add("reshape", {x}, node.attrs);
+  return x.shape() == node.output()->shape() ? x : g.addLike(node, {x});
 }
 
 // transpose(transpose(x)) => transpose(x)
@@ -94,7 +94,7 @@ Val dropBroadcast(GraphBuilder& g, const Node& node) {
     inputs.push_back(g.wrap(implicit ? source : input));
   }
   const bool keepsShape = std::ranges::any_of(inputs, [&](Val input) { return input.shape() == shape; });
-  return dropped && keepsShape ? g.add(node.op->name, inputs, node.attrs) : Val();
+  return dropped && keepsShape ? g.addLike(node, inputs) : Val();
 }
 
 struct Identity {

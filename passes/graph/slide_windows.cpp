@@ -13,7 +13,6 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "lib/graph/marks.h"
 #include "lib/graph/ops.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
@@ -119,7 +118,7 @@ Vals repeatedly(const std::string& name, Expr count, const Vals& carried, const 
 
 /// Has the loop that made these results count its trips in a run's progress.
 Vals watched(Vals results) {
-  results[0]->producer->attrs["watched"] = int64_t{1};
+  results[0]->producer->marks.reportsProgress = true {1};
   return results;
 }
 
@@ -306,7 +305,7 @@ class Sweep {
     const auto cropped = [&](Val x) { return box(x, lead, joined({1, x.dim(1)}, size)); };
     if (!options_.argmax) {
       const Val mean = cropped(slabs[0]) / (cropped(slabs[1]) * static_cast<double>(networks_.size()));
-      isContinuous.setOn(*mean->producer);  // A weighted mean, however small the weights are.
+      mean->producer->marks.isContinuous = true;  // A weighted mean, however small the weights are.
       return overlay(output, cast(mean, output.dtype()), joined({sample, 0}, origin));
     }
     // Of the whole slab, which unlike a box of it lies in one piece.

@@ -7,7 +7,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "lib/graph/marks.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/rewrite.h"
 #include "passes/graph/passes.h"
@@ -169,7 +168,7 @@ class NormSplitter {
     Val y = cast(x, norm->scale->dtype());
     if (norm->center != nullptr) y = y - stored(norm->center);
     y = y * stored(norm->scale);
-    isNormScaling.setOn(*y->producer);
+    y->producer->marks.isNormScaling = true;
     if (norm->shift != nullptr) y = y + stored(norm->shift);
     y = reshape(cast(y, x.dtype()), node.output()->shape());
     norms_.emplace(y.value(), *norm);

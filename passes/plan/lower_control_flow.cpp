@@ -108,7 +108,7 @@ void lowerLoop(PlanBuilder& builder, const Node& node) {
     readFlag();
   };
   step::While loop{condition, builder.collect(trip)};
-  if (node.attrs.contains("watched")) loop.trips = node.get<Expr>("limit");
+  if (node.marks.reportsProgress) loop.trips = node.get<Expr>("limit");
   builder.emit(std::move(loop));
 }
 

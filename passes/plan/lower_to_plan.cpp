@@ -2,7 +2,6 @@
 #include <numeric>
 #include <utility>
 
-#include "lib/graph/marks.h"
 #include "lib/graph/ops.h"
 #include "lib/ir/conversion.h"
 #include "lib/kernel/fallback.h"
@@ -80,7 +79,7 @@ bool mayFlushDenormals(const Node& group) {
       const bool isData = member->inputs[i]->constant() == nullptr;
       if (isData && responseOf(*member, i) >= Response::Pole) return true;
     }
-    return isExact(*member);
+    return member->marks.isExact;
   };
   return !anchorOf(group).choice.impl.empty() && std::ranges::none_of(group.regions[0].nodes, needsThem);
 }
@@ -112,14 +111,13 @@ std::optional<Continuation> continuationOf(const Value* result, const Graph& gra
   const Node* group = result->producer;
   if (group == nullptr) return std::nullopt;
   const Node& marked = group->is("fused") ? anchorOf(*group) : *group;
-  if (!marked.attrs.contains("spare") || (marked.is("concat") && &marked != group)) return std::nullopt;
+  if (!marked.marks.spare.defined() || (marked.is("concat") && &marked != group)) return std::nullopt;
   if (marked.is("concat")) group = marked.inputs[0]->producer;
   KILN_CHECK(group != nullptr && group->is("fused") && !group->inputs.empty());
   const auto input = std::ranges::find(graph.params, group->inputs[0], &std::unique_ptr<Value>::get);
   if (input == graph.params.end()) return std::nullopt;
   return Continuation{static_cast<int>(input - graph.params.begin()),
-                      marked.is("concat") ? static_cast<int>(marked.integer("axis")) : -1,
-                      marked.get<Expr>("spare"),
+                      marked.is("concat") ? static_cast<int>(marked.integer("axis")) : -1, marked.marks.spare,
                       builder.keptInputs[group] = makeSymbol("is_kept", {0, 1}, 0)};
 }
 
@@ -190,7 +188,7 @@ void PlanBuilder::lower(const Graph& graph) {
       lowerIf(*this, *node);
     } else if (node->is("loop")) {
       lowerLoop(*this, *node);
-    } else if (!node->is("constant") && !node->attrs.contains("in_place")) {
+    } else if (!node->is("constant") && !node->marks.isInPlace) {
       bug("{} is in no fused group", node->op->name);
     }
   }
@@ -199,7 +197,7 @@ void PlanBuilder::lower(const Graph& graph) {
 bool PlanBuilder::runsAtLoad(const Node& group) const {
   const auto isMade = [&](const Value* input) { return madeAtLoad_.contains(input); };
   const auto isKnown = [&](const Value* input) { return input->constant() != nullptr || isMade(input); };
-  const auto isMarked = [](const auto& member) { return member->attrs.contains("at_load"); };
+  const auto isMarked = [](const auto& member) { return member->marks.runsAtLoad; };
   return std::ranges::all_of(group.inputs, isKnown) &&
          (std::ranges::any_of(group.inputs, isMade) ||
           std::ranges::any_of(group.regions[0].nodes, isMarked)) &&
@@ -208,7 +206,7 @@ bool PlanBuilder::runsAtLoad(const Node& group) const {
 
 void PlanBuilder::placeParts(const Graph& graph) {
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (!(*node)->attrs.contains("in_place")) continue;
+    if (!(*node)->marks.isInPlace) continue;
     const Value* whole = (*node)->output();
     const int64_t axis = (*node)->integer("axis");
     Address next = addressOf(whole);

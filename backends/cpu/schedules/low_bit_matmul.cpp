@@ -169,11 +169,9 @@ class LowBitSchedule {
 
 class LowBitMatmul : public Implementation {
  public:
-  LowBitMatmul() : Implementation("cpu.matmul.low_bit", kLowBitProduct) {}
+  LowBitMatmul() : Implementation("cpu.matmul.low_bit", "low_bit_matmul") {}
 
-  std::string refusal(const Node& node, const Target&) const override {
-    return isLowBitProduct(node) ? "" : "its weight is not made of codes";
-  }
+  std::string refusal(const Node&, const Target&) const override { return ""; }
 
   std::vector<Config> configs(const Node& node, const Target& target) const override {
     std::vector<Config> configs;

@@ -90,9 +90,7 @@ Val withRoundedWeight(OpName op, const Node& node, Val operands, Val gains, Val 
   extra.insert(node.attrs.begin(), node.attrs.end());
   extra["shape"] = node.output()->shape();
   GraphBuilder& g = operands.builder();
-  const Val result = g.add(op, {g.wrap(node.inputs[0]), operands, gains, steps}, std::move(extra));
-  result->producer->choice = node.choice;
-  return result;
+  return g.addLike(node, op, {g.wrap(node.inputs[0]), operands, gains, steps}, std::move(extra));
 }
 
 std::string refuseRounding(const Node& node, Expr channels, DType operand, const Target& target) {

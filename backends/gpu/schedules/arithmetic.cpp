@@ -6,7 +6,6 @@
 
 #include "backends/gpu/schedules/fragments.h"
 #include "lib/graph/integer_ops.h"
-#include "lib/graph/marks.h"
 #include "lib/graph/ops.h"
 
 namespace kiln::gpu {
@@ -17,7 +16,7 @@ constexpr double kSignAndExponent = 0xff800000, kHalfUnit = 0x1p-11;
 
 std::string refusalToSplit(const Node& product, const Target& target) {
   // A denormal number's low half is too small for TF32.
-  if (isExact(product)) return "its result feeds an op that is not continuous";
+  if (product.marks.isExact) return "its result feeds an op that is not continuous";
   if (product.output()->dtype() != DType::F32 || target.precision != Precision::Fp32)
     return "it is for f32 at full precision";
   // Three TF32 products, each at half the rate of one on halves.

@@ -77,11 +77,8 @@ std::string AttentionImplementation::refusal(const Node& node, const Target& tar
 Val AttentionImplementation::alter(GraphBuilder& g, const Node& node, const Target&) const {
   const std::optional<int64_t> lookahead = lookaheadOf(node);
   if (!lookahead) return {};
-  Vals inputs;
-  for (Value* input : node.inputs) inputs.push_back(g.wrap(input));
-  const Val limited = g.add("attention", inputs, node.attrs);
+  const Val limited = g.addLike(node, g.wrap(node.inputs));
   limited->producer->attrs["lookahead"] = *lookahead;
-  limited->producer->choice = node.choice;
   return limited;
 }
 

@@ -97,7 +97,6 @@ class LowBitMatmul : public GemmImplementation {
   using GemmImplementation::GemmImplementation;
 
   std::string refusal(const Node& node, const Target& target) const override {
-    if (!isLowBitProduct(node)) return "its weight is not made of codes";
     if (engine_ != Engine::Fma && LowBitWeight(node).rows()->range.max <= kFewRows)
       return "it has too few rows for tensor cores";
     return Arithmetic::refusal(engine_, node, target);
@@ -129,7 +128,7 @@ class LowBitMatmul : public GemmImplementation {
 }  // namespace
 
 std::unique_ptr<Implementation> lowBitMatmul(std::string name, Engine engine) {
-  return std::make_unique<LowBitMatmul>(std::move(name), kLowBitProduct, engine);
+  return std::make_unique<LowBitMatmul>(std::move(name), "low_bit_matmul", engine);
 }
 
 }  // namespace kiln::gpu

@@ -47,12 +47,6 @@ void requireAlike(const Value* a, const Value* b, std::string_view what) {
   }
 }
 
-Vals outputsOf(GraphBuilder& g, const Node& node) {
-  Vals outputs;
-  for (const auto& output : node.outputs) outputs.push_back(g.wrap(output.get()));
-  return outputs;
-}
-
 // The first `own` operands are the node's, and the rest are each region's parameters.
 void checkRegions(const Node& node, size_t own) {
   for (const Graph& region : node.regions) {
@@ -157,8 +151,7 @@ Vals ifElse(Val condition, const Vals& captures, Graph then, Graph otherwise) {
   regions.push_back(std::move(then));
   regions.push_back(std::move(otherwise));
   GraphBuilder& g = condition.builder();
-  return outputsOf(g,
-                   g.addNode("if", inputs, {{"shapes", shapes}, {"defines", defines}}, std::move(regions)));
+  return g.outputsOf(g.addNode("if", inputs, {{"shapes", shapes}, {"defines", defines}}, std::move(regions)));
 }
 
 Vals loop(GraphBuilder& g, Expr iteration, Expr limit, bool conditional, const Vals& carried,
@@ -199,7 +192,7 @@ Vals loop(GraphBuilder& g, Expr iteration, Expr limit, bool conditional, const V
                  {"conditional", int64_t{conditional}},
                  {"shapes", shapes},
                  {"defines", defines}};
-  return outputsOf(g, g.addNode("loop", inputs, std::move(attrs), std::move(regions)));
+  return g.outputsOf(g.addNode("loop", inputs, std::move(attrs), std::move(regions)));
 }
 
 }  // namespace ops

@@ -17,6 +17,7 @@ OpDefs sequentialOps();
 OpDefs contractionOps();
 OpDefs attentionOps();
 OpDefs packedOps();
+OpDefs lowBitOps();
 OpDefs quantizedOps();
 OpDefs controlOps();
 
@@ -50,10 +51,6 @@ double convFlops(const Node& node);
 double matmulFlops(const Node& node);
 /// The `fold` of "winograd_weight_transform". It works in F64.
 Tensor transformWinogradWeight(const Node& node, const std::vector<Tensor>& inputs);
-
-/// The `rules` and the `element` of a low-bit product.
-void checkLowBitProduct(const Node& node);
-Expr lowBitProductElement(const Node& node, Operands& in, const Exprs& index);
 
 /// The dtype of a conv or a matmul of any kind.
 DType sumTypeOf(const Node& node);

@@ -103,15 +103,7 @@ OpDefs packedOps() {
        .fold = transformWinogradWeight},
       packedProduct("winograd_conv", checkConvWindow, convFlops),
       packedProduct("packed_conv", checkConvWindow, convFlops),
-      // With four operands, its panels hold codes: see low_bit_ops.h.
-      {.name = "packed_matmul",
-       .pattern = Pattern::Anchor,
-       .operands = {2, 4},
-       .infer = inferPackedProduct,
-       .element = lowBitProductElement,
-       .rules = checkLowBitProduct,
-       .flops = matmulFlops,
-       .weight = 1},
+      packedProduct("packed_matmul", nullptr, matmulFlops),
       // Inputs: x; the blocks [count, panel]; their input channels; each panel's first block, then the count.
       {.name = "sparse_product",
        .pattern = Pattern::Anchor,
@@ -160,9 +152,7 @@ Val withPreparedWeight(OpName op, const Node& node, Val weight, Attrs extra, Val
   GraphBuilder& g = weight.builder();
   Vals inputs = {input.defined() ? input : g.wrap(node.inputs[0]), weight};
   if (isIntegerProduct(node)) inputs.push_back(g.wrap(node.inputs[2]));
-  const Val result = g.add(op, inputs, std::move(extra));
-  result->producer->choice = node.choice;
-  return result;
+  return g.addLike(node, op, inputs, std::move(extra));
 }
 
 }  // namespace ops

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "lib/graph/marks.h"
 #include "lib/support/error.h"
 
 namespace kiln::frontend {
@@ -132,7 +131,7 @@ Val continuous(GraphBuilder& g, const std::function<Val()>& formula) {
     bool matters = outliersOf(node) == Outliers::MayMake;
     for (int operand = 0; operand < std::ssize(node.inputs); ++operand)
       matters |= responseOf(node, operand) != Response::Smooth;
-    if (matters) isContinuous.setOn(node);
+    if (matters) node.marks.isContinuous = true;
   }
   return result;
 }
