@@ -1,6 +1,7 @@
 // The graph IR: typed SSA, with nodes listed in an order in which they can run.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <string>
@@ -110,6 +111,12 @@ struct Model {
 /// A copy of `node` that reads `inputs`. Regions are copied too; tensor data is shared.
 std::unique_ptr<Node> clone(const Node& node, Values inputs);
 Graph clone(const Graph& graph);
+
+/// The place of a node among a graph's nodes, or of a value among its parameters or a node's outputs.
+template <typename Item>
+size_t positionIn(const std::vector<std::unique_ptr<Item>>& items, const Item* item) {
+  return std::ranges::find(items, item, &std::unique_ptr<Item>::get) - items.begin();
+}
 
 /// Appends those of `more` that `origins` lacks.
 void addOrigins(std::vector<std::string>& origins, const std::vector<std::string>& more);

@@ -40,6 +40,23 @@ void checkRules(const Node& node) {
   if (op.rules) op.rules(node);
 }
 
+const Value* behindViews(const Value* value) {
+  while (isView(value) && !value->producer->inputs.empty()) value = value->producer->inputs[0];
+  return value;
+}
+
+bool needsPlainMemory(const Node& node, int operand) {
+  return node.op->pattern == Pattern::Control || node.op->pattern == Pattern::Effect ||
+         (node.op->updates && operand == 0);
+}
+
+bool readsOnce(const Node& node, int operand) {
+  if (node.op->readsOnce) return node.op->readsOnce(node, operand);
+  if (node.op->pattern != Pattern::Elementwise) return node.op->row || !hasLoops(node);
+  const Expr size = node.inputs[operand]->type.size();
+  return size == node.output()->type.size() || size == 1;  // A scalar is hoisted out of loops.
+}
+
 Response responseOf(const Node& node, int operand) {
   if (!isFloat(node.inputs[operand]->dtype())) return Response::Smooth;
   const bool givesFloats = !node.outputs.empty() && isFloat(node.output()->dtype());

@@ -105,6 +105,17 @@ struct Arity {
   static Arity atLeast(int fewest) { return {fewest, INT32_MAX}; }
 };
 
+/// An index that counts only where `exists`.
+struct Place {
+  Exprs index;
+  Expr exists = true;
+};
+
+struct ViewLayout {
+  Layout layout;
+  bool scrambles = false;  ///< Neighbouring elements of the view are not a fixed distance apart in memory.
+};
+
 /// All that the compiler knows of an op.
 struct OpDef {
   OpName name;
@@ -133,6 +144,24 @@ struct OpDef {
   std::function<Response(const Node&, int operand)> response;
   /// See outliersOf. Without it, an op that only moves elements MayDrop them, and any other MayMake some.
   std::function<Outliers(const Node&)> outliers;
+  /// See readsOnce. Without it, views, movement and row ops do, and elementwise ops unless they broadcast.
+  std::function<bool(const Node&, int operand)> readsOnce;
+  /// For an op that only reorders or drops elements, which an epilogue does by storing them elsewhere: where
+  /// the operand's element goes. Nothing, for a node that cannot be followed in that direction.
+  std::function<std::optional<Place>(const Node&, Place)> destination;
+  /// For a view whose axes are not its operand's: the layout in which it moves nothing.
+  std::function<ViewLayout(const Node&)> layout;
+  /// The expression that an elementwise op is, if it is one.
+  std::optional<Op> expression;
+  /// How many of its first operands a product multiplies. One with a `weight` has two without saying so.
+  int factors = 0;
+  /// Its result is operand 0, with operand 1 put at its `destination`. A kernel stores only that patch, into
+  /// memory that holds operand 0, so the op needs no `element`.
+  bool updates = false;
+  /// It finds or applies a norm's statistics, which average out the rounding of its operand.
+  bool normalizes = false;
+  /// A constant operand is a factor or a limit, and so none of its values takes the place of the data's.
+  bool absorbsConstants = false;
 };
 
 const OpDef& definitionOf(OpName name);
@@ -144,6 +173,22 @@ void checkRules(const Node& node);
 inline bool hasLoops(const Node& node) {
   return node.op->pattern == Pattern::Anchor || node.op->pattern == Pattern::Procedure;
 }
+
+inline bool isView(const Value* value) {
+  return value->producer != nullptr && value->producer->op->pattern == Pattern::View;
+}
+/// The tensor that `value` is a view of, or else `value`. Some views, such as `iota`, are of no tensor.
+const Value* behindViews(const Value* value);
+
+/// Whether the node is a row op with one result for each row.
+inline bool summarizesRows(const Node& node) {
+  return node.op->row && node.output()->shape() != node.inputs[0]->shape();
+}
+/// Whether the host reads or copies the operand, or the result takes over its memory. It must then be stored,
+/// dense and row-major.
+bool needsPlainMemory(const Node& node, int operand);
+/// Whether the node reads each element of the operand about once, so that computing it there repeats no work.
+bool readsOnce(const Node& node, int operand);
 
 /// Both heed Marks::isContinuous.
 Response responseOf(const Node& node, int operand);

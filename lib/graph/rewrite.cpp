@@ -125,4 +125,26 @@ void forEachGraph(Graph& graph, const std::function<void(Graph&)>& visit) {
   visit(graph);
 }
 
+ValueSet collectBackward(Graph& graph, const std::function<Values(const Node&, bool isCollected)>& pick) {
+  ValueSet values;
+  const auto isCollected = [&](const auto& output) { return values.contains(output.get()); };
+  forEachGraph(graph, [&](Graph& each) {
+    for (auto node = each.nodes.rbegin(); node != each.nodes.rend(); ++node) {
+      for (const Value* input : pick(**node, std::ranges::any_of((*node)->outputs, isCollected)))
+        values.insert(input);
+    }
+  });
+  return values;
+}
+
+ValueSet plainOperandsIn(Graph& graph) {
+  return collectBackward(graph, [](const Node& node, bool) {
+    Values plain;
+    for (int i = 0; i < std::ssize(node.inputs); ++i) {
+      if (needsPlainMemory(node, i)) plain.push_back(node.inputs[i]);
+    }
+    return plain;
+  });
+}
+
 }  // namespace kiln

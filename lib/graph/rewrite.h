@@ -24,4 +24,11 @@ void setInput(Node& node, int input, Value* value);
 /// Calls `visit` on the graph and on each region of control flow within it, inner ones first.
 void forEachGraph(Graph& graph, const std::function<void(Graph&)>& visit);
 
+using ValueSet = std::unordered_set<const Value*>;
+/// Walks each graph backward, and collects the inputs that `pick` returns for each node. It is told whether
+/// an output of that node has been collected.
+ValueSet collectBackward(Graph& graph, const std::function<Values(const Node&, bool isCollected)>& pick);
+/// The values that some node needs in plain memory: see `needsPlainMemory`.
+ValueSet plainOperandsIn(Graph& graph);
+
 }  // namespace kiln

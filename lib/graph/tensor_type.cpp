@@ -22,6 +22,12 @@ Expr TensorType::size() const { return product(shape); }
 
 Ints TensorType::axisOrder() const { return layout.order.empty() ? firstAxes(rank()) : layout.order; }
 
+Ints TensorType::extendedAxes() const {
+  Ints axes = axisOrder();
+  std::erase_if(axes, [&](int64_t axis) { return shape[axis] == 1; });
+  return axes;
+}
+
 Exprs TensorType::strides() const {
   const Shape& extents = layout.enclosing.empty() ? shape : layout.enclosing;
   const Ints order = axisOrder();

@@ -33,6 +33,8 @@ struct TensorType {
   Expr size() const;
   Expr byteSize() const { return size() * bytesOf(dtype); }
   Ints axisOrder() const;
+  /// The same without the axes of extent 1.
+  Ints extendedAxes() const;
   /// In elements, by logical axis.
   Exprs strides() const;
   /// Whether the axes lie in `order`, overlooking those of extent 1.

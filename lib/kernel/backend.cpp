@@ -76,9 +76,9 @@ void Backend::schedule(Kernel& kernel) const {
     MappedProcedure procedure(*this, kernel);
     op.procedure(kernel.node, procedure);
   } else {
-    KILN_CHECK(op.element || kernel.node.is("overlay"));
+    KILN_CHECK(op.element || op.updates);
     TensorType domain = kernel.node.output()->type;
-    if (kernel.node.is("overlay")) domain.shape = kernel.node.inputs[1]->shape();
+    if (op.updates) domain.shape = kernel.node.inputs[1]->shape();
     emitMap(kernel, domain, true, [&](LoopBuilder& code, const Exprs& index, Expr mask) {
       kernel.ports.emitElement(code, index, mask);
     });

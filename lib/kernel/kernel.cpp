@@ -59,8 +59,7 @@ void inferParameters(Function& function) {
 }
 
 int64_t innermostAxis(const TensorType& type) {
-  Ints order = type.axisOrder();
-  std::erase_if(order, [&](int64_t axis) { return type.shape[axis] == 1; });
+  const Ints order = type.extendedAxes();
   return order.empty() ? -1 : order.back();
 }
 

@@ -3,8 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <span>
-#include <unordered_set>
 
 #include "lib/ir/conversion.h"
 
@@ -129,28 +127,19 @@ Expr Ports::Evaluation::valueAt(const Value* value, const Exprs& index, Expr mas
   return element;
 }
 
-const Node& anchorOf(const Node& group) {
-  const auto& members = group.regions[0].nodes;
-  const auto anchor = std::ranges::find_if(members, [](const auto& member) { return hasLoops(*member); });
-  return anchor != members.end() ? **anchor : *members.back();
-}
-
 Ports::Ports(const Node& group, std::vector<Buffer> inputs, std::vector<Buffer> outputs)
     : body_(group.regions[0]),
       anchor_(&anchorOf(group)),
+      epilogue_(membersAfter(body_, *anchor_)),
       faultBuffer_(std::make_shared<BufferDecl>(BufferDecl{"fault", DType::I32, Scope::Global, 1, 4})) {
   for (size_t i = 0; i < inputs.size(); ++i) buffers_[body_.params[i].get()] = std::move(inputs[i]);
   for (size_t i = 0; i < outputs.size(); ++i) buffers_[body_.results[i]] = std::move(outputs[i]);
-  std::unordered_set<const Node*> after = {anchor_};
   for (const auto& member : body_.nodes) {
     if (member->is("moments")) moments_ = member.get();
-    if (member->is("moments") || std::ranges::none_of(member->inputs, [&](const Value* input) {
-          return after.contains(input->producer);
-        }))
-      continue;
-    after.insert(member.get());
-    epilogue_.push_back(member.get());
   }
+  std::erase_if(epilogue_, [&](const Node* member) {
+    return moments_ != nullptr && isStatistic(body_, member->output());
+  });
 }
 
 Expr Ports::load(LoopBuilder& code, int input, const Exprs& index, Expr mask) {
@@ -166,29 +155,19 @@ Expr Ports::load(LoopBuilder& code, int input, const Exprs& index, Expr mask) {
 Expr Ports::store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask, int output) {
   Evaluation evaluation(*this, code);
   const Value* last = anchor_->output(output);
-  Exprs at = index;
+  Place at{index, mask};
+  if (anchor_->op->updates) at = anchor_->op->destination(*anchor_, at).value();
   evaluation.bind(last, value);
   for (const Node* node : epilogue_) {
-    if (node->is("reshape")) {
-      at = reshapeIndex(at, last->shape(), node->output()->shape());
-    } else if (node->is("transpose")) {
-      at = permuted(at, node->get<Ints>("perm"));
-    } else if (node->is("slice")) {
-      for (size_t axis = 0; axis < at.size(); ++axis) {
-        const Expr size = node->output()->shape()[axis];
-        // A step is 1 or -1, and so its own inverse.
-        at[axis] = (at[axis] - node->get<Exprs>("starts")[axis]) * node->get<Exprs>("steps")[axis];
-        if (size != last->shape()[axis]) mask = mask && at[axis] >= 0 && at[axis] < size;
-      }
-    } else if (!node->is("overlay")) {
-      value = evaluation.valueAt(node->output(), at, mask);
+    if (node->op->destination) {
+      at = node->op->destination(*node, at).value();
+    } else {
+      value = evaluation.valueAt(node->output(), at.index, at.exists);
     }
     last = node->output();
     evaluation.bind(last, value);
   }
-  if (const Node* overlay = last->producedBy("overlay"))
-    std::ranges::transform(at, overlay->get<Exprs>("starts"), at.begin(), std::plus());
-  code.store(buffers_.at(last), offsetOf(last->type, at), toStorage(value, last->dtype()), mask);
+  code.store(buffers_.at(last), offsetOf(last->type, at.index), toStorage(value, last->dtype()), at.exists);
   return value;
 }
 
@@ -196,7 +175,7 @@ void Ports::emitElement(LoopBuilder& code, const Exprs& index, Expr mask) {
   Evaluation evaluation(*this, code);
   NodeOperands in(*this, code, *anchor_, mask, hasLoops(*anchor_) ? nullptr : &evaluation);
   const Expr value =
-      anchor_->is("overlay") ? in.load(1, index, true) : anchor_->op->element(*anchor_, in, index);
+      anchor_->op->updates ? in.load(1, index, true) : anchor_->op->element(*anchor_, in, index);
   store(code, index, value, mask);
 }
 
@@ -219,19 +198,15 @@ void Ports::storeMoments(LoopBuilder& code, const Exprs& index, Expr mean, Expr 
   Evaluation evaluation(*this, code);
   evaluation.bind(moments_->output(0), mean);
   evaluation.bind(moments_->output(1), variance);
-  // The results after those two follow from them.
-  for (const Value* result :
-       std::span(std::ranges::find(body_.results, moments_->output(0)), body_.results.end())) {
+  for (const Value* result : body_.results) {
+    if (!isStatistic(body_, result)) continue;
     code.store(buffers_.at(result), offsetOf(result->type, index),
                toStorage(evaluation.valueAt(result, index, mask), result->dtype()), mask);
   }
 }
 
 std::optional<Access> Ports::locate(int input, const Exprs& index) {
-  for (const Value* value = anchor_->inputs[input]; value->producer != nullptr;
-       value = value->producer->inputs[0]) {
-    if (value->producer->op->pattern != Pattern::View || value->producer->inputs.empty()) return std::nullopt;
-  }
+  if (behindViews(anchor_->inputs[input])->producer != nullptr) return std::nullopt;
   const std::vector<Access> loads = loadsBehind(input, index);
   return loads.empty() ? std::nullopt : std::optional(loads[0]);
 }

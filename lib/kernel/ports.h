@@ -4,7 +4,7 @@
 
 #include <unordered_map>
 
-#include "lib/graph/op.h"
+#include "lib/graph/group.h"
 
 namespace kiln {
 
@@ -13,7 +13,6 @@ class Ports {
   /// The buffers hold the inputs and the outputs of the "fused" node `group`.
   Ports(const Node& group, std::vector<Buffer> inputs, std::vector<Buffer> outputs);
 
-  /// The op that the group is built around: its Anchor or Procedure, or else its last node.
   const Node& anchor() const { return *anchor_; }
 
   /// The anchor's input at a logical index, in its compute type. Zero where `mask` is false, which makes
@@ -60,8 +59,5 @@ class Ports {
   Buffer faultBuffer_;
   std::string faultMessage_;
 };
-
-/// The anchor of a "fused" node, as Ports sees it.
-const Node& anchorOf(const Node& group);
 
 }  // namespace kiln

@@ -1,11 +1,9 @@
 // An output that is an input with a little appended or overwritten, as a decoder's keys and values are, may
 // lie where that input does. This sets Marks::spare on such a concat or scatter. Nothing else may read the
 // input, whose strides then differ.
-#include <algorithm>
 #include <unordered_map>
-#include <unordered_set>
 
-#include "lib/graph/op.h"
+#include "lib/graph/rewrite.h"
 #include "passes/graph/passes.h"
 
 namespace kiln {
@@ -13,13 +11,10 @@ namespace kiln {
 void continueCaches(Graph& graph) {
   constexpr int64_t kMostSpare = INT32_MAX;
   std::unordered_map<const Value*, int> reads, returns;
-  std::unordered_set<const Value*> dense;
+  const ValueSet dense = plainOperandsIn(graph);
   for (const Value* result : graph.results) ++returns[result];
   for (const auto& node : graph.nodes) {
     for (const Value* input : node->inputs) ++reads[input];
-    if (node->op->pattern == Pattern::Control || node->op->pattern == Pattern::Effect)
-      dense.insert(node->inputs.begin(), node->inputs.end());
-    if (node->is("overlay")) dense.insert(node->inputs[0]);
   }
   for (const auto& node : graph.nodes) {
     if (!node->is("concat") && !node->is("scatter")) continue;

@@ -12,8 +12,7 @@ namespace {
 /// What stands for `value` in the body of the group that makes it.
 Value* insideOf(const Value* value) {
   const Node& group = *value->producer;
-  const auto place = std::ranges::find(group.outputs, value, &std::unique_ptr<Value>::get);
-  return group.regions[0].results[place - group.outputs.begin()];
+  return group.regions[0].results[positionIn(group.outputs, value)];
 }
 
 bool isMoment(const Value* value) {

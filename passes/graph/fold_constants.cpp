@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <unordered_set>
 
 #include "lib/graph/rewrite.h"
 #include "lib/reference/evaluator.h"
@@ -30,19 +29,10 @@ bool isFoldable(const Node& node) {
 }
 
 // The values that the weight of a conv or a matmul is made from.
-std::unordered_set<const Value*> weightSources(Graph& graph) {
-  std::unordered_set<const Value*> sources;
-  forEachGraph(graph, [&](Graph& each) {
-    for (auto node = each.nodes.rbegin(); node != each.nodes.rend(); ++node) {
-      const Node& n = **node;
-      if (n.op->weight) {
-        sources.insert(n.inputs[*n.op->weight]);
-      } else if (!n.outputs.empty() && sources.contains(n.output())) {
-        sources.insert(n.inputs.begin(), n.inputs.end());
-      }
-    }
+ValueSet weightSources(Graph& graph) {
+  return collectBackward(graph, [](const Node& node, bool isSource) {
+    return node.op->weight ? Values{node.inputs[*node.op->weight]} : isSource ? node.inputs : Values{};
   });
-  return sources;
 }
 
 bool isWorthFolding(const Node& node, bool isWeight) {

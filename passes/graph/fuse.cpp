@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <map>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
 #include "lib/graph/rewrite.h"
@@ -28,23 +27,14 @@ size_t mostInputsOf(const Target& target) {
 Pattern patternOf(const Node& node) { return node.op->pattern; }
 bool isPlaced(const Value* value) { return !value->type.layout.enclosing.empty(); }
 
-// A slice that only cuts off the edges, which an epilogue does by not storing them.
-bool isCrop(const Node& node) {
-  return node.is("slice") && node.get<Exprs>("steps") == Exprs(node.output()->rank(), 1) &&
-         2 * typical(node.output()->type.size()) > typical(node.inputs[0]->type.size());
-}
-// A slice that keeps every element can only reverse axes.
-bool isFlip(const Node& node) {
-  return node.is("slice") && node.output()->shape() == node.inputs[0]->shape();
-}
+// Whether an epilogue can do the node's work by storing elsewhere. It would still compute what a crop drops,
+// so that must be the lesser part.
 bool isReordering(const Node& node) {
-  return node.is("reshape") || node.is("transpose") || isCrop(node) || isFlip(node);
-}
-
-// A gather that reads each element about once, as padding by reflection or repetition does.
-bool isPadding(const Node& gather) {
-  const double growth = typical(gather.output()->type.size()) / typical(gather.inputs[0]->type.size());
-  return growth > 1 && growth < 2 && gather.output()->rank() == gather.inputs[0]->rank();
+  if (patternOf(node) != Pattern::View || !node.op->destination) return false;
+  const std::optional<Place> to =
+      node.op->destination(node, {Exprs(node.inputs[0]->rank(), makeVar("i", DType::Index))});
+  return to && (to->exists == true ||
+                2 * typical(node.output()->type.size()) > typical(node.inputs[0]->type.size()));
 }
 
 // Whether a copy puts each of many neighbouring elements on a page of its own. In a CPU's epilogue those
@@ -68,27 +58,22 @@ bool isScalarConstant(const Value* value) {
   return value->constant() != nullptr && value->constant()->size() == 1;
 }
 
-using Inputs = std::unordered_set<const Value*>;
-
 /// The tensor behind any views of it, or null if none is.
 const Value* sourceOf(const Value* value) {
-  while (value->producer != nullptr && patternOf(*value->producer) == Pattern::View) {
-    if (value->producer->inputs.empty()) return nullptr;
-    value = value->producer->inputs[0];
-  }
-  return isScalarConstant(value) ? nullptr : value;
+  value = behindViews(value);
+  return isView(value) || isScalarConstant(value) ? nullptr : value;
 }
 
 /// What a group reads from memory, once it also computes `node`, which comes before its other members.
-Inputs withMember(Inputs inputs, const Node& node) {
+ValueSet withMember(ValueSet inputs, const Node& node) {
   for (const auto& output : node.outputs) inputs.erase(output.get());
   for (const Value* input : node.inputs) inputs.insert(sourceOf(input));
   inputs.erase(nullptr);
   return inputs;
 }
 
-Inputs inputsOf(const std::vector<const Node*>& members) {
-  Inputs inputs;
+ValueSet inputsOf(const std::vector<const Node*>& members) {
+  ValueSet inputs;
   for (auto node = members.rbegin(); node != members.rend(); ++node)
     inputs = withMember(std::move(inputs), **node);
   return inputs;
@@ -99,22 +84,27 @@ struct Site {
   const Node* root = nullptr;     ///< The last node of the group; null if the value must be in memory.
   const Node* through = nullptr;  ///< The nearest consumer that changes the index, and its input.
   int input = 0;
+  /// Most schedules load too often to repeat a pad's or a gather's tests, and take elementwise ops alone.
+  bool takesMovement = true;
   bool operator==(const Site&) const = default;
 };
 
 class Partition {
  public:
-  Partition(const Graph& graph, const Backend& backend, bool merge)
-      : backend_(backend), mostInputs_(mostInputsOf(backend.target)) {
+  Partition(Graph& graph, const Backend& backend, bool merge)
+      : backend_(backend),
+        merge_(merge),
+        mostInputs_(mostInputsOf(backend.target)),
+        stored_(plainOperandsIn(graph)) {
     for (const auto& node : graph.nodes) {
       position_[node.get()] = static_cast<int>(position_.size());
       for (const Value* input : node->inputs) users_[input].push_back(node.get());
     }
-    results_.insert(graph.results.begin(), graph.results.end());
+    stored_.insert(graph.results.begin(), graph.results.end());
     for (const auto& node : graph.nodes) {
       if (merge && patternOf(*node) == Pattern::Anchor && node->outputs.size() == 1) claimEpilogue(*node);
     }
-    for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) place(**node, merge);
+    for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) place(**node);
   }
 
   /// The last node of the group that `node` is in, if it is in one.
@@ -129,9 +119,8 @@ class Partition {
   }
 
   bool mustBeStored(const Value* value) const {
-    const auto isOverlaid = [&](const Node* user) { return user->is("overlay") && user->inputs[0] == value; };
-    return results_.contains(value) || isPlaced(value) || value->producedBy("overlay") != nullptr ||
-           (users_.contains(value) && std::ranges::any_of(users_.at(value), isOverlaid));
+    return stored_.contains(value) || isPlaced(value) ||
+           (value->producer != nullptr && value->producer->op->updates);
   }
 
   void claimEpilogue(const Node& anchor) {
@@ -146,14 +135,14 @@ class Partition {
       const bool elementwise =
           patternOf(next) == Pattern::Elementwise && next.output()->shape() == last->shape();
       const bool reorders = isReordering(next) && pending.empty() && next.inputs[0] == last;
-      const bool overlays = next.is("overlay") && pending.empty();
-      if (roots_.contains(&next) || !(elementwise || reorders || overlays)) break;
+      const bool updates = next.op->updates && pending.empty();
+      if (roots_.contains(&next) || !(elementwise || reorders || updates)) break;
       if (hasCaches() && scattersWidely(next)) break;
       chain.push_back(&next);
       if (inputsOf(chain).size() > mostInputs_) break;
       // Bytes are cheaper to store than their real values, which the consumer can work out.
       const bool widens = next.is("dequantize") && !mustBeStored(next.output());
-      if ((elementwise || overlays) && pending.empty() && !widens) closed = chain.size();
+      if ((elementwise || updates) && pending.empty() && !widens) closed = chain.size();
     }
     chain.resize(closed);
     for (const Node* member : chain) roots_[member] = chain.back();
@@ -167,70 +156,64 @@ class Partition {
 
   Prologue prologueOf(const Node& anchor, int input) const {
     if (const Implementation* impl = backend_.implementationOf(anchor)) return impl->prologue(anchor, input);
-    return anchor.op->row || anchor.is("pool") ? Prologue::Elementwise : Prologue::Views;
+    return readsOnce(anchor, input) ? Prologue::Elementwise : Prologue::Views;
   }
 
   // Where `node`, itself wanted at `site`, wants its input. No site means that computing the input there
   // would repeat work.
   Site siteOfInput(const Node& node, int input, Site site) const {
     if (site.root == nullptr) return {};
-    const Site moved{site.root, &node, input};
-    switch (patternOf(node)) {
-      case Pattern::Elementwise: {
-        const Expr size = node.inputs[input]->type.size();
-        // A scalar is hoisted out of loops.
-        return size == node.output()->type.size() || size == 1 ? site : Site{};
-      }
-      case Pattern::View: return node.is("broadcast") || node.is("repeat") ? Site{} : moved;
-      case Pattern::Movement: return node.is("gather") && input == 0 && !isPadding(node) ? Site{} : moved;
-      case Pattern::Anchor: return prologueOf(node, input) != Prologue::Views ? moved : Site{};
-      default: return {};
+    if (patternOf(node) == Pattern::Anchor) {
+      const Prologue prologue = prologueOf(node, input);
+      return prologue == Prologue::Views ? Site{}
+                                         : Site{site.root, &node, input, prologue == Prologue::Movement};
     }
+    if (!readsOnce(node, input)) return {};
+    return patternOf(node) == Pattern::Elementwise ? site : Site{site.root, &node, input, site.takesMovement};
   }
 
-  // A copy is there to be stored, and most schedules load too often to repeat a pad's or a gather's tests.
-  static bool mayJoin(const Node& node, bool plainOnly) {
-    if (node.is("copy")) return false;
-    return patternOf(node) == Pattern::Elementwise || (patternOf(node) == Pattern::Movement && !plainOnly);
+  bool mayJoin(const Node& node, const Site& site) {
+    // A copy is there to be stored.
+    if (!merge_ || site.root == nullptr || node.is("copy")) return false;
+    const bool suits = patternOf(node) == Pattern::Elementwise ||
+                       (patternOf(node) == Pattern::Movement && site.takesMovement);
+    return suits && hasRoomFor(node, site.root);
   }
 
-  void place(const Node& node, bool merge) {
-    Site site;
-    if (node.outputs.size() == 1 && !mustBeStored(node.output()))
-      site = wanted_[node.output()].value_or(Site{});
-    bool plainOnly = node.outputs.size() == 1 && plainOnly_.contains(node.output());
-    if (const Node* root = rootOf(node)) {
-      site = {root, site.root == root ? site.through : nullptr};
-      plainOnly = false;
-    } else if (computes(node)) {
-      if (!merge || site.root == nullptr || !mayJoin(node, plainOnly) || !hasRoomFor(node, site.root)) {
-        site = {&node};
-        plainOnly = false;
-      }
-      roots_[&node] = site.root;
-      ++members_[site.root];
-      inputs_[site.root] = withMember(std::move(inputs_[site.root]), node);
-    } else if (patternOf(node) != Pattern::View) {
-      site = {};
-    }
+  // Gives a group to a node whose consumers all have theirs, and returns where it is computed.
+  Site assignGroup(const Node& node) {
+    const Site wanted =
+        node.outputs.size() == 1 && !mustBeStored(node.output()) ? wanted_[node.output()] : Site{};
+    // The forward sweep has placed an anchor and its epilogue.
+    if (const Node* root = rootOf(node)) return {root, wanted.root == root ? wanted.through : nullptr};
+    // A view has no group of its own, and only passes the wish on to its operand.
+    if (!computes(node)) return patternOf(node) == Pattern::View ? wanted : Site{};
+    const Site site = mayJoin(node, wanted) ? wanted : Site{&node};
+    roots_[&node] = site.root;
+    ++members_[site.root];
+    inputs_[site.root] = withMember(std::move(inputs_[site.root]), node);
+    return site;
+  }
+
+  void place(const Node& node) {
+    const Site site = assignGroup(node);
     for (int i = 0; i < std::ssize(node.inputs); ++i) {
       const Site own = siteOfInput(node, i, site);
-      std::optional<Site>& all = wanted_[node.inputs[i]];
-      all = !all || *all == own ? own : Site{};
-      if (plainOnly || (patternOf(node) == Pattern::Anchor && prologueOf(node, i) != Prologue::Movement))
-        plainOnly_.insert(node.inputs[i]);
+      // A value that its consumers want at different sites is stored.
+      if (Site& agreed = wanted_.try_emplace(node.inputs[i], own).first->second; agreed != own) agreed = {};
     }
   }
 
   const Backend& backend_;
+  const bool merge_;
   const size_t mostInputs_;
+  ValueSet stored_;
   std::unordered_map<const Node*, int> position_;
   std::unordered_map<const Value*, std::vector<const Node*>> users_;
-  std::unordered_set<const Value*> results_, plainOnly_;
-  std::unordered_map<const Value*, std::optional<Site>> wanted_;
+  std::unordered_map<const Value*, Site> wanted_;
   std::unordered_map<const Node*, const Node*> roots_;
   std::unordered_map<const Node*, int> members_;
-  std::unordered_map<const Node*, Inputs> inputs_;
+  std::unordered_map<const Node*, ValueSet> inputs_;
 };
 
 /// Copies the nodes of one group into a graph of their own.

@@ -20,8 +20,6 @@ enum class Demand : uint8_t {
   Exact,
 };
 
-using ValueSet = std::unordered_set<const Value*>;
-
 bool readsAny(const Node& node, const ValueSet& values) {
   return std::ranges::any_of(node.inputs, [&](const Value* input) { return values.contains(input); });
 }
@@ -40,19 +38,15 @@ bool addsBias(const Node& node) {
 /// that are as likely as each other can change places. Along other axes, a flat region is all ties.
 class ClosingRankings {
  public:
-  explicit ClosingRankings(Graph& graph) {
+  explicit ClosingRankings(Graph& graph)
+      : beforeProducts_(collectBackward(graph, [](const Node& node, bool leadsOn) {
+          return node.op->weight || leadsOn ? node.inputs : Values{};
+        })) {
     forEachGraph(graph, [&](Graph& each) {
       for (const auto& node : each.nodes) {
         if (!node->op->weight) continue;
         const Shape& shape = node->output()->shape();
         node->attrs.contains("groups") ? channelCounts_.insert(shape[1]) : columnCounts_.insert(shape.back());
-      }
-      for (auto node = each.nodes.rbegin(); node != each.nodes.rend(); ++node) {
-        const bool leadsOn =
-            (*node)->op->weight || std::ranges::any_of((*node)->outputs, [&](const auto& output) {
-              return beforeProducts_.contains(output.get());
-            });
-        if (leadsOn) beforeProducts_.insert((*node)->inputs.begin(), (*node)->inputs.end());
       }
     });
   }

@@ -6,8 +6,8 @@
 // statistics, the inputs of a softmax and whatever `isExact` keep all their bits.
 #include <algorithm>
 #include <unordered_map>
-#include <unordered_set>
 
+#include "lib/graph/fallback_operands.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/rewrite.h"
 #include "passes/graph/passes.h"
@@ -15,8 +15,17 @@
 namespace kiln {
 namespace {
 
-bool isProduct(const Node& anchor) {
-  return (anchor.op->weight || anchor.is("attention")) && !anchor.choice.impl.empty();
+// The operands that a schedule multiplies, and may round. The generic emitters round none.
+int factorsOf(const Node& anchor) {
+  return anchor.choice.impl.empty() ? 0 : anchor.op->weight ? 2 : anchor.op->factors;
+}
+
+/// Whether an input of the group is, but for views, one of its anchor's operands from `first` up to `end`.
+bool isOperand(const Node& group, size_t input, int first, int end) {
+  const Values& operands = anchorOf(group).inputs;
+  return std::any_of(operands.begin() + first, operands.begin() + end, [&](const Value* operand) {
+    return behindViews(operand) == group.regions[0].params[input].get();
+  });
 }
 
 // An f32 conv of a few channels reads each where it lies. It would have to copy halves, one by one.
@@ -32,14 +41,7 @@ bool magnifiesRounding(const std::unique_ptr<Node>& member) {
     const Response response = responseOf(*member, i);
     if (response != Response::Smooth && response != Response::Pole) return true;
   }
-  return member->op->pattern == Pattern::Procedure;
-}
-
-const Value* behindViews(const Value* value) {
-  while (value->producer != nullptr && value->producer->op->pattern == Pattern::View &&
-         !value->producer->inputs.empty())
-    value = value->producer->inputs[0];
-  return value;
+  return false;
 }
 
 /// Finds the tensors to narrow. The parts of a concat that are written in place go with their whole.
@@ -52,6 +54,7 @@ class Analysis {
     }
     for (const auto& node : graph.nodes) findCandidates(*node);
     for (const Value* result : graph.results) narrowed_.erase(wholeOf(result));
+    // Dropping one tensor may rule out those that were narrowed for its sake.
     for (size_t before = 0; before != narrowed_.size();) {
       before = narrowed_.size();
       for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) dropWhatNeedsItsBits(**node);
@@ -65,12 +68,6 @@ class Analysis {
     return wholes_.contains(value) ? wholes_.at(value) : value;
   }
 
-  static bool isOperand(const Node& group, size_t input, size_t operand) {
-    const Node& anchor = anchorOf(group);
-    return isProduct(anchor) && operand < anchor.inputs.size() &&
-           behindViews(anchor.inputs[operand]) == group.regions[0].params[input].get();
-  }
-
   void findCandidates(const Node& group) {
     if (!group.is("fused")) return;
     const auto consider = [&](const Value* value) {
@@ -79,45 +76,56 @@ class Analysis {
     };
     const Node& anchor = anchorOf(group);
     const bool passesOn =
-        !anchor.is("moments") && !anchor.is("reduce") &&
+        !summarizesRows(anchor) &&
         std::ranges::any_of(group.inputs, [&](const Value* input) { return isNarrowed(input); });
     for (size_t i = 0; i < group.inputs.size(); ++i) {
-      if (isOperand(group, i, 0) || isOperand(group, i, 1) || isOperand(group, i, 2))
-        consider(group.inputs[i]);
+      if (isOperand(group, i, 0, factorsOf(anchor))) consider(group.inputs[i]);
     }
-    if (isProduct(anchor) || passesOn) consider(group.output());
+    if (factorsOf(anchor) > 0 || passesOn) consider(group.output());
+  }
+
+  // Whether the node is a kernel that may have any narrow tensor at all.
+  bool mayRound(const Node& node) const {
+    const auto isExact = [](const auto& member) { return member->marks.isExact; };
+    return node.is("fused") && anchorOf(node).op->pattern != Pattern::Procedure &&
+           std::ranges::none_of(node.regions[0].nodes, isExact) &&
+           std::ranges::find_first_of(node.origins, keptInFp32_) == node.origins.end();
+  }
+
+  // What is updated again and again, such as a sum of windows, would gather each rounding.
+  static bool mayWriteNarrow(const Node& group, size_t output) {
+    return !updatedInput(group) && !isStatistic(group.regions[0], group.regions[0].results[output]);
+  }
+
+  bool mayReadNarrow(const Node& group, size_t input) const {
+    if (updatedInput(group) == input) return false;
+    const Node& anchor = anchorOf(group);
+    const int factors = factorsOf(anchor);
+    if (factors > 0) {
+      // Such as attention's mask.
+      if (isOperand(group, input, factors, ownOperandCount(anchor))) return false;
+      if (isOperand(group, input, 0, 1)) return !readsSingleFloats(anchor);
+      if (isOperand(group, input, 1, 2)) return true;
+    }
+    // Any other input passes through the group's further members, towards a result that is rough anyway.
+    return std::ranges::none_of(group.regions[0].nodes, magnifiesRounding) &&
+           (factors > 0 || anchor.op->normalizes || isNarrowed(group.output()));
   }
 
   void dropWhatNeedsItsBits(const Node& node) {
-    constexpr size_t kAttentionMask = 3;
     if (node.marks.isInPlace) return;
-    const bool isFree = node.is("fused") && anchorOf(node).op->pattern != Pattern::Procedure &&
-                        std::ranges::none_of(node.regions[0].nodes,
-                                             [](const auto& member) { return member->marks.isExact; }) &&
-                        std::ranges::find_first_of(node.origins, keptInFp32_) == node.origins.end();
+    const bool rounds = mayRound(node);
     for (size_t i = 0; i < node.outputs.size(); ++i) {
-      if (!isFree || i > 0 || anchorOf(node).is("moments")) narrowed_.erase(wholeOf(node.outputs[i].get()));
+      if (!rounds || !mayWriteNarrow(node, i)) narrowed_.erase(wholeOf(node.outputs[i].get()));
     }
-    const Node* overlay = isFree ? node.regions[0].results[0]->producedBy("overlay") : nullptr;
-    if (overlay != nullptr) narrowed_.erase(wholeOf(node.output()));
-    const auto toleratesRounding = [&](size_t input) {
-      if (overlay != nullptr && overlay->inputs[0] == node.regions[0].params[input].get()) return false;
-      const Node& anchor = anchorOf(node);
-      if (anchor.is("attention") && isOperand(node, input, kAttentionMask)) return false;
-      if (isOperand(node, input, 0)) return !readsSingleFloats(anchor);
-      if (isOperand(node, input, 1)) return true;
-      return std::ranges::none_of(node.regions[0].nodes, magnifiesRounding) &&
-             (isProduct(anchor) || anchor.is("moments") || anchor.is("normalize") ||
-              isNarrowed(node.output()));
-    };
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      if (!isFree || !toleratesRounding(i)) narrowed_.erase(wholeOf(node.inputs[i]));
+      if (!rounds || !mayReadNarrow(node, i)) narrowed_.erase(wholeOf(node.inputs[i]));
     }
   }
 
   const std::vector<std::string>& keptInFp32_;
   std::unordered_map<const Value*, const Value*> wholes_;
-  std::unordered_set<const Value*> narrowed_;
+  ValueSet narrowed_;
 };
 
 /// Puts a cast of `value` into a group's body at `place`, and has the later members read that instead.
@@ -136,7 +144,7 @@ Value* insertCast(Graph& body, size_t place, Value* value, DType dtype) {
 void narrowResult(Node& group, DType dtype) {
   Graph& body = group.regions[0];
   Node& last = *body.results[0]->producer;
-  const size_t place = std::ranges::find(body.nodes, &last, &std::unique_ptr<Node>::get) - body.nodes.begin();
+  const size_t place = positionIn(body.nodes, &last);
   if (&last == &anchorOf(group) && last.is("copy")) {  // It stays last, for the schedule that transposes.
     insertCast(body, place, last.inputs[0], dtype);
     last.output()->type.dtype = dtype;

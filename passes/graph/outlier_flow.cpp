@@ -18,11 +18,6 @@ bool holdsOutlier(const Tensor& constant) {
   return false;
 }
 
-// A weight, a factor or a limit puts none of its values in place of the data's.
-bool mayBringInConstant(const Node& node) {
-  return !node.op->weight && !node.is("mul") && !node.is("div") && !node.is("min") && !node.is("max");
-}
-
 // An op with a pole makes no outliers while it keeps away from that.
 bool makesOutliers(const Node& node) {
   if (outliersOf(node) != Outliers::MayMake) return false;
@@ -60,7 +55,8 @@ OutlierFlow::Origin OutlierFlow::originAfter(const Node& node) const {
   Origin origin = Origin::None;
   for (int i = 0; i < std::ssize(node.inputs); ++i) {
     const Tensor* constant = node.inputs[i]->constant();
-    if (constant != nullptr && mayBringInConstant(node) && holdsOutlier(*constant)) origin = Origin::Fresh;
+    if (constant != nullptr && !node.op->weight && !node.op->absorbsConstants && holdsOutlier(*constant))
+      origin = Origin::Fresh;
     // Indices only choose among the data.
     const bool isIndex = i > 0 && !isFloat(node.inputs[i]->dtype()) && isFloat(node.inputs[0]->dtype());
     if (!isIndex) origin = std::max(origin, originOf(node.inputs[i]));

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <unordered_set>
 
 #include "lib/graph/ops.h"
 #include "lib/graph/rewrite.h"
@@ -18,20 +17,6 @@ bool isWorthPlacing(const Node& node) {
   const int64_t axis = node.integer("axis");
   return typicalValue(whole.size()) > kSmall &&
          typicalValue(whole.strides()[axis] * whole.shape[axis]) >= kShortRun * std::ssize(node.inputs);
-}
-
-// Values that something other than a kernel reads or copies, and that must therefore be dense.
-std::unordered_set<const Value*> denseValues(Graph& graph) {
-  std::unordered_set<const Value*> dense;
-  forEachGraph(graph, [&](Graph& each) {
-    dense.insert(each.results.begin(), each.results.end());
-    for (const auto& node : each.nodes) {
-      if (node->op->pattern == Pattern::Control || node->op->pattern == Pattern::Effect)
-        dense.insert(node->inputs.begin(), node->inputs.end());
-      if (node->is("overlay")) dense.insert({node->inputs[0], node->output()});
-    }
-  });
-  return dense;
 }
 
 // Outer concats first, since the parts of a nested one lie within the outermost.
@@ -53,10 +38,11 @@ void encloseParts(Graph& graph) {
 }  // namespace
 
 void placeConcats(Graph& graph) {
-  const std::unordered_set<const Value*> dense = denseValues(graph);
+  ValueSet dense = plainOperandsIn(graph);
+  forEachGraph(graph, [&](Graph& each) { dense.insert(each.results.begin(), each.results.end()); });
   // Results of kernels that have no home yet. The whole must be allocated before its first part is written,
   // so none is placed across a node that may define its size.
-  std::unordered_set<const Value*> homeless;
+  ValueSet homeless;
   rewrite(graph, [&](GraphBuilder& g, Node& node) {
     if (node.is("concat") && isWorthPlacing(node)) {
       const Ints& order = node.output()->type.layout.order;
@@ -71,7 +57,7 @@ void placeConcats(Graph& graph) {
     if (pattern == Pattern::Control || node.is("read_dim")) {
       homeless.clear();
     } else if (pattern != Pattern::Constant && pattern != Pattern::View && node.outputs.size() == 1 &&
-               !dense.contains(node.output())) {
+               !node.op->updates && !dense.contains(node.output())) {
       homeless.insert(node.output());
     }
     return Vals{};

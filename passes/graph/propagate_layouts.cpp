@@ -11,53 +11,11 @@
 namespace kiln {
 namespace {
 
-Ints extendedAxes(const TensorType& type) {
-  Ints axes = type.axisOrder();
-  std::erase_if(axes, [&](int64_t axis) { return type.shape[axis] == 1; });
-  return axes;
-}
-
-struct ViewLayout {
-  Layout layout;
-  bool scrambles = false;  ///< Neighbouring elements of the view are not a fixed distance apart in memory.
-};
-
-// Cuts both shapes into runs of axes of equal size, and orders the output's runs as the input's lie.
-ViewLayout reshapedLayout(const TensorType& from, const Shape& to) {
-  const Ints inMemory = extendedAxes(from);
-  std::vector<std::pair<int64_t, Ints>> runs;
-  bool scrambles = false;
-  int64_t in = 0;
-  int64_t out = 0;
-  while (out < std::ssize(to)) {
-    Ints axes = {out};
-    Expr wanted = to[out++];
-    Expr covered = 1;
-    int64_t place = -1;
-    while (covered != wanted && (in < from.rank() || out < std::ssize(to))) {
-      if (in == from.rank() || (out < std::ssize(to) && exactDiv(covered, wanted))) {
-        wanted = wanted * to[axes.emplace_back(out++)];
-      } else if (const Expr extent = from.shape[in++]; extent != 1) {
-        const int64_t position = std::ranges::find(inMemory, in - 1) - inMemory.begin();
-        scrambles |= place >= 0 && position != place + 1;
-        place = std::max(place, position);
-        covered = covered * extent;
-      }
-    }
-    // An axis of extent 1 stays behind the one before it, where a broadcast would want it.
-    runs.emplace_back(place < 0 && !runs.empty() ? runs.back().first : place, axes);
-  }
-  std::ranges::sort(runs);
-  Ints order;
-  for (const auto& run : runs) order.insert(order.end(), run.second.begin(), run.second.end());
-  return {Layout::ordered(order), scrambles};
-}
-
 // The layout of the input that has most to say: the fullest, and of those one that a schedule chose.
 Layout inheritedLayout(const Node& node) {
   const auto weight = [](const Value* input) {
     const bool computed = input->constant() == nullptr && input->producedBy("broadcast") == nullptr;
-    return std::tuple(computed, extendedAxes(input->type).size(), !input->type.isPlain());
+    return std::tuple(computed, input->type.extendedAxes().size(), !input->type.isPlain());
   };
   const Value* leader = nullptr;
   for (const Value* input : node.inputs) {
@@ -71,9 +29,8 @@ Layout inheritedLayout(const Node& node) {
 // Whether a loop builds `value` by overlays, and so can do it wherever the result is wanted.
 bool isOverlaid(const Value* value) {
   const Node* loop = value->producedBy("loop");
-  if (loop == nullptr) return value->producedBy("overlay") != nullptr;
-  const auto output =
-      std::ranges::find(loop->outputs, value, &std::unique_ptr<Value>::get) - loop->outputs.begin();
+  if (loop == nullptr) return value->producer != nullptr && value->producer->op->updates;
+  const auto output = static_cast<int64_t>(positionIn(loop->outputs, value));
   return output < loop->integer("carried") && value->shape() == loop->inputs[output]->shape() &&
          isOverlaid(loop->regions[0].results[output]);
 }
@@ -84,13 +41,13 @@ class Propagation {
 
   void visit(GraphBuilder& g, Node& node) {
     const Pattern pattern = node.op->pattern;
-    if (pattern == Pattern::Control || pattern == Pattern::Effect) {
+    if (pattern == Pattern::Control || pattern == Pattern::Effect || node.op->updates) {
       for (int i = 0; i < std::ssize(node.inputs); ++i) {
-        if (isView(node.inputs[i]) || !node.inputs[i]->type.isPlain()) relayout(g, node, i, {});
+        const Value* input = node.inputs[i];
+        const bool isReadOnly = node.op->updates && input->constant() != nullptr;
+        if (needsPlainMemory(node, i) && (isView(input) || isReadOnly || !input->type.isPlain()))
+          relayout(g, node, i, {});
       }
-    } else if (node.is("overlay")) {
-      const Value* data = node.inputs[0];
-      if (isView(data) || data->constant() != nullptr || !data->type.isPlain()) relayout(g, node, 0, {});
     } else if (const Implementation* impl = backend_.implementationOf(node)) {
       for (int i = 0; i < std::ssize(node.inputs); ++i) {
         const std::optional<Ints> order = impl->inputOrder(node, i);
@@ -123,17 +80,9 @@ class Propagation {
   }
 
  private:
-  static bool isView(const Value* value) {
-    return value->producer != nullptr && value->producer->op->pattern == Pattern::View;
-  }
-
   void visitView(Node& node) {
     if (node.inputs.empty()) return;
-    const TensorType& from = node.inputs[0]->type;
-    ViewLayout view{inheritedLayout(node)};
-    if (node.is("reshape")) view = reshapedLayout(from, node.output()->shape());
-    if (node.is("transpose"))
-      view.layout = Layout::ordered(permuted(inversePermutation(node.get<Ints>("perm")), from.axisOrder()));
+    const ViewLayout view = node.op->layout ? node.op->layout(node) : ViewLayout{inheritedLayout(node)};
     node.output()->type.layout = view.layout;
     if (view.scrambles || scrambled_.contains(node.inputs[0])) scrambled_.insert(node.output());
   }

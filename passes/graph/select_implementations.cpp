@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "lib/graph/rewrite.h"
 #include "lib/kernel/sum_error.h"
@@ -41,6 +40,7 @@ void choose(Node& node, const Candidate& candidate) {
 }
 
 /// The order of axes in which each tensor would arrive, and in which it is wanted, as the choices stand.
+/// Unlike propagate-layouts it leaves a tensor's order open until a schedule or an endpoint forces one.
 class NeighborLayouts {
  public:
   NeighborLayouts(Graph& graph, const Backend& backend) : backend_(backend) {
@@ -68,7 +68,7 @@ class NeighborLayouts {
 
   static bool sharesLayout(const Node& node, const Value* input) {
     return !node.outputs.empty() && node.regions.empty() && input->rank() == node.output()->rank() &&
-           !node.is("transpose") && !node.is("reshape");
+           !node.op->layout;
   }
 
   void passOn(const Node& node) {
@@ -88,7 +88,7 @@ class NeighborLayouts {
         wanted_.try_emplace(node.inputs[0], *order);
       return;
     }
-    if (node.is("overlay")) wanted_.try_emplace(node.inputs[1], Ints{});
+    if (node.op->updates) wanted_.try_emplace(node.inputs[1], Ints{});
     for (const Value* input : node.inputs) {
       // A reduction makes its result too small for its layout to matter.
       if (sharesLayout(node, input) && wanted_.contains(node.output()) &&
@@ -101,22 +101,12 @@ class NeighborLayouts {
   Orders arriving_, wanted_;
 };
 
-// The tensors from which only elementwise ops lead to `moments`.
-std::unordered_set<const Value*> measuredValues(Graph& graph) {
-  std::unordered_set<const Value*> values;
-  forEachGraph(graph, [&](Graph& each) {
-    for (auto at = each.nodes.rbegin(); at != each.nodes.rend(); ++at) {
-      const Node& node = **at;
-      if (node.is("moments") || (node.op->pattern == Pattern::Elementwise && values.contains(node.output())))
-        values.insert(node.inputs.begin(), node.inputs.end());
-    }
-  });
-  return values;
-}
-
 // A candidate that cannot gather the moments of its result has that read again, which is half a copy.
 void priceMoments(Graph& graph, const Backend& backend, std::vector<OpenChoice>& open) {
-  const std::unordered_set<const Value*> measured = measuredValues(graph);
+  const ValueSet measured = collectBackward(graph, [](const Node& node, bool isMeasured) {
+    return node.is("moments") || (node.op->pattern == Pattern::Elementwise && isMeasured) ? node.inputs
+                                                                                          : Values{};
+  });
   for (auto& [node, candidates] : open) {
     if (!measured.contains(node->output())) continue;
     for (Candidate& candidate : candidates) {

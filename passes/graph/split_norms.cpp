@@ -5,7 +5,6 @@
 // reshape back. All of those are moved onto the statistics, so that x keeps its own shape and layout.
 #include <algorithm>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "lib/graph/ops.h"
 #include "lib/graph/rewrite.h"
@@ -139,17 +138,11 @@ Norm statisticsOf(GraphBuilder& g, Val x, const Node& node, const Grouping& grou
 }
 
 // The values from which only elementwise ops and padding lead to a conv.
-std::unordered_set<const Value*> valuesBeforeConvs(Graph& graph) {
-  std::unordered_set<const Value*> values;
-  forEachGraph(graph, [&](Graph& each) {
-    for (auto at = each.nodes.rbegin(); at != each.nodes.rend(); ++at) {
-      const Node& node = **at;
-      const bool passesOn = node.op->pattern == Pattern::Elementwise || node.is("pad") || node.is("gather");
-      if (node.is("conv")) values.insert(node.inputs[0]);
-      if (passesOn && values.contains(node.output())) values.insert(node.inputs.begin(), node.inputs.end());
-    }
+ValueSet valuesBeforeConvs(Graph& graph) {
+  return collectBackward(graph, [](const Node& node, bool isBeforeConv) {
+    const bool passesOn = node.op->pattern == Pattern::Elementwise || node.is("pad") || node.is("gather");
+    return node.is("conv") ? Values{node.inputs[0]} : passesOn && isBeforeConv ? node.inputs : Values{};
   });
-  return values;
 }
 
 class NormSplitter {
@@ -218,7 +211,7 @@ class NormSplitter {
     return norm;
   }
 
-  const std::unordered_set<const Value*> beforeConvs_;
+  const ValueSet beforeConvs_;
   const bool savesLaunches_;
   std::unordered_map<const Value*, Norm> norms_;
 };

@@ -97,7 +97,7 @@ KernelSummary describe(const Node& group, const Backend& backend, size_t number)
     operation.bytes += static_cast<double>(typicalValue(input->type.byteSize()));
   for (const auto& output : group.outputs)
     operation.bytes += static_cast<double>(typicalValue(output->type.byteSize()));
-  if (overlaidInput(group)) {  // Of its data and its result, it touches only a box.
+  if (updatedInput(group)) {  // Of its data and its result, it touches only a box.
     const TensorType& patch = group.regions[0].results[0]->producer->inputs[1]->type;
     operation.bytes -=
         2 * static_cast<double>(typicalValue(group.output()->type.byteSize() - patch.byteSize()));
@@ -251,7 +251,7 @@ void PlanBuilder::prepareForImages(const Node& group, Kernel& kernel, const std:
     if (isWeight && values[i]->constant() != nullptr)
       plan.storages[addressOf(values[i]).storage].rowElements = rowElementsOf(values[i]->type, 1);
   }
-  const bool reduces = anchor.op->row && anchor.output()->shape() != anchor.inputs[0]->shape();
+  const bool reduces = summarizesRows(anchor);
   for (const auto& output : group.outputs) {
     if (reduces) plan.storages[addressOf(output.get()).storage].rowElements = 0;
     values.push_back(output.get());
@@ -281,7 +281,7 @@ void PlanBuilder::lowerGroup(const Node& group) {
     addresses[buffers.emplace_back(bufferFor(output.get())).get()] = address;
     if (!reserved_[address.storage]) reserve(address.storage);
   }
-  if (const std::optional<size_t> data = overlaidInput(group)) {
+  if (const std::optional<size_t> data = updatedInput(group)) {
     copy(group.output(), group.inputs[*data]);
     // A kernel takes it for granted that its buffers do not overlap.
     if (addressOf(group.inputs[*data]).storage == addressOf(group.output()).storage)

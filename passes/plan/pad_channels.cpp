@@ -6,7 +6,6 @@
 
 #include "lib/graph/rewrite.h"
 #include "passes/plan/plan_builder.h"
-#include "passes/plan/updates_in_place.h"
 
 namespace kiln {
 namespace {
@@ -20,7 +19,7 @@ void padTensorsOf(Graph& graph) {
   std::unordered_set<const Value*> dense(graph.results.begin(), graph.results.end());
   for (const auto& node : graph.nodes) {
     if (!node->is("fused")) dense.insert(node->inputs.begin(), node->inputs.end());
-    if (const auto data = overlaidInput(*node)) dense.insert({node->inputs[*data], node->output()});
+    if (const auto data = updatedInput(*node)) dense.insert({node->inputs[*data], node->output()});
   }
   for (const auto& node : graph.nodes) {
     if (!node->is("fused")) continue;

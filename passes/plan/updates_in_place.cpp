@@ -3,17 +3,10 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "lib/graph/op.h"
-#include "lib/support/error.h"
+#include "lib/graph/group.h"
 
 namespace kiln {
 namespace {
-
-template <typename Owners>
-size_t positionIn(const Owners& owners, const void* item) {
-  return std::ranges::find_if(owners, [&](const auto& owner) { return owner.get() == item; }) -
-         owners.begin();
-}
 
 // Whether each element of the data is read, if at all, only for the element of the patch that replaces it.
 bool readsOnlyWhatItReplaces(const Graph& body) {
@@ -42,18 +35,11 @@ bool isLastReadBy(const Graph& graph, const Node& reader, const Value* value) {
 
 const Value* updatedBy(const Node& node, int output) {
   if (node.is("loop")) return isCarriedInPlace(node, output) ? node.inputs[output] : nullptr;
-  const std::optional<size_t> data = overlaidInput(node);
+  const std::optional<size_t> data = updatedInput(node);
   return data && readsOnlyWhatItReplaces(node.regions[0]) ? node.inputs[*data] : nullptr;
 }
 
 }  // namespace
-
-std::optional<size_t> overlaidInput(const Node& group) {
-  const Node* overlay = group.is("fused") ? group.regions[0].results[0]->producedBy("overlay") : nullptr;
-  if (overlay == nullptr) return std::nullopt;
-  KILN_CHECK(overlay->inputs[0]->producer == nullptr);
-  return positionIn(group.regions[0].params, overlay->inputs[0]);
-}
 
 bool isCarriedInPlace(const Node& loop, int carried) {
   if (carried >= loop.integer("carried") || loop.inputs[carried]->shape() != loop.output(carried)->shape())

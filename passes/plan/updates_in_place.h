@@ -5,9 +5,6 @@
 
 namespace kiln {
 
-/// For a group that ends in an overlay: which of its inputs is the overlay's data.
-std::optional<size_t> overlaidInput(const Node& group);
-
 /// Whether each trip of the loop leaves that carried value in the memory in which it came.
 bool isCarriedInPlace(const Node& loop, int carried);
 

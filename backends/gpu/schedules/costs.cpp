@@ -2,41 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <unordered_map>
 
 #include "lib/kernel/knobs.h"
 
 namespace kiln::gpu {
-namespace {
-
-double instructionsOf(const Node& node) {
-  for (Op op = Op::Add; op <= Op::Fmod; op = static_cast<Op>(static_cast<int>(op) + 1)) {
-    if (nameOf(op) == std::string_view(node.op->name)) return kiln::instructionsOf(op);
-  }
-  return 1;
-}
-
-/// The ops between a tensor and the stored ones that it is computed from.
-struct ElementwiseChain {
-  std::unordered_map<const Node*, int> usesWithin;
-  std::vector<const Value*> sources;
-
-  void add(const Value* value) {
-    const Node* node = value->producer;
-    const bool computes = node != nullptr && (node->op->pattern == Pattern::Elementwise ||
-                                              node->op->pattern == Pattern::Movement);
-    if (!computes) {
-      sources.push_back(value);
-    } else if (++usesWithin[node] == value->uses) {
-      for (const Value* input : node->inputs) {
-        // A scale or a bias is loaded once.
-        if (2 * typicalValue(input->type.size()) > typicalValue(value->type.size())) add(input);
-      }
-    }
-  }
-};
-
-}  // namespace
 
 double meanOverCards(const Target& target, const std::function<double(const GpuCard&)>& seconds) {
   double product = 1;
@@ -66,17 +35,9 @@ Traffic trafficOf(const Node& node, const Target& target) {
 
 double prologueInstructions(const Node& node) {
   constexpr double kForAny = 2;  // The mask and a cast.
-  ElementwiseChain chain;
-  chain.add(node.inputs[0]);
-  // Ops that follow an anchor's result, and are its only readers, join its epilogue instead.
-  const auto isEpilogue = [&](const Value* source) {
-    return source->producer != nullptr && source->producer->op->pattern == Pattern::Anchor &&
-           std::ranges::count(chain.sources, source) == source->uses;
-  };
-  if (std::ranges::any_of(chain.sources, isEpilogue)) return 0;
   double instructions = 0;
-  for (const auto& [member, uses] : chain.usesWithin)
-    instructions += uses < member->output()->uses ? 0 : instructionsOf(*member);
+  for (const Node* member : expectedPrologue(node.inputs[0]))
+    instructions += member->op->expression ? instructionsOf(*member->op->expression) : 1;
   return instructions > 0 ? instructions + kForAny : 0;
 }
 

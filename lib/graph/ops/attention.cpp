@@ -64,7 +64,8 @@ OpDefs attentionOps() {
            .element = attentionElement,
            .rules = [](const Node& node) { checkFactors(node, 3); },
            .flops = attentionFlops,
-           .outliers = always(Outliers::MayDrop)}};
+           .outliers = always(Outliers::MayDrop),
+           .factors = 3}};
 }
 
 Val ops::attention(Val query, Val keys, Val values, double scale, Val bias) {

@@ -235,7 +235,8 @@ OpDefs contractionOps() {
        .rules = [](const Node& node) { checkWindowOver(node, node.inputs[0]->rank()); },
        .flops =
            [](const Node& node) { return typical(node.output()->type.size()) * Window::of(node).taps(); },
-       .outliers = always(Outliers::PassesOn)},
+       .outliers = always(Outliers::PassesOn),
+       .readsOnce = always(true)},
   };
 }
 

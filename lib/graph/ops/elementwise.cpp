@@ -151,6 +151,8 @@ OpDef define(Op op) {
           },
       .response = std::bind_front(responseTo, op),
       .outliers = std::bind_front(outliersAfter, op),
+      .expression = op,
+      .absorbsConstants = op == Op::Mul || op == Op::Div || op == Op::Min || op == Op::Max,
   };
 }
 

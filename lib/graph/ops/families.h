@@ -28,7 +28,7 @@ inline Types inferFromShapeAttr(const Node& node) {
 /// The type rule of an op whose output is like input 0.
 inline Types inferLikeInput(const Node& node) { return {{node.inputs[0]->dtype(), node.inputs[0]->shape()}}; }
 
-/// For an op's `response` or `outliers`, where that is the same of every node.
+/// For a fact such as an op's `response`, where that is the same of every node.
 template <typename Fact>
 auto always(Fact fact) {
   return [fact](const auto&...) { return fact; };

@@ -7,11 +7,6 @@
 namespace kiln {
 namespace {
 
-struct Place {
-  Exprs index;
-  Expr valid = true;
-};
-
 // The place in the data that belongs to `index` of the output or of the updates.
 Place locate(const Node& node, Operands& in, const Exprs& index, int firstIndexInput) {
   Place place;
@@ -26,17 +21,17 @@ Place locate(const Node& node, Operands& in, const Exprs& index, int firstIndexI
     ++input;
     // Tested in I64, since a GPU's indices may be narrower.
     const Expr limit = cast(DType::I64, extent);
-    place.valid = place.valid && given < limit && given >= -limit;
+    place.exists = place.exists && given < limit && given >= -limit;
     const Expr position = cast(DType::Index, given);
     place.index.push_back(select(position < 0, position + extent, position));
   }
-  in.faultIf(!place.valid, "an index is out of range");
+  in.faultIf(!place.exists, "an index is out of range");
   return place;
 }
 
 Expr gatherElement(const Node& node, Operands& in, const Exprs& index) {
   const Place place = locate(node, in, index, 1);
-  return in.load(0, place.index, place.valid);
+  return in.load(0, place.index, place.exists);
 }
 
 // Upsampling and padding take every element of an axis.
@@ -48,6 +43,12 @@ Outliers outliersAfterGather(const Node& node) {
   const Ints taken = indices->toInts();
   const bool takesAll = std::ssize(std::set(taken.begin(), taken.end())) == extent.asInt();
   return takesAll ? Outliers::PassesOn : Outliers::MayDrop;
+}
+
+// It reads its data so only where it pads, by reflection or repetition.
+bool gatherReadsOnce(const Node& node, int operand) {
+  const double growth = typical(node.output()->type.size()) / typical(node.inputs[0]->type.size());
+  return operand > 0 || (growth > 1 && growth < 2 && node.output()->rank() == node.inputs[0]->rank());
 }
 
 void scatterProcedure(const Node& node, Procedure& procedure) {
@@ -63,7 +64,7 @@ void scatterProcedure(const Node& node, Procedure& procedure) {
     task.code.loops("update", serial, [&](Exprs index) {
       for (size_t axis = 0; axis < index.size(); ++axis) index[axis] = index[axis] + outer[axis];
       const Place place = locate(node, task, index, 2);
-      task.code.when(place.valid, [&] {
+      task.code.when(place.exists, [&] {
         Expr value = task.load(1, index);
         if (node.get<std::string>("reducer") != "none")
           value = combine(reducerOf(node), task.readOutput(place.index), value);
@@ -117,7 +118,8 @@ OpDefs indexingOps() {
        .infer = inferFromShapeAttr,
        .element = gatherElement,
        .rules = [](const Node& node) { checkIndices(node, 1, lengthOf<Exprs>(node, "shape")); },
-       .outliers = outliersAfterGather},
+       .outliers = outliersAfterGather,
+       .readsOnce = gatherReadsOnce},
       {.name = "scatter",
        .pattern = Pattern::Procedure,
        .operands = Arity::atLeast(2),

@@ -30,6 +30,43 @@ Expr reshapeElement(const Node& node, Operands& in, const Exprs& index) {
   return in.load(0, reshapeIndex(index, node.output()->shape(), node.inputs[0]->shape()));
 }
 
+Place reshapeDestination(const Node& node, const Place& from) {
+  return {reshapeIndex(from.index, node.inputs[0]->shape(), node.output()->shape()), from.exists};
+}
+
+// Cuts both shapes into runs of axes of equal size, and orders the output's runs as the input's lie.
+ViewLayout reshapedLayout(const Node& node) {
+  const TensorType& from = node.inputs[0]->type;
+  const Shape& to = node.output()->shape();
+  const Ints inMemory = from.extendedAxes();
+  std::vector<std::pair<int64_t, Ints>> runs;
+  bool scrambles = false;
+  int64_t in = 0;
+  int64_t out = 0;
+  while (out < std::ssize(to)) {
+    Ints axes = {out};
+    Expr wanted = to[out++];
+    Expr covered = 1;
+    int64_t place = -1;
+    while (covered != wanted && (in < from.rank() || out < std::ssize(to))) {
+      if (in == from.rank() || (out < std::ssize(to) && exactDiv(covered, wanted))) {
+        wanted = wanted * to[axes.emplace_back(out++)];
+      } else if (const Expr extent = from.shape[in++]; extent != 1) {
+        const int64_t position = std::ranges::find(inMemory, in - 1) - inMemory.begin();
+        scrambles |= place >= 0 && position != place + 1;
+        place = std::max(place, position);
+        covered = covered * extent;
+      }
+    }
+    // An axis of extent 1 stays behind the one before it, where a broadcast would want it.
+    runs.emplace_back(place < 0 && !runs.empty() ? runs.back().first : place, axes);
+  }
+  std::ranges::sort(runs);
+  Ints order;
+  for (const auto& run : runs) order.insert(order.end(), run.second.begin(), run.second.end());
+  return {Layout::ordered(order), scrambles};
+}
+
 Types inferTranspose(const Node& node) {
   return {{node.inputs[0]->dtype(), permuted(node.inputs[0]->shape(), node.get<Ints>("perm"))}};
 }
@@ -38,11 +75,38 @@ Expr transposeElement(const Node& node, Operands& in, const Exprs& index) {
   return in.load(0, permuted(index, inversePermutation(node.get<Ints>("perm"))));
 }
 
+Place transposeDestination(const Node& node, const Place& from) {
+  return {permuted(from.index, node.get<Ints>("perm")), from.exists};
+}
+
+ViewLayout transposedLayout(const Node& node) {
+  return {Layout::ordered(
+      permuted(inversePermutation(node.get<Ints>("perm")), node.inputs[0]->type.axisOrder()))};
+}
+
 Expr sliceElement(const Node& node, Operands& in, const Exprs& index) {
   Exprs source = node.get<Exprs>("starts");
   for (size_t axis = 0; axis < index.size(); ++axis)
     source[axis] = source[axis] + index[axis] * node.get<Exprs>("steps")[axis];
   return in.load(0, source);
+}
+
+// Of a crop or a flip, whose steps are 1 or -1 and so their own inverses.
+std::optional<Place> sliceDestination(const Node& node, Place place) {
+  const Shape &whole = node.inputs[0]->shape(), &kept = node.output()->shape();
+  const auto& steps = node.get<Exprs>("steps");
+  if (kept != whole && steps != Exprs(steps.size(), 1)) return std::nullopt;
+  for (size_t axis = 0; axis < kept.size(); ++axis) {
+    Expr& at = place.index[axis];
+    at = (at - node.get<Exprs>("starts")[axis]) * steps[axis];
+    if (kept[axis] != whole[axis]) place.exists = place.exists && at >= 0 && at < kept[axis];
+  }
+  return place;
+}
+
+Place overlayDestination(const Node& node, Place place) {
+  std::ranges::transform(place.index, node.get<Exprs>("starts"), place.index.begin(), std::plus());
+  return place;
 }
 
 Expr broadcastElement(const Node& node, Operands& in, const Exprs& index) {
@@ -176,34 +240,41 @@ OpDefs movementOps() {
        .operands = 1,
        .infer = inferFromShapeAttr,
        .element = reshapeElement,
-       .outliers = always(Outliers::PassesOn)},
+       .outliers = always(Outliers::PassesOn),
+       .destination = reshapeDestination,
+       .layout = reshapedLayout},
       {.name = "transpose",
        .pattern = Pattern::View,
        .operands = 1,
        .infer = inferTranspose,
        .element = transposeElement,
        .rules = checkTranspose,
-       .outliers = always(Outliers::PassesOn)},
+       .outliers = always(Outliers::PassesOn),
+       .destination = transposeDestination,
+       .layout = transposedLayout},
       {.name = "slice",
        .pattern = Pattern::View,
        .operands = 1,
        .infer = inferFromShapeAttr,
        .element = sliceElement,
-       .rules = listsEachAxis({"shape", "starts", "steps"})},
+       .rules = listsEachAxis({"shape", "starts", "steps"}),
+       .destination = sliceDestination},
       {.name = "broadcast",
        .pattern = Pattern::View,
        .operands = 1,
        .infer = inferFromShapeAttr,
        .element = broadcastElement,
        .rules = checkBroadcast,
-       .outliers = always(Outliers::PassesOn)},
+       .outliers = always(Outliers::PassesOn),
+       .readsOnce = always(false)},
       {.name = "repeat",
        .pattern = Pattern::View,
        .operands = 1,
        .infer = inferRepeat,
        .element = repeatElement,
        .rules = checkRepeat,
-       .outliers = always(Outliers::PassesOn)},
+       .outliers = always(Outliers::PassesOn),
+       .readsOnce = always(false)},
       {.name = "pad",
        .pattern = Pattern::Movement,
        .operands = 2,
@@ -211,13 +282,13 @@ OpDefs movementOps() {
        .element = padElement,
        .rules = listsEachAxis({"shape", "before"}),
        .outliers = outliersAfterPad},
-      // It has no `element`: a kernel stores only the patch, into memory that holds the data. See
-      // Ports::store.
       {.name = "overlay",
        .pattern = Pattern::Movement,
        .operands = 2,
        .infer = inferLikeInput,
-       .rules = checkOverlay},
+       .rules = checkOverlay,
+       .destination = overlayDestination,
+       .updates = true},
       {.name = "concat",
        .pattern = Pattern::Movement,
        .operands = Arity::atLeast(1),

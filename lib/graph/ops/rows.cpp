@@ -94,7 +94,7 @@ void checkAxes(const Node& node) {
 }
 
 OpDef rowOp(OpName name, Types (*infer)(const Node&), void (*row)(const Node&, Row&), Response response,
-            Outliers outliers) {
+            Outliers outliers, bool normalizes = false) {
   return {.name = name,
           .pattern = Pattern::Anchor,
           .operands = 1,
@@ -102,7 +102,8 @@ OpDef rowOp(OpName name, Types (*infer)(const Node&), void (*row)(const Node&, R
           .row = row,
           .rules = checkAxes,
           .response = always(response),
-          .outliers = always(outliers)};
+          .outliers = always(outliers),
+          .normalizes = normalizes};
 }
 
 Node& addRowOp(OpName op, Val x, Ints axes, Attrs attrs) {
@@ -120,8 +121,9 @@ OpDefs rowOps() {
       rowOp("reduce", inferReduce, reduceRow, Response::Smooth, Outliers::PassesOn),
       rowOp("arg_reduce", inferArgReduce, argReduceRow, Response::Ranks, Outliers::MayDrop),
       rowOp("softmax", inferLikeInput, softmaxRow, Response::Magnifies, Outliers::MayDrop),
-      rowOp("normalize", inferLikeInput, normalizeRow, Response::Smooth, Outliers::MayDrop),
-      rowOp("moments", inferMoments, momentsRow, Response::Smooth, Outliers::PassesOn),
+      rowOp("normalize", inferLikeInput, normalizeRow, Response::Smooth, Outliers::MayDrop,
+            /*normalizes=*/true),
+      rowOp("moments", inferMoments, momentsRow, Response::Smooth, Outliers::PassesOn, /*normalizes=*/true),
   };
 }
 
