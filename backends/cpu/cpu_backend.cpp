@@ -3,36 +3,55 @@
 #include "backends/cpu/codegen/compile.h"
 #include "backends/cpu/schedules/costs.h"
 #include "backends/cpu/schedules/schedules.h"
+#include "lib/kernel/firmware.h"
 
 namespace kiln {
 namespace {
 
-std::vector<const Implementation*> strategiesFor(const Target& target) {
-  // The others trade memory for speed, which a microcontroller cannot afford.
-  if (target.cpu.isBareMetal()) {
-    return {cpu::directConv(),        cpu::depthwiseConv(),        cpu::packedMatmul(),
-            cpu::integerDirectConv(), cpu::integerDepthwiseConv(), cpu::integerMatmul()};
-  }
-  std::vector<const Implementation*> all = {
-      cpu::directConv(),          cpu::winogradConv(),  cpu::depthwiseConv(),     cpu::sparseConv(),
-      cpu::packedMatmul(),        cpu::sparseMatmul(),  cpu::integerDirectConv(), cpu::integerDepthwiseConv(),
-      cpu::integerWinogradConv(), cpu::integerMatmul(), cpu::planarConv(),        cpu::fusedAttention(),
-      cpu::channelMoments(),      cpu::lowBitMatmul(),
-  };
-  if (target.precision == Precision::Fp32) return all;
-  all.push_back(cpu::roundedPlanarConv());
-  for (const DType operand : {DType::I16, target.precision == Precision::Bf16 ? DType::BF16 : DType::F16})
-    all.insert(all.end(), {cpu::roundedDirectConv(operand), cpu::roundedWinogradConv(operand),
-                           cpu::roundedMatmul(operand)});
-  return all;
+DeviceTraits traitsOf(const Target& target) {
+  const CpuSpec& cpu = target.cpu;
+  // Firmware takes bare pointers, and would convert halves one at a time.
+  if (cpu.isBareMetal())
+    return {.vectorBytes = cpu.vectorBytes, .storageAlignment = kFirmwareAlignment, .alignsEndpoints = false};
+  return {.vectorBytes = cpu.vectorBytes,
+          .hasCaches = true,
+          .alignsEndpoints = false,
+          .takesStridedEndpoints = true,
+          // Without F16C, each conversion of a half is a dozen instructions.
+          .storesHalves = target.precision != Precision::Fp16 || !cpu.isX86() || cpu.has("f16c")};
 }
 
 class CpuBackend : public Backend {
  public:
   CpuBackend(const Target& target, KernelCache cache)
-      : Backend(target), strategies_(strategiesFor(target)), cache_(std::move(cache)) {}
+      : Backend(target, traitsOf(target)), cache_(std::move(cache)) {
+    // Those that trade memory for speed are not for a microcontroller.
+    const bool hasRoom = !target.cpu.isBareMetal();
+    offer(cpu::directConv("cpu.conv.direct", "conv"));
+    if (hasRoom) offer(cpu::winogradConv("cpu.conv.winograd", "conv"));
+    offer(cpu::depthwiseConv("cpu.conv.depthwise", "conv"));
+    offer(cpu::packedMatmul("cpu.matmul.packed", "matmul"));
+    offer(cpu::directConv("cpu.conv.direct.int8", "integer_conv"));
+    offer(cpu::depthwiseConv("cpu.conv.depthwise.int8", "integer_conv"));
+    offer(cpu::packedMatmul("cpu.matmul.packed.int8", "integer_matmul"));
+    if (!hasRoom) return;
+    offer(cpu::winogradConv("cpu.conv.winograd.int8", "integer_conv"));
+    offer(cpu::blockSparse("cpu.conv.bsr", "conv"));
+    offer(cpu::blockSparse("cpu.matmul.bsr", "matmul"));
+    offer(cpu::planarConv("cpu.conv.planar", false));
+    offer(cpu::fusedAttention("cpu.attention.fused"));
+    offer(cpu::channelMoments("cpu.moments.parts"));
+    offer(cpu::lowBitMatmul("cpu.matmul.low_bit"));
+    if (target.precision == Precision::Fp32) return;
+    offer(cpu::planarConv("cpu.conv.planar.int16", true));
+    offerRounded("int16", DType::I16);
+    target.precision == Precision::Bf16 ? offerRounded("bf16", DType::BF16)
+                                        : offerRounded("fp16", DType::F16);
+  }
 
-  const std::vector<const Implementation*>& implementations() const override { return strategies_; }
+  void finishPlan(Plan& plan) const override {
+    if (target.cpu.isBareMetal()) requireFixedMemory(plan);
+  }
 
   void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const MapBody& body) const override {
     if (!cpu::tryTransposition(kernel)) cpu::emitMap(kernel, domain, vectorize, body);
@@ -44,12 +63,18 @@ class CpuBackend : public Backend {
     return 3 * bytes / cpu::memoryBytesPerCycle(target.cpu) / cpu::kCyclesPerSecond;
   }
 
-  DeviceCode compile(const std::vector<Function>& functions, const DumpFile& dump) const override {
-    return cpu::compileKernels(functions, target.cpu, cache_, dump);
+  DeviceCode compile(const Plan& plan, const std::string& name, const DumpFile& dump) const override {
+    if (target.cpu.isBareMetal()) return {cpu::compileFirmware(plan, name + "_run", target.cpu, dump)};
+    return cpu::compileKernels(plan.functions, target.cpu, cache_, dump);
   }
 
  private:
-  std::vector<const Implementation*> strategies_;
+  void offerRounded(const std::string& suffix, DType operand) {
+    offer(cpu::directConv("cpu.conv.direct." + suffix, "conv", operand));
+    offer(cpu::winogradConv("cpu.conv.winograd." + suffix, "conv", operand));
+    offer(cpu::packedMatmul("cpu.matmul.packed." + suffix, "matmul", operand));
+  }
+
   KernelCache cache_;
 };
 

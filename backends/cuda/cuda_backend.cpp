@@ -98,11 +98,21 @@ std::vector<int> compilableArchitectures(const GpuSpec& gpu) {
   return architectures;
 }
 
+// Arguments may have 4,096 bytes, of which a tensor takes 8. The rest is left for outputs, workspaces and
+// sizes.
+constexpr DeviceTraits kTraits{.mostKernelInputs = 448,
+                               .hasCostlyLaunches = true,
+                               .hasSlowGathers = true,
+                               .takesStridedEndpoints = true,
+                               .storesHalves = true};
+
 class CudaBackend : public gpu::GpuBackend {
  public:
-  CudaBackend(Target target, KernelCache cache) : GpuBackend(std::move(target)), cache_(std::move(cache)) {}
+  CudaBackend(Target target, KernelCache cache)
+      : GpuBackend(std::move(target), kTraits), cache_(std::move(cache)) {}
 
-  DeviceCode compile(const std::vector<Function>& kernels, const DumpFile& dump) const override {
+  DeviceCode compile(const Plan& plan, const std::string&, const DumpFile& dump) const override {
+    const std::vector<Function>& kernels = plan.functions;
     const std::vector<Source> sources = writeSources(kernels);
     const size_t count = sources.size();
     for (size_t i = 0; dump && i < count; ++i) dump(fmt::format("kernels{}.cu", i), sources[i].text());

@@ -1,13 +1,14 @@
 #include "backends/gpu/gpu_backend.h"
 
+#include "backends/gpu/passes/passes.h"
 #include "backends/gpu/schedules/costs.h"
 #include "backends/gpu/schedules/schedules.h"
 
 namespace kiln::gpu {
 
-GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
+GpuBackend::GpuBackend(Target gpuTarget, const DeviceTraits& traits) : Backend(std::move(gpuTarget), traits) {
   const auto offer = [&](auto make, const std::string& name, const auto&... rest) {
-    strategies_.push_back(owned_.emplace_back(make(target.name + "." + name, rest...)).get());
+    Backend::offer(make(target.name + "." + name, rest...));
   };
   const auto offerWithInt8 = [&](auto make, OpName op, const std::string& algorithm, const auto&... rest) {
     const std::string name = std::string(op) + "." + algorithm;
@@ -42,6 +43,15 @@ GpuBackend::GpuBackend(Target gpuTarget) : Backend(std::move(gpuTarget)) {
   offer(winogradConv, "conv.mma.winograd", Engine::TensorCores);
   offerWithInt8(tiledMatmul, "matmul", "mma.tiled", Engine::TensorCores);
   offer(lowBitMatmul, "matmul.mma.low_bit", Engine::TensorCores);
+}
+
+std::vector<Pass> GpuBackend::passes() const {
+  return {{"pad-channels", 1, padChannels, traits.hasImages},
+          {"extend-moments", 2, extendMoments, !traits.hasImages}};
+}
+
+void GpuBackend::finishPlan(Plan& plan) const {
+  if (traits.hasImages) assignImages(plan, target);
 }
 
 void GpuBackend::emitMap(Kernel& kernel, const TensorType& domain, bool vectorize,

@@ -1,24 +1,19 @@
 // What CUDA and OpenCL share: every schedule. They differ only in how they compile.
 #pragma once
 
-#include <memory>
-
 #include "lib/kernel/backend.h"
 
 namespace kiln::gpu {
 
 class GpuBackend : public Backend {
  public:
-  explicit GpuBackend(Target target);
+  GpuBackend(Target target, const DeviceTraits& traits);
 
-  const std::vector<const Implementation*>& implementations() const override { return strategies_; }
+  std::vector<Pass> passes() const override;
+  void finishPlan(Plan& plan) const override;
   void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const MapBody& body) const override;
   void emitRows(Kernel& kernel) const override;
   double copySeconds(double bytes) const override;
-
- private:
-  std::vector<std::unique_ptr<Implementation>> owned_;
-  std::vector<const Implementation*> strategies_;
 };
 
 }  // namespace kiln::gpu

@@ -5,7 +5,6 @@
 
 #include "backends/gpu/codegen/source_writer.h"
 #include "backends/gpu/gpu_backend.h"
-#include "lib/kernel/plan.h"
 
 namespace kiln {
 namespace {
@@ -108,11 +107,25 @@ bool usesDoubles(const Function& kernel) {
   return found;
 }
 
+// OpenCL promises 1,024 bytes of arguments, of which a tensor takes 16, and Adreno silently drops any beyond.
+// Not every device has F64, and PoCL miscompiles barriers within a branch. An image cannot be a part of a
+// buffer, and holds halves by itself.
+DeviceTraits traitsOf(const GpuSpec& gpu) {
+  return {.mostKernelInputs = 48,
+          .hasCostlyLaunches = true,
+          .hasDoubles = false,
+          .hasImages = gpu.prefersTextures(),
+          .allowsBarriersInBranches = false,
+          .takesStridedEndpoints = !gpu.prefersTextures(),
+          .storesHalves = !gpu.prefersTextures()};
+}
+
 class OpenClBackend : public gpu::GpuBackend {
  public:
-  using GpuBackend::GpuBackend;
+  explicit OpenClBackend(const Target& target) : GpuBackend(target, traitsOf(target.gpu)) {}
 
-  DeviceCode compile(const std::vector<Function>& kernels, const DumpFile& dump) const override {
+  DeviceCode compile(const Plan& plan, const std::string&, const DumpFile& dump) const override {
+    const std::vector<Function>& kernels = plan.functions;
     if (kernels.empty()) return {};
     DeviceImage image{.format = DeviceImage::Format::OpenClSource, .bytes = std::string(kPrelude)};
     if (std::ranges::any_of(kernels, usesDoubles)) image.bytes += kDoublePrelude;
@@ -131,8 +144,8 @@ class OpenClBackend : public gpu::GpuBackend {
 
 }  // namespace
 
-std::unique_ptr<Backend> makeOpenClBackend(Target target) {
-  return std::make_unique<OpenClBackend>(std::move(target));
+std::unique_ptr<Backend> makeOpenClBackend(const Target& target) {
+  return std::make_unique<OpenClBackend>(target);
 }
 
 }  // namespace kiln

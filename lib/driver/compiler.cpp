@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <chrono>
 
-#include "backends/cpu/codegen/compile.h"
 #include "lib/driver/backends.h"
 #include "lib/driver/windows.h"
 #include "lib/dump/dump_folder.h"
 #include "lib/graph/text.h"
-#include "lib/kernel/firmware.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "lib/support/text.h"
@@ -100,12 +98,8 @@ void Compilation::runPasses() {
 
 void Compilation::lower() {
   step("lower-to-plan", [&] { plan = lowerToPlan(model, *backend_, &sites); });
-  step("assign-images", [&] { assignImages(plan, backend_->target); });
-  step("plan-memory", [&] {
-    const bool isFirmware = backend_->target.cpu.isBareMetal();
-    if (isFirmware) requireFixedMemory(plan);
-    planMemory(plan, isFirmware ? kFirmwareAlignment : kStorageAlignment);
-  });
+  step("finish-plan", [&] { backend_->finishPlan(plan); });
+  step("plan-memory", [&] { planMemory(plan, backend_->traits.storageAlignment); });
   if (dump_) dump_->addPlan(plan, model.graph, sites);
   step("verify-plan", [&] { verify(plan); });
 }
@@ -122,12 +116,8 @@ void Compilation::generateCode(const std::string& suffix) {
   DumpFile dumpSource;
   if (dump_)
     dumpSource = [&](const std::string& name, std::string_view text) { dump_->addSource(name, text); };
-  step("generate-code", [&] {
-    const CpuSpec& cpu = backend_->target.cpu;
-    const std::string entry = toIdentifier(options_.module.name) + "_run";
-    code_ = cpu.isBareMetal() ? DeviceCode{cpu::compileFirmware(plan, entry, cpu, dumpSource)}
-                              : backend_->compile(plan.functions, dumpSource);
-  });
+  step("generate-code",
+       [&] { code_ = backend_->compile(plan, toIdentifier(options_.module.name), dumpSource); });
   if (dump_) dump_->writeReport();
 }
 

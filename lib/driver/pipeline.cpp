@@ -5,7 +5,6 @@
 #include "lib/driver/windows.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
-#include "passes/plan/passes.h"
 
 namespace kiln {
 namespace {
@@ -14,22 +13,13 @@ bool isDisabled(const std::string& name, const CompileOptions& options) {
   return std::ranges::count(options.disabledPasses, name) > 0;
 }
 
-// On a GPU with textures, the images hold the halves. A microcontroller would convert them one at a time.
-std::optional<DType> halfStorageOf(const Target& target) {
-  if (target.cpu.isBareMetal() || target.gpu.prefersTextures()) return std::nullopt;
-  if (target.precision == Precision::Fp16) return DType::F16;
-  return target.precision == Precision::Bf16 ? std::optional(DType::BF16) : std::nullopt;
-}
-
-// Without F16C, each conversion of a half is a dozen instructions.
-bool convertsQuickly(const Target& target, DType half) {
-  return target.device != Device::Cpu || half != DType::F16 || !target.cpu.isX86() || target.cpu.has("f16c");
-}
-
 std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& options) {
   const SelectionOptions selection = selectionOf(options);
   const bool fuses = options.level >= 1 && !isDisabled("fuse", options);
+  const std::optional<DType> half = halfType(backend.target);
   std::vector<Pass> passes = {
+      // First, so that every other pass sees the whole ensemble, and the blending after each network's head.
+      {"slide-windows", 0, [&](Graph& graph) { applyWindows(graph, options); }, options.windows.has_value()},
       // Before anything folds those weights into floats.
       {"raise-low-bit", 1, raiseLowBit},
       // Scales and zero points must be known, and quantized weights must still be bytes.
@@ -41,7 +31,7 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       {"simplify", 1, simplify},
       {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},
       {"raise-norms", 1, raiseNorms},
-      {"split-norms", 1, [&](Graph& graph) { splitNorms(graph, backend.target); }},
+      {"split-norms", 1, [&](Graph& graph) { splitNorms(graph, backend); }},
       // After the split, so that a norm's statistics and its elementwise step both pass the upsampling.
       {"delay-upsampling", 1, delayUpsampling},
       {"raise-attention", 2,
@@ -64,40 +54,26 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       // Once it is known which products have a hazard.
       {"guard-products", 2, [&](Graph& graph) { guardProducts(graph, backend); }},
       {"alter-op-layout", 0, [&](Graph& graph) { alterOpLayout(graph, backend); }},
+      // Before the transforms would be folded.
+      {"defer-weight-transforms", 0, [&](Graph& graph) { deferWeightTransforms(graph, backend); },
+       options.plainWeights},
       // A shared weight is prepared once, and then its packing or Winograd transform disappears.
       {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},
       {"fold-constants", 1, foldConstants},
       // From here on a `copy` is there for its layout, and nothing may merge or fold it away.
       {"bound-view-chains", 0, boundViewChains},
+      // Before layouts, since such an output is written in the order in which the caller holds it.
+      {"continue-caches", 1, continueCaches, backend.traits.takesStridedEndpoints},
       {"propagate-layouts", 0, [&](Graph& graph) { propagateLayouts(graph, backend); }},
       {"place-concats", 1, placeConcats},
       {fuses ? "fuse" : "group", 0, [&, fuses](Graph& graph) { fuse(graph, backend, fuses); }},
       {"gather-moments", 2, [&](Graph& graph) { gatherMoments(graph, backend); }},
   };
-  // First, so that every other pass sees the whole ensemble, and the blending after each network's head.
-  if (options.windows)
-    passes.insert(passes.begin(), {"slide-windows", 0, [&](Graph& graph) { applyWindows(graph, options); }});
-  // Before the transforms would be folded.
-  if (options.plainWeights) {
-    passes.insert(
-        std::ranges::find(passes, "alter-op-layout", &Pass::name) + 1,
-        {"defer-weight-transforms", 0, [&](Graph& graph) { deferWeightTransforms(graph, backend); }});
-  }
-  // Before layouts, since such an output is written in the order in which the caller holds it. Firmware takes
-  // bare pointers, and a texture cannot be a part of a buffer.
-  if (!backend.target.cpu.isBareMetal() && !backend.target.gpu.prefersTextures())
-    passes.insert(std::ranges::find(passes, "propagate-layouts", &Pass::name),
-                  {"continue-caches", 1, continueCaches});
-  // After fusion, which decides what is stored at all.
-  if (backend.target.gpu.prefersTextures()) passes.push_back({"pad-channels", 1, padChannels});
-  if (backend.target.device != Device::Cpu && !backend.target.gpu.prefersTextures())
-    passes.push_back({"extend-moments", 2, extendMoments});
-  if (const std::optional<DType> half = halfStorageOf(backend.target)) {
-    passes.push_back({"narrow-storage", 2, [&, half, selection](Graph& graph) {
-                        if (convertsQuickly(backend.target, *half))
-                          narrowStorage(graph, *half, selection.keptInFp32);
-                      }});
-  }
+  std::ranges::move(backend.passes(), std::back_inserter(passes));
+  // Last, when it is settled which tensors are stored at all.
+  passes.push_back({"narrow-storage", 2,
+                    [half, selection](Graph& graph) { narrowStorage(graph, *half, selection.keptInFp32); },
+                    half && backend.traits.storesHalves});
   return passes;
 }
 
@@ -120,8 +96,9 @@ std::vector<Pass> pipeline(const Backend& backend, const CompileOptions& options
     fail("cannot disable pass '{}' (those that can be disabled are {}){}", name, join(optional, ", "),
          suggestion(name, optional));
   }
-  std::erase_if(
-      passes, [&](const Pass& pass) { return pass.level > options.level || isDisabled(pass.name, options); });
+  std::erase_if(passes, [&](const Pass& pass) {
+    return !pass.applies || pass.level > options.level || isDisabled(pass.name, options);
+  });
   return passes;
 }
 

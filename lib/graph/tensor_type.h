@@ -32,6 +32,8 @@ struct TensorType {
   int rank() const { return static_cast<int>(shape.size()); }
   Expr size() const;
   Expr byteSize() const { return size() * bytesOf(dtype); }
+  /// The shape with any padding, or that of the tensor which it is a slice of.
+  const Shape& room() const { return layout.enclosing.empty() ? shape : layout.enclosing; }
   Ints axisOrder() const;
   /// The same without the axes of extent 1.
   Ints extendedAxes() const;

@@ -9,16 +9,29 @@ namespace kiln {
 /// Takes a file for --dump-dir. Empty when nothing is dumped.
 using DumpFile = std::function<void(const std::string& name, std::string_view text)>;
 
+struct Pass {
+  std::string name;
+  /// The lowest -O at which it runs. Those at 0 are needed for a module and cannot be disabled.
+  int level;
+  std::function<void(Graph&)> run;
+  bool applies = true;  ///< To this target, with these options.
+};
+
 class Backend {
  public:
   /// Emits the work at one index. Where the index has lanes, `mask` says which of them exist.
   using MapBody = std::function<void(LoopBuilder& code, const Exprs& index, Expr mask)>;
 
-  explicit Backend(Target target) : target(std::move(target)) {}
+  Backend(Target target, const DeviceTraits& traits) : target(std::move(target)), traits(traits) {}
   virtual ~Backend() = default;
 
   /// Every op's strategy. An op with no legal entry here goes to the generic emitters.
-  virtual const std::vector<const Implementation*>& implementations() const = 0;
+  const std::vector<const Implementation*>& implementations() const { return implementations_; }
+
+  /// The backend's own graph passes, which run on fused groups.
+  virtual std::vector<Pass> passes() const { return {}; }
+  /// Its last word on the plan, before memory is planned.
+  virtual void finishPlan(Plan&) const {}
 
   /// The generic map emitter: a stage that runs `body` at every index of `domain`, walking it in the order of
   /// its layout. It may call `body` several times, and with lanes only if `vectorize`.
@@ -30,7 +43,8 @@ class Backend {
   /// What copying a tensor into another layout takes, on the scale of Implementation::seconds.
   virtual double copySeconds(double bytes) const = 0;
 
-  virtual DeviceCode compile(const std::vector<Function>& functions, const DumpFile& dump) const = 0;
+  /// `name` starts the names that the module exports.
+  virtual DeviceCode compile(const Plan& plan, const std::string& name, const DumpFile& dump) const = 0;
 
   /// Null for a node that the generic emitters compute.
   const Implementation* implementationOf(const Node& node) const;
@@ -40,6 +54,16 @@ class Backend {
   void schedule(Kernel& kernel) const;
 
   const Target target;
+  const DeviceTraits traits;
+
+ protected:
+  void offer(std::unique_ptr<Implementation> implementation) {
+    implementations_.push_back(owned_.emplace_back(std::move(implementation)).get());
+  }
+
+ private:
+  std::vector<std::unique_ptr<Implementation>> owned_;
+  std::vector<const Implementation*> implementations_;
 };
 
 }  // namespace kiln

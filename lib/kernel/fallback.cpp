@@ -10,8 +10,8 @@ namespace {
 
 void emitPlainSums(Kernel& kernel, LoopBuilder& code, const Kernel::Stage& stage) {
   code.comment("there is no all-clear: compute plain sums");
-  const bool hasScratch = kernel.target.device == Device::Cpu && !kernel.target.cpu.isBareMetal();
-  if (hasScratch && !kernel.node.is("sparse_product") && !PlainWeights(kernel).areMaskedByChannel()) {
+  if (kernel.traits.hasCaches && !kernel.node.is("sparse_product") &&
+      !PlainWeights(kernel).areMaskedByChannel()) {
     emitSumsInScratch(kernel, code, stage);
   } else {
     emitSumsInRegisters(kernel, code, stage);
@@ -62,9 +62,8 @@ void addFallback(Kernel& kernel) {
         code.when(stage.followsRounds || eq(kernel.round, 0), [&] { emitPlainSums(kernel, code, stage); });
     });
     Block fast = std::move(stage.function.body);
-    // PoCL miscompiles barriers within a branch. So such a stage always runs, and only its stores depend on
-    // the all-clear.
-    if (kernel.target.device == Device::OpenCl && hasBarrier(fast)) {
+    // Such a stage always runs, and only its stores depend on the all-clear.
+    if (!kernel.traits.allowsBarriersInBranches && hasBarrier(fast)) {
       maskGlobalStores(fast, isClear);
       for (Stmt& statement : std::exchange(fast, {})) code.emit(std::move(statement));
     }

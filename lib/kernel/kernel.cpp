@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "lib/kernel/plan.h"
 #include "lib/support/error.h"
 
 namespace kiln {

@@ -1,10 +1,26 @@
 // A fused group on its way to becoming loop IR.
 #pragma once
 
+#include "lib/kernel/plan.h"
 #include "lib/kernel/ports.h"
-#include "lib/target/target.h"
 
 namespace kiln {
+
+/// What the shared passes must know of a device. Its backend fills this in.
+struct DeviceTraits {
+  size_t mostKernelInputs = SIZE_MAX;
+  int vectorBytes = 0;  ///< Of one thread; 0 where threads work on scalars.
+  int storageAlignment = kStorageAlignment;
+  bool hasCaches = false;          ///< A task has large scratch in cache, and scattered stores are slow.
+  bool hasCostlyLaunches = false;  ///< A launch that is saved is worth some repeated arithmetic.
+  bool hasSlowGathers = false;     ///< A conv of a few channels does well to load whole rows.
+  bool hasDoubles = true;
+  bool hasImages = false;
+  bool allowsBarriersInBranches = true;
+  bool alignsEndpoints = true;         ///< Inputs and outputs are as aligned as other storage.
+  bool takesStridedEndpoints = false;  ///< As a Continuation needs.
+  bool storesHalves = false;           ///< Converting to and from the type of --precision is quick.
+};
 
 /// What a schedule works on: the ports, the knobs, and the launches that it has written so far.
 class Kernel {
@@ -16,7 +32,8 @@ class Kernel {
   };
   using StageBody = std::function<void(LoopBuilder& code, Expr block, Expr thread)>;
 
-  Kernel(Ports& ports, const Target& target) : ports(ports), node(ports.anchor()), target(target) {}
+  Kernel(Ports& ports, const Target& target, const DeviceTraits& traits)
+      : ports(ports), node(ports.anchor()), target(target), traits(traits) {}
 
   int64_t knob(std::string_view name) const;
 
@@ -37,6 +54,7 @@ class Kernel {
   Ports& ports;
   const Node& node;
   const Target& target;
+  const DeviceTraits& traits;
   Substitution parameters;
   std::vector<Buffer> workspaces;
   std::vector<Stage> stages;

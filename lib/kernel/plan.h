@@ -19,6 +19,12 @@ inline DType imageType(const Target& target) {
   return target.precision == Precision::Fp16 ? DType::F16 : DType::F32;
 }
 
+/// The 16-bit type that --precision allows for tensors and operands, if any.
+inline std::optional<DType> halfType(const Target& target) {
+  if (target.precision == Precision::Fp16) return DType::F16;
+  return target.precision == Precision::Bf16 ? std::optional(DType::BF16) : std::nullopt;
+}
+
 /// In RGBA texels.
 struct ImageSize {
   int64_t width = 0, height = 0;

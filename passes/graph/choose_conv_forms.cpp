@@ -257,8 +257,7 @@ void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOption
   // A flag or a record is about the conv as the model has it, and most forms would grow its weights.
   if (options.maxWeightGrowth != SelectionOptions().maxWeightGrowth || !options.forced.empty()) return;
   std::vector forms = {beforeUpsampling, onLattices, severalAtOnce, byUsedTaps};
-  // A CPU's direct conv reads a few channels in place at no cost.
-  if (backend.target.device == Device::Cuda) forms.push_back(withPhasesAsChannels);
+  if (backend.traits.hasSlowGathers) forms.push_back(withPhasesAsChannels);
   rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
     if (!node.is("conv") || node.inputs[1]->constant() == nullptr || node.output()->dtype() != DType::F32 ||
         node.output()->type.size() == 0 || !node.choice.impl.empty() || node.marks.isExact ||

@@ -50,8 +50,8 @@ Val packed(Val weight, const WinogradTiling& tiling, int64_t panel) {
 }  // namespace
 
 void deferWeightTransforms(Graph& graph, const Backend& backend) {
-  // As when folding, the transform should add no error of its own. Not every OpenCL device has F64.
-  const DType wide = backend.target.device == Device::OpenCl ? DType::F32 : DType::F64;
+  // As when folding, the transform should add no error of its own.
+  const DType wide = backend.traits.hasDoubles ? DType::F64 : DType::F32;
   rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
     if (!node.is("winograd_weight_transform") || node.inputs[0]->constant() == nullptr ||
         node.output()->dtype() != DType::F32)

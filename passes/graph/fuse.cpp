@@ -18,12 +18,6 @@ namespace {
 // Bounds a kernel's size and the depth of recursion in building it.
 constexpr int kMostMembers = 48;
 
-// OpenCL promises 1,024 bytes of arguments, of which a tensor takes 16, and Adreno silently drops any beyond.
-// CUDA has 4,096 bytes and a tensor takes 8. The rest is left for outputs, workspaces and sizes.
-size_t mostInputsOf(const Target& target) {
-  return target.device == Device::OpenCl ? 48 : target.device == Device::Cuda ? 448 : SIZE_MAX;
-}
-
 Pattern patternOf(const Node& node) { return node.op->pattern; }
 bool isPlaced(const Value* value) { return !value->type.layout.enclosing.empty(); }
 
@@ -94,7 +88,7 @@ class Partition {
   Partition(Graph& graph, const Backend& backend, bool merge)
       : backend_(backend),
         merge_(merge),
-        mostInputs_(mostInputsOf(backend.target)),
+        mostInputs_(backend.traits.mostKernelInputs),
         stored_(plainOperandsIn(graph)) {
     for (const auto& node : graph.nodes) {
       position_[node.get()] = static_cast<int>(position_.size());
@@ -114,10 +108,6 @@ class Partition {
   }
 
  private:
-  bool hasCaches() const {
-    return backend_.target.device == Device::Cpu && !backend_.target.cpu.isBareMetal();
-  }
-
   bool mustBeStored(const Value* value) const {
     return stored_.contains(value) || isPlaced(value) ||
            (value->producer != nullptr && value->producer->op->updates);
@@ -137,7 +127,7 @@ class Partition {
       const bool reorders = isReordering(next) && pending.empty() && next.inputs[0] == last;
       const bool updates = next.op->updates && pending.empty();
       if (roots_.contains(&next) || !(elementwise || reorders || updates)) break;
-      if (hasCaches() && scattersWidely(next)) break;
+      if (backend_.traits.hasCaches && scattersWidely(next)) break;
       chain.push_back(&next);
       if (inputsOf(chain).size() > mostInputs_) break;
       // Bytes are cheaper to store than their real values, which the consumer can work out.
@@ -273,7 +263,7 @@ void splitWideConcats(Graph& graph, size_t mostParts) {
 }  // namespace
 
 void fuse(Graph& graph, const Backend& backend, bool merge) {
-  splitWideConcats(graph, mostInputsOf(backend.target));
+  splitWideConcats(graph, backend.traits.mostKernelInputs);
   std::unordered_map<const Graph*, Partition> partitions;
   forEachGraph(graph, [&](Graph& each) { partitions.try_emplace(&each, each, backend, merge); });
   rewrite(graph, [&](GraphBuilder& g, Node& node) {

@@ -36,7 +36,7 @@ void raiseNorms(Graph& graph);
 
 /// Turns instance, group and channel norms into statistics and an elementwise step, which other kernels
 /// absorb.
-void splitNorms(Graph& graph, const Target& target);
+void splitNorms(Graph& graph, const Backend& backend);
 
 /// Moves a nearest-neighbour upsampling after the ops that can as well work on the smaller tensor.
 void delayUpsampling(Graph& graph);
@@ -102,8 +102,6 @@ void fuse(Graph& graph, const Backend& backend, bool merge = true);
 
 /// Lets a kernel find the mean and variance of each channel that it stores, where its schedule can.
 void gatherMoments(Graph& graph, const Backend& backend);
-/// Lets a kernel that finds moments also store what follows from them and from constants, such as a scale.
-void extendMoments(Graph& graph);
 /// Stores the tensors between products as `dtype`, which has 16 bits, except those of the named ONNX nodes.
 void narrowStorage(Graph& graph, DType dtype, const std::vector<std::string>& keptInFp32);
 

@@ -28,10 +28,7 @@ void encloseParts(Graph& graph) {
       const int64_t axis = (*node)->integer("axis");
       whole.layout.enclosing = withDim(whole.shape, axis, whole.shape[axis] + (*node)->marks.spare);
     }
-    for (Value* part : (*node)->inputs) {
-      part->type.layout = {whole.layout.order,
-                           whole.layout.enclosing.empty() ? whole.shape : whole.layout.enclosing};
-    }
+    for (Value* part : (*node)->inputs) part->type.layout = {whole.layout.order, whole.room()};
   }
 }
 

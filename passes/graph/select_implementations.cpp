@@ -248,7 +248,7 @@ void selectImplementations(Graph& graph, const Backend& backend, const Selection
       candidate.seconds += copies.at(candidate.impl);
     }
   }
-  if (backend.target.device != Device::Cpu) priceMoments(graph, backend, open);
+  if (backend.traits.hasCostlyLaunches) priceMoments(graph, backend, open);
   if (!open.empty() && backend.target.precision == Precision::Fp32) priceErrors(graph, open);
   const double price = priceOfBytes(open);
   for (const OpenChoice& choice : open) choose(*choice.node, choice.cheapest(price));

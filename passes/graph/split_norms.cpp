@@ -218,8 +218,8 @@ class NormSplitter {
 
 }  // namespace
 
-void splitNorms(Graph& graph, const Target& target) {
-  NormSplitter splitter(graph, target.device != Device::Cpu);
+void splitNorms(Graph& graph, const Backend& backend) {
+  NormSplitter splitter(graph, backend.traits.hasCostlyLaunches);
   rewrite(graph, [&](GraphBuilder& g, Node& node) { return replaceWith(splitter.visit(g, node)); });
 }
 

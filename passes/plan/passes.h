@@ -2,7 +2,6 @@
 #pragma once
 
 #include "lib/kernel/backend.h"
-#include "lib/kernel/plan.h"
 
 namespace kiln {
 
@@ -12,15 +11,9 @@ struct KernelSite {
   std::vector<Address> outputs;
 };
 
-/// For a target with textures, rounds the room for a tensor's channels up to whole texels.
-void padChannels(Graph& graph);
-
 /// Schedules each fused group, and lists the steps that run them. Every tensor gets storage of its own.
 /// Groups that come out as the same code share one kernel. `sites` gets an entry for each operation.
 Plan lowerToPlan(const Model& model, const Backend& backend, std::vector<KernelSite>* sites = nullptr);
-
-/// On a target with textures, moves into images the temporaries and weights whose kernels allow it.
-void assignImages(Plan& plan, const Target& target);
 
 /// Lets temporaries that are never live together share memory, in the arena, in slots or in images.
 void planMemory(Plan& plan, int alignment = kStorageAlignment);

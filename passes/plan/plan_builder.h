@@ -55,8 +55,8 @@ class PlanBuilder {
   int faultStorage_ = -1;
 };
 
-/// Makes the accesses to a tensor that `padChannels` has padded move whole texels.
-void widenToTexels(Block& block, const Buffer& padded, Expr channels);
+/// The most elements that the innermost `axes` may hold.
+int64_t rowElementsOf(const TensorType& type, int axes);
 
 void lowerIf(PlanBuilder& builder, const Node& node);
 void lowerLoop(PlanBuilder& builder, const Node& node);

@@ -32,7 +32,7 @@ TEST(ConvForms, ConvolveBeforeUpsampling) {
         convolve(max(normalize(x, {2, 3, 4}, 1e-5), 0), c.weight({16, 24, 3, 3, 3}), {.padsBefore = pads}) +
         c.weight({16, 1, 1, 1}));
     EXPECT_TRUE(c.matches(kOptions));
-    splitNorms(c.model.graph, makeBackend(kOptions)->target);
+    splitNorms(c.model.graph, *makeBackend(kOptions));
     delayUpsampling(c.model.graph);
     chooseConvForms(c.model.graph, *makeBackend(kOptions), {});
     EXPECT_EQ(convIn(c.model.graph).inputs[0]->shape()[2], 7);

@@ -10,7 +10,6 @@
 #include "backends/cpu/schedules/panel.h"
 #include "backends/cpu/schedules/register_tile.h"
 #include "backends/cpu/schedules/schedules.h"
-#include "lib/kernel/plan.h"
 
 namespace kiln::cpu {
 namespace {
@@ -230,7 +229,7 @@ class AttentionSchedule {
 
 class FusedAttention : public Implementation {
  public:
-  FusedAttention() : Implementation("cpu.attention.fused", "attention") {}
+  using Implementation::Implementation;
 
   std::string refusal(const Node& node, const Target&) const override {
     const Shape sizes = {node.inputs[0]->shape().back(), node.output()->shape().back()};
@@ -252,9 +251,8 @@ class FusedAttention : public Implementation {
 
 }  // namespace
 
-const Implementation* fusedAttention() {
-  static const FusedAttention implementation;
-  return &implementation;
+std::unique_ptr<Implementation> fusedAttention(std::string name) {
+  return std::make_unique<FusedAttention>(std::move(name), "attention");
 }
 
 }  // namespace kiln::cpu

@@ -85,7 +85,7 @@ class SparseSchedule {
 
 class BlockSparse : public Implementation {
  public:
-  explicit BlockSparse(OpName op) : Implementation("cpu." + std::string(op) + ".bsr", op) {}
+  using Implementation::Implementation;
 
   std::string refusal(const Node& node, const Target&) const override { return SparseWeight::refusal(node); }
 
@@ -144,14 +144,8 @@ class BlockSparse : public Implementation {
 
 }  // namespace
 
-const Implementation* sparseConv() {
-  static const BlockSparse implementation("conv");
-  return &implementation;
-}
-
-const Implementation* sparseMatmul() {
-  static const BlockSparse implementation("matmul");
-  return &implementation;
+std::unique_ptr<Implementation> blockSparse(std::string name, OpName op) {
+  return std::make_unique<BlockSparse>(std::move(name), op);
 }
 
 }  // namespace kiln::cpu

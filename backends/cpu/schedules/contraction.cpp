@@ -4,7 +4,6 @@
 #include "backends/cpu/schedules/moments.h"
 #include "backends/cpu/schedules/panel.h"
 #include "lib/graph/integer_ops.h"
-#include "lib/kernel/plan.h"
 
 namespace kiln::cpu {
 namespace {

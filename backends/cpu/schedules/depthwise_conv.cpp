@@ -13,7 +13,6 @@
 #include "backends/cpu/schedules/tiling.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
-#include "lib/kernel/plan.h"
 
 namespace kiln::cpu {
 namespace {
@@ -275,14 +274,8 @@ class DepthwiseConv : public Implementation {
 
 }  // namespace
 
-const Implementation* depthwiseConv() {
-  static const DepthwiseConv implementation("cpu.conv.depthwise", "conv");
-  return &implementation;
-}
-
-const Implementation* integerDepthwiseConv() {
-  static const DepthwiseConv implementation("cpu.conv.depthwise.int8", "integer_conv");
-  return &implementation;
+std::unique_ptr<Implementation> depthwiseConv(std::string name, OpName op) {
+  return std::make_unique<DepthwiseConv>(std::move(name), op);
 }
 
 }  // namespace kiln::cpu

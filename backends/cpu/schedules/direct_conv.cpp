@@ -137,18 +137,8 @@ class DirectConv : public ContractionImplementation {
 
 }  // namespace
 
-const Implementation* directConv() {
-  static const DirectConv implementation("cpu.conv.direct", "conv");
-  return &implementation;
-}
-
-const Implementation* roundedDirectConv(DType operand) {
-  return roundedVariant<DirectConv>("cpu.conv.direct", "conv", operand);
-}
-
-const Implementation* integerDirectConv() {
-  static const DirectConv implementation("cpu.conv.direct.int8", "integer_conv");
-  return &implementation;
+std::unique_ptr<Implementation> directConv(std::string name, OpName op, std::optional<DType> operand) {
+  return std::make_unique<DirectConv>(std::move(name), op, operand);
 }
 
 }  // namespace kiln::cpu

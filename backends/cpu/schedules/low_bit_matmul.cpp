@@ -169,7 +169,7 @@ class LowBitSchedule {
 
 class LowBitMatmul : public Implementation {
  public:
-  LowBitMatmul() : Implementation("cpu.matmul.low_bit", "low_bit_matmul") {}
+  using Implementation::Implementation;
 
   std::string refusal(const Node&, const Target&) const override { return ""; }
 
@@ -214,9 +214,8 @@ class LowBitMatmul : public Implementation {
 
 }  // namespace
 
-const Implementation* lowBitMatmul() {
-  static const LowBitMatmul implementation;
-  return &implementation;
+std::unique_ptr<Implementation> lowBitMatmul(std::string name) {
+  return std::make_unique<LowBitMatmul>(std::move(name), OpName("low_bit_matmul"));
 }
 
 }  // namespace kiln::cpu

@@ -97,18 +97,8 @@ class PackedMatmul : public ContractionImplementation {
 
 }  // namespace
 
-const Implementation* packedMatmul() {
-  static const PackedMatmul implementation("cpu.matmul.packed", "matmul");
-  return &implementation;
-}
-
-const Implementation* roundedMatmul(DType operand) {
-  return roundedVariant<PackedMatmul>("cpu.matmul.packed", "matmul", operand);
-}
-
-const Implementation* integerMatmul() {
-  static const PackedMatmul implementation("cpu.matmul.packed.int8", "integer_matmul");
-  return &implementation;
+std::unique_ptr<Implementation> packedMatmul(std::string name, OpName op, std::optional<DType> operand) {
+  return std::make_unique<PackedMatmul>(std::move(name), op, operand);
 }
 
 }  // namespace kiln::cpu

@@ -107,7 +107,7 @@ namespace {
 /// For a tensor whose producer does not gather them: one pass, where the generic emitter makes two.
 class ChannelMoments : public Implementation {
  public:
-  ChannelMoments() : Implementation("cpu.moments.parts", "moments") {}
+  using Implementation::Implementation;
 
   std::string refusal(const Node& node, const Target&) const override {
     const Shape& shape = node.inputs[0]->shape();
@@ -156,9 +156,8 @@ class ChannelMoments : public Implementation {
 
 }  // namespace
 
-const Implementation* channelMoments() {
-  static const ChannelMoments implementation;
-  return &implementation;
+std::unique_ptr<Implementation> channelMoments(std::string name) {
+  return std::make_unique<ChannelMoments>(std::move(name), "moments");
 }
 
 }  // namespace kiln::cpu

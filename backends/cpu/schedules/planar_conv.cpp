@@ -242,14 +242,8 @@ class PlanarConv : public Implementation {
 
 }  // namespace
 
-const Implementation* planarConv() {
-  static const PlanarConv implementation("cpu.conv.planar", false);
-  return &implementation;
-}
-
-const Implementation* roundedPlanarConv() {
-  static const PlanarConv implementation("cpu.conv.planar.int16", true);
-  return &implementation;
+std::unique_ptr<Implementation> planarConv(std::string name, bool rounds) {
+  return std::make_unique<PlanarConv>(std::move(name), rounds);
 }
 
 }  // namespace kiln::cpu

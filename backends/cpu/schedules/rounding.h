@@ -55,14 +55,6 @@ EvenWeight evenConvWeight(GraphBuilder& g, const Node& conv);
 /// As `withPreparedWeight`.
 Val withRoundedWeight(OpName op, const Node& node, Val operands, Val gains, Val steps, Attrs extra = {});
 
-/// The one implementation of this kind for `operand`, which its name ends in.
-template <typename Kind>
-const Implementation* roundedVariant(const std::string& name, OpName op, DType operand) {
-  static const Kind int16(name + ".int16", op, DType::I16), fp16(name + ".fp16", op, DType::F16),
-      bf16(name + ".bf16", op, DType::BF16);
-  return operand == DType::I16 ? &int16 : operand == DType::F16 ? &fp16 : &bf16;
-}
-
 /// Why `node`, with this many input channels, cannot be computed from `operand`s. Empty if it can.
 std::string refuseRounding(const Node& node, Expr channels, DType operand, const Target& target);
 

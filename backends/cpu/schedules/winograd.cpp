@@ -5,7 +5,6 @@
 #include "backends/cpu/schedules/moments.h"
 #include "backends/cpu/schedules/winograd_slab.h"
 #include "lib/graph/integer_ops.h"
-#include "lib/kernel/plan.h"
 #include "lib/kernel/winograd_transform.h"
 
 namespace kiln::cpu {

@@ -226,18 +226,8 @@ class WinogradConv : public WinogradImplementation {
 
 }  // namespace
 
-const Implementation* winogradConv() {
-  static const WinogradConv implementation("cpu.conv.winograd", "conv");
-  return &implementation;
-}
-
-const Implementation* roundedWinogradConv(DType operand) {
-  return roundedVariant<WinogradConv>("cpu.conv.winograd", "conv", operand);
-}
-
-const Implementation* integerWinogradConv() {
-  static const WinogradConv implementation("cpu.conv.winograd.int8", "integer_conv");
-  return &implementation;
+std::unique_ptr<Implementation> winogradConv(std::string name, OpName op, std::optional<DType> operand) {
+  return std::make_unique<WinogradConv>(std::move(name), op, operand);
 }
 
 }  // namespace kiln::cpu

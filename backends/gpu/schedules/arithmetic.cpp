@@ -29,10 +29,7 @@ std::string refusalToSplit(const Node& product, const Target& target) {
 
 Arithmetic Arithmetic::of(Engine engine, DType dtype, const Target& target) {
   if (engine != Engine::TensorCores) return {engine};
-  if (dtype != DType::F32) return {engine, dtype};
-  return {engine, target.precision == Precision::Fp16   ? DType::F16
-                  : target.precision == Precision::Bf16 ? DType::BF16
-                                                        : DType::F32};
+  return {engine, dtype == DType::F32 ? halfType(target).value_or(dtype) : dtype};
 }
 
 Arithmetic Arithmetic::of(Engine engine, const Node& product, const Target& target) {

@@ -22,8 +22,7 @@ double streamSeconds(const Traffic& traffic, const Target& target) {
 }
 
 double storedBytes(const Value* tensor, const Target& target) {
-  const bool isHalved = tensor->dtype() == DType::F32 &&
-                        (target.precision == Precision::Fp16 || target.precision == Precision::Bf16);
+  const bool isHalved = tensor->dtype() == DType::F32 && halfType(target);
   return real(typicalValue(tensor->type.byteSize())) / (isHalved ? 2 : 1);
 }
 

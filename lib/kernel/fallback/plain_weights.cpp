@@ -5,8 +5,7 @@
 namespace kiln {
 
 PlainWeights::PlainWeights(Kernel& kernel) : ports_(kernel.ports), node_(kernel.node) {
-  if (kernel.target.device == Device::Cpu)
-    lanes = std::max(kernel.target.cpu.vectorBytes / bytesOf(computeType(node_.output()->dtype())), 1);
+  lanes = std::max(kernel.traits.vectorBytes / bytesOf(computeType(node_.output()->dtype())), 1);
   if (node_.is("sparse_product") || areRecovered())
     lanes = std::gcd(lanes, static_cast<int>(node_.inputs[1]->shape().back().value()));
 }

@@ -24,9 +24,8 @@ class PlainProduct {
         groups_(isSparse_ ? 1 : node_.integer("groups")),
         columns_(node_.output()->shape()[channelAxis_] / groups_),
         pieces_(node_.output()->shape()) {
-    const Target& target = kernel.target;
     // As many sums as a CPU has registers for, and too few to decide how many a GPU's thread needs.
-    const int64_t longestRun = target.device == Device::Cpu && !target.cpu.isBareMetal() ? 8 : 2;
+    const int64_t longestRun = kernel.traits.hasCaches ? 8 : 2;
     run_ = std::clamp<int64_t>(pieces_[runAxis_]->range.max, 1, longestRun);
     pieces_[runAxis_] = ceilDiv(pieces_[runAxis_], run_);
     pieces_[channelAxis_] = groups_ * ceilDiv(columns_, lanes_);

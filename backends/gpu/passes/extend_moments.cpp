@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "backends/gpu/passes/passes.h"
 #include "lib/graph/rewrite.h"
-#include "passes/graph/passes.h"
 
-namespace kiln {
+namespace kiln::gpu {
 namespace {
 
 /// What stands for `value` in the body of the group that makes it.
@@ -74,4 +74,4 @@ void extendMoments(Graph& graph) {
   });
 }
 
-}  // namespace kiln
+}  // namespace kiln::gpu

@@ -7,9 +7,9 @@
 #include <map>
 #include <utility>
 
-#include "passes/plan/passes.h"
+#include "backends/gpu/passes/passes.h"
 
-namespace kiln {
+namespace kiln::gpu {
 namespace {
 
 bool movesOneTexel(const Access& access) {
@@ -103,7 +103,6 @@ class Specializer {
 }  // namespace
 
 void assignImages(Plan& plan, const Target& target) {
-  if (!target.gpu.prefersTextures()) return;
   for (Storage& storage : plan.storages) storage.image = fold(storage, target.gpu.longestImageSide);
   keepUnsuitedInBuffers(plan);
   for (Storage& storage : plan.storages) {
@@ -113,4 +112,4 @@ void assignImages(Plan& plan, const Target& target) {
   Specializer(plan).visit(plan.steps);
 }
 
-}  // namespace kiln
+}  // namespace kiln::gpu
