@@ -9,7 +9,7 @@ include(cmake/Llvm.cmake)
 
 # Each folder may include only the folders before it; test/layering holds this order.
 set(KILN_COMPONENTS
-  lib/runtime lib/support lib/cache lib/ir lib/target lib/graph lib/reference lib/onnx lib/kernel
+  lib/runtime lib/support lib/cache lib/ir lib/target lib/graph lib/reference lib/onnx lib/kernel lib/estimate
   passes/graph passes/loop passes/plan
   backends/cpu backends/gpu backends/cuda backends/opencl
   lib/link lib/module lib/dump lib/driver lib/debug lib/tune tools)

@@ -59,21 +59,17 @@ DEVICE f16 f32_to_f16(f32 x) {
   return y;
 }
 
-DEVICE void pack_f16(u32& pair, f32 low, f32 high) {
-#if __CUDA_ARCH__ >= 800
-  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-#else
-  pair = f32_to_f16(low) | (u32)f32_to_f16(high) << 16;
-#endif
-}
 DEVICE bf16 f32_to_bf16(f32 x);
-DEVICE void pack_bf16(u32& pair, f32 low, f32 high) {
 #if __CUDA_ARCH__ >= 800
-  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#define PACK(type) \
+  DEVICE void pack_##type(u32& pair, f32 low, f32 high) { \
+    asm("cvt.rn." #type "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high)); \
+  }
 #else
-  pair = f32_to_bf16(low) | (u32)f32_to_bf16(high) << 16;
+#define PACK(type) \
+  DEVICE void pack_##type(u32& pair, f32 low, f32 high) { pair = f32_to_##type(low) | (u32)f32_to_##type(high) << 16; }
 #endif
-}
+PACK(f16) PACK(bf16)
 
 // 1 / (exp(x) + 1), within a few units in the last place for each unit of x, and with no branch.
 DEVICE f32 logistic_of_minus(f32 x) {

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "lib/debug/onnx_case.h"
-#include "lib/kernel/accuracy.h"
 #include "lib/reference/evaluator.h"
 
 namespace kiln {

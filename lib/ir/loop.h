@@ -130,6 +130,7 @@ struct Function {
   std::vector<int64_t> imageWidths;
   /// On a GPU, the blocks that should share a multiprocessor's registers. With 0, its compiler chooses.
   int residentBlocks = 0;
+  bool flushesDenormals = false;  ///< Whether the runtime may have the processor take them for zero.
 };
 
 /// Calls `visit` on every statement, a statement before those nested in it.

@@ -137,6 +137,7 @@ struct KernelSummary {
   double flops = 0;                ///< Of the direct algorithm, at typical sizes.
   double bytes = 0;                ///< Of its operands and results, at typical sizes.
   bool flushesDenormals = false;   ///< Whether it may take them for zero.
+  bool isRounded = false;          ///< Whether its operands or tensors have only the bits of --precision.
 };
 
 /// How an output may take over an input that it only adds to. The runtime sets both symbols from the caller's
@@ -180,6 +181,10 @@ struct Plan {
 
 /// The symbol for the number of CPU threads that a context runs on.
 Expr threadCount();
+
+/// The target's precision if any kernel takes up that offer, and otherwise fp32. It decides the error that
+/// `verify` and `tune` allow.
+Precision precisionUsedBy(const Plan& plan, const Target& target);
 
 /// Calls `visit` on every step, a step before those nested in it.
 void walk(const Steps& steps, const std::function<void(const Step&)>& visit);

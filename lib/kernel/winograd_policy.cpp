@@ -14,8 +14,6 @@ namespace {
 
 // Half of what one layer is allowed in f32, since the estimate is of a typical input.
 constexpr double kMostError = 5e-6;
-// With fp16 operands a layer's error is about 3e-4 times this growth, and a model may have 1e-2.
-constexpr double kMostGrowthOfRoundedOperands = 6.81;
 // The number of tiles grows as the power of this, and no network has more.
 constexpr int kMostAxes = 4;
 
@@ -89,8 +87,9 @@ std::vector<WinogradShape> WinogradImplementation::legalShapes(const Node& node,
     WinogradShape conv(node, std::move(tile));
     // Sums are always f32, so where operands are rounded, the depth of the sum hardly counts.
     const bool accurate = isIntegerProduct(node) ? conv.tiling.isExactOnBytes(largest)
-                          : roundsOperands()     ? conv.tiling.errorGrowth() <= kMostGrowthOfRoundedOperands
-                                                 : errorInFloats(conv) <= kMostError;
+                          : usesTensorCores()
+                              ? isFairShare(kErrorOfHalves * conv.tiling.errorGrowth(), Precision::Fp16)
+                              : errorInFloats(conv) <= kMostError;
     if (accurate && suits(conv, target)) shapes.push_back(std::move(conv));
   }
   return shapes;
@@ -160,11 +159,6 @@ Val WinogradImplementation::transformedWeight(GraphBuilder& g, const Node& node,
 
 Val WinogradImplementation::withTransformedWeight(const Node& node, Val weight) {
   return ops::withPreparedWeight("winograd_conv", node, weight, {{"tile", tileOf(node.choice.config)}});
-}
-
-std::string currentKnobName(const std::string& name) {
-  constexpr std::string_view kGpuTile = "winograd";
-  return name.starts_with(kGpuTile) ? "tile" + name.substr(kGpuTile.size()) : name;
 }
 
 }  // namespace kiln

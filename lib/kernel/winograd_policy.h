@@ -41,8 +41,8 @@ class WinogradImplementation : public Implementation {
   }
 
  protected:
-  /// Whether the transformed operands have fewer bits than f32, as on tensor cores.
-  virtual bool roundsOperands() const { return false; }
+  /// Whether the transformed operands have the few bits of a tensor core's, which then decide the error.
+  virtual bool usesTensorCores() const { return false; }
   /// Whether the schedule can work with this tile.
   virtual bool suits(const WinogradShape&, const Target&) const { return true; }
   /// The knobs besides the tile.
@@ -61,8 +61,5 @@ class WinogradImplementation : public Implementation {
  private:
   std::vector<WinogradShape> legalShapes(const Node& node, const Target& target) const;
 };
-
-/// A knob's name today, given the one that a released record or flag may use.
-std::string currentKnobName(const std::string& name);
 
 }  // namespace kiln

@@ -5,9 +5,9 @@
 
 #include <set>
 
+#include "lib/estimate/launch_estimates.h"
 #include "lib/link/endpoints.h"
 #include "lib/link/firmware_library.h"
-#include "lib/link/launch_estimates.h"
 #include "lib/link/linker.h"
 #include "lib/runtime/format.h"
 
@@ -83,10 +83,10 @@ Json describeRequirements(const std::vector<ModuleVariant>& variants, const Targ
 }
 
 void addLaunches(Json& metadata, const ModuleVariant& variant) {
-  const GpuCard card = cardToEstimate(variant);
+  const GpuCard card = cardToEstimate(variant.target.gpu, variant.code);
   metadata["estimated_for"] = card.name;
   for (Json& kernel : metadata["kernels"]) kernel["launches"] = Json::array();
-  for (const LaunchEstimate& launch : estimateLaunches(variant, card)) {
+  for (const LaunchEstimate& launch : estimateLaunches(variant.plan, variant.code, card)) {
     metadata["kernels"][launch.kernel]["launches"].push_back(
         {{"name", launch.name},
          {"rounds", launch.rounds},

@@ -110,27 +110,13 @@ struct PayloadEncoder {
     return tables.add(encoded);
   }
 
-  /// Kernels may share a function, which then flushes only if all of them may.
-  std::vector<bool> flushesDenormals() const {
-    std::vector<bool> flushes(plan.functions.size(), true);
-    for (const Steps* steps : {&plan.setup, &plan.steps}) {
-      walk(*steps, [&](const Step& step) {
-        const auto* launch = std::get_if<step::Launch>(&step);
-        if (launch != nullptr && !plan.kernels.at(launch->kernel).flushesDenormals)
-          flushes[launch->function] = false;
-      });
-    }
-    return flushes;
-  }
-
   format::Table<format::Kernel> addKernels(const Target& target, const FunctionPositions& functions) {
-    const std::vector<bool> flushes = flushesDenormals();
     std::vector<format::Kernel> encoded;
     for (const Function& kernel : plan.functions) {
       const bool isLinked = target.device == Device::Cpu;
       if (isLinked && !functions.contains(kernel.name)) bug("no object defines the kernel {}", kernel.name);
       encoded.push_back({tables.addText(kernel.name), isLinked ? functions.at(kernel.name) : 0,
-                         kernel.threadsPerBlock, flushes[encoded.size()]});
+                         kernel.threadsPerBlock, kernel.flushesDenormals});
     }
     return tables.add(encoded);
   }

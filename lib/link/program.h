@@ -7,10 +7,10 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "lib/estimate/work_shares.h"
 #include "lib/kernel/plan.h"
 #include "lib/link/endpoints.h"
 #include "lib/link/table_writer.h"
-#include "lib/link/work_shares.h"
 
 namespace kiln {
 

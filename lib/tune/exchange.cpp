@@ -53,7 +53,7 @@ void Tuner::importTrials() {
         options_.warn(fmt::format("{} has no new result; run kiln-measure on it", module));
         continue;
       }
-      precision_ = trial.value("lowers_precision", true) ? backend_->target.precision : Precision::Fp32;
+      precision_ = trial.at("lowers_precision") ? backend_->target.precision : Precision::Fp32;
       Changes changes;
       for (const Json& change : trial.at("changes")) {
         const size_t workload = change.at("workload");

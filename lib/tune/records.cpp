@@ -10,7 +10,6 @@
 #include <map>
 #include <set>
 
-#include "lib/kernel/winograd_policy.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "lib/support/text.h"
@@ -39,17 +38,23 @@ Json toJson(const Record& record) {
   return json;
 }
 
-// Of a variant as text, whose knobs are sorted by name.
-std::string withCurrentKnobNames(const std::string& variant) {
-  const size_t colon = variant.find(':');
-  if (colon == std::string::npos) return variant;
-  std::map<std::string, std::string> settings;
-  for (const std::string& setting : split(variant.substr(colon + 1), ',')) {
-    const std::string renamed = currentKnobName(setting);
-    settings[renamed.substr(0, renamed.find('='))] = renamed;
-  }
-  return variant.substr(0, colon + 1) +
-         join(settings, ",", [](const auto& setting) { return setting.second; });
+// Brings a record of any release up to date. Nothing else knows what earlier ones wrote.
+void migrate(Json& record) {
+  // A GPU's knobs for the Winograd tile were "winograd0", "winograd1"...
+  const auto renamed = [](const std::string& knob) {
+    constexpr std::string_view kOld = "winograd";
+    return knob.starts_with(kOld) ? "tile" + knob.substr(kOld.size()) : knob;
+  };
+  Config config;
+  for (const auto& [knob, value] : record.at("config").items()) config[renamed(knob)] = value.get<int64_t>();
+  record["config"] = config;
+
+  const std::vector<std::string> start = split(record.value("start", ""), ':');
+  if (start.size() != 2) return;
+  std::map<std::string, std::string> settings;  // In the order of their knobs.
+  for (const std::string& setting : split(start[1], ','))
+    settings[renamed(setting.substr(0, setting.find('=')))] = renamed(setting);
+  record["start"] = start[0] + ":" + join(settings, ",", [](const auto& setting) { return setting.second; });
 }
 
 // A record for CUDA serves a plan with which it shares an architecture, at the same precision.
@@ -68,27 +73,25 @@ bool serves(const std::string& recorded, const std::string& target) {
 
 Record parseRecord(const std::string& line, const std::string& target) {
   try {
-    const Json json = Json::parse(line);  // Which skips a byte order mark and a carriage return.
+    Json json = Json::parse(line);  // Which skips a byte order mark and a carriage return.
     if (json.at("format") != kRecordFormat)
       fail("in another format than {}; a later Kiln may read them", kRecordFormat);
     if (json.at("schedules") != kScheduleVersion) fail("for other versions of the schedules; tune again");
     if (!serves(json.at("target"), target))
       fail("for target {}, not {}", quote(json.at("target").get<std::string>()), target);
+    migrate(json);
     const auto* kind = std::ranges::find(kKinds, json.at("kind").get<std::string>());
     if (kind == kKinds.end() || !(json.at("ratio").get<double>() > 0)) fail("damaged");
-    Record record{static_cast<Record::Kind>(kind - kKinds.begin()),
-                  json.at("target"),
-                  json.at("workload"),
-                  {json.at("impl")},
-                  json.at("ratio"),
-                  json.at("noise"),
-                  json.value("failure", ""),
-                  withCurrentKnobNames(json.value("start", "")),
-                  json.value("threads", 0),
-                  json.value("device", "")};
-    for (const auto& [knob, value] : json.at("config").items())
-      record.variant.config[currentKnobName(knob)] = value.get<int64_t>();
-    return record;
+    return {static_cast<Record::Kind>(kind - kKinds.begin()),
+            json.at("target"),
+            json.at("workload"),
+            {json.at("impl"), json.at("config").get<Config>()},
+            json.at("ratio"),
+            json.at("noise"),
+            json.value("failure", ""),
+            json.value("start", ""),
+            json.value("threads", 0),
+            json.value("device", "")};
   } catch (const Json::exception&) {
     fail("damaged");
   }

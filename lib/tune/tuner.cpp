@@ -9,7 +9,6 @@
 #include "lib/driver/compiler.h"
 #include "lib/driver/pipeline.h"
 #include "lib/graph/rewrite.h"
-#include "lib/kernel/accuracy.h"
 #include "lib/support/error.h"
 #include "lib/support/statistics.h"
 #include "lib/support/text.h"

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <charconv>
 
-#include "lib/kernel/winograd_policy.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
 #include "passes/graph/selection.h"
@@ -14,7 +13,7 @@ ForcedImplementation::ForcedImplementation(const std::string& flag)
   for (const std::string& setting : split(flag.substr(name_.size() + 1), ',')) {
     const std::vector<std::string> sides = split(setting, '=');
     const char* end = sides.back().data() + sides.back().size();
-    const auto parsed = std::from_chars(sides.back().data(), end, knobs_[currentKnobName(sides[0])]);
+    const auto parsed = std::from_chars(sides.back().data(), end, knobs_[sides[0]]);
     if (sides.size() != 2 || parsed.ec != std::errc() || parsed.ptr != end) {
       fail("--force-impl {}: write knobs as NAME:KNOB=NUMBER,KNOB=NUMBER", flag);
     }

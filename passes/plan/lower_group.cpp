@@ -31,17 +31,19 @@ bool mayFlushDenormals(const Node& group) {
 
 KernelSummary describe(const Node& group, const Backend& backend, size_t number) {
   const Node& anchor = anchorOf(group);
+  const Implementation* impl = backend.implementationOf(anchor);
   const std::string source = anchor.origins.empty() ? std::string(anchor.op->name) : anchor.origins[0];
   KernelSummary operation{.name = fmt::format("k{}_{}", number, toIdentifier(source)),
                           .impl = backend.describe(anchor),
                           .config = toString(anchor.choice.config),
                           .nodes = group.origins,
                           .flops = flopsOf(group),
-                          .flushesDenormals = mayFlushDenormals(group)};
-  for (const Value* input : group.inputs)
-    operation.bytes += static_cast<double>(typicalValue(input->type.byteSize()));
-  for (const auto& output : group.outputs)
-    operation.bytes += static_cast<double>(typicalValue(output->type.byteSize()));
+                          .flushesDenormals = mayFlushDenormals(group),
+                          .isRounded = impl != nullptr && impl->roundsOperands(anchor)};
+  for (const Value* tensor : joined(group.inputs, group.regions[0].results)) {
+    operation.bytes += static_cast<double>(typicalValue(tensor->type.byteSize()));
+    operation.isRounded |= tensor->dtype() == halfType(backend.target);
+  }
   if (updatedInput(group)) {  // Of its data and its result, it touches only a box.
     const TensorType& patch = group.regions[0].results[0]->producer->inputs[1]->type;
     operation.bytes -=
@@ -130,6 +132,9 @@ void PlanBuilder::launch(Kernel::Stage& stage, const Substitution& parameters,
   const auto [entry, isNew] = functionsByText_.try_emplace(identity, static_cast<int>(plan.functions.size()));
   if (isNew) plan.functions.push_back(std::move(function));
   launch.function = entry->second;
+  // Kernels may share a function, which then flushes only if all of them may.
+  bool& flushes = plan.functions[launch.function].flushesDenormals;
+  flushes = (isNew || flushes) && plan.kernels.back().flushesDenormals;
   emit(std::move(launch));
 }
 

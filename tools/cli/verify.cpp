@@ -7,7 +7,6 @@
 
 #include "lib/debug/verifier.h"
 #include "lib/driver/windows.h"
-#include "lib/kernel/accuracy.h"
 #include "lib/module/guessed_sizes.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"

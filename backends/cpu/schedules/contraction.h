@@ -64,6 +64,7 @@ class ContractionImplementation : public Implementation {
   double seconds(const Node& node, const Config& config, const Target& target) const override;
   std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override;
   std::string variant(const Config& config) const override;
+  bool roundsOperands(const Node&) const override { return operand_.has_value(); }
   void schedule(Kernel& kernel) const override;
 
  protected:

@@ -234,6 +234,7 @@ class PlanarConv : public Implementation {
   Prologue prologue(const Node&, int input) const override {
     return input == 0 ? Prologue::Elementwise : Prologue::Views;
   }
+  bool roundsOperands(const Node&) const override { return rounds_; }
   void schedule(Kernel& kernel) const override { PlanarSchedule(kernel).emit(); }
 
  private:

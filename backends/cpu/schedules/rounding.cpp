@@ -6,15 +6,13 @@
 #include "backends/cpu/schedules/costs.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
+#include "lib/kernel/sum_error.h"
 
 namespace kiln::cpu {
 namespace {
 
 // Both stop short of their types' limits, by more than the floats that find the steps can be off.
 constexpr double kLargestOperand = 32700, kLargestSum = 0.998 * 0x1p31;
-
-// The errors of layers are independent, so 25 such layers reach a model's bound.
-constexpr double kShareOfOneLayer = 0.2;
 
 // A channel whose weights are shorter than this adds less to a result than its step can tell.
 constexpr double kLeastGain = 1e-30;
@@ -30,16 +28,13 @@ Rounding::Rounding(DType operand, int64_t depth, double slack)
       columnLength_(std::sqrt(kLargestSum / slack) - std::sqrt(depth_) / 2) {}
 
 std::string Rounding::refuseUnlessAccurate(const Target& target, double growth) const {
-  // Those of floats are simulated on normal data. An error that is uniform within a step has a variance of
-  // 1/12.
+  // An error that is uniform within a step has a variance of 1/12.
   const double error =
-      operand_ == DType::F16 ? 2.9e-4
+      operand_ == DType::F16 ? kErrorOfHalves
       : operand_ == DType::BF16
-          ? 2.3e-3
+          ? kErrorOfBrainFloats
           : std::sqrt(depth_ / 12) * std::hypot(std::max(slack_, 1.0) / rowLength_, 1 / columnLength_);
-  return error * growth <= kShareOfOneLayer * errorBoundOf(target.precision)
-             ? ""
-             : "its rounding is not accurate enough";
+  return isFairShare(error * growth, target.precision) ? "" : "its rounding is not accurate enough";
 }
 
 Expr Rounding::rowStep(Expr sumOfSquares, Expr largestSquare) const {

@@ -164,6 +164,7 @@ class WinogradConv : public WinogradImplementation {
     return input == 0 ? Prologue::Movement : Prologue::Views;
   }
   bool gathersMoments(const Node& node) const override { return node.choice.config.at("staged") == 0; }
+  bool roundsOperands(const Node&) const override { return operand_.has_value(); }
   void schedule(Kernel& kernel) const override { scheduleWinograd(kernel, operand_.has_value()); }
 
  private:

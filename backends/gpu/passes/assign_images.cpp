@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "backends/gpu/passes/passes.h"
@@ -78,6 +79,8 @@ class Specializer {
     }
   }
 
+  std::set<int> users;  ///< The kernels that read or write an image.
+
  private:
   void visit(step::Launch& launch) {
     Ints widths;
@@ -91,8 +94,7 @@ class Specializer {
       if (variants.size() > 1) kernel.name += fmt::format("_v{}", variants.size());
     }
     launch.function = variant->second;
-    std::string& impl = plan_.kernels[launch.kernel].impl;
-    if (widths != Ints(widths.size(), 0) && !impl.ends_with(".texture")) impl += ".texture";
+    if (widths != Ints(widths.size(), 0)) users.insert(launch.kernel);
   }
 
   Plan& plan_;
@@ -109,7 +111,12 @@ void assignImages(Plan& plan, const Target& target) {
     if (storage.image && storage.kind == Storage::Kind::Constant)
       storage.constant = texelsOf(storage.constant, *storage.image, imageType(target));
   }
-  Specializer(plan).visit(plan.steps);
+  Specializer specializer(plan);
+  specializer.visit(plan.steps);
+  for (const int kernel : specializer.users) {
+    plan.kernels[kernel].impl += ".texture";
+    plan.kernels[kernel].isRounded |= imageType(target) != DType::F32;
+  }
 }
 
 }  // namespace kiln::gpu

@@ -13,6 +13,11 @@ enum class Engine : uint8_t {
   SplitTf32,
 };
 
+/// Tensor cores round f32 operands, and take any others as they are.
+inline bool roundsOperands(Engine engine, const Node& product) {
+  return engine == Engine::TensorCores && product.output()->dtype() == DType::F32;
+}
+
 struct Arithmetic {
   Engine engine;
   DType staged = DType::F32;  ///< On tensor cores, F32 means TF32. U32 means words of bytes.

@@ -331,7 +331,8 @@ class FusedWinogradConv : public WinogradImplementation {
   }
 
  private:
-  bool roundsOperands() const override { return engine_ == Engine::TensorCores; }
+  bool roundsOperands(const Node& node) const override { return gpu::roundsOperands(engine_, node); }
+  bool usesTensorCores() const override { return engine_ == Engine::TensorCores; }
 
   bool suits(const WinogradShape& conv, const Target& target) const override {
     constexpr int64_t kFewestPoints = 16;

@@ -26,6 +26,7 @@ class GemmImplementation : public Implementation {
   std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override {
     return gemmNeighbors(problemOf(node, target), config, target);
   }
+  bool roundsOperands(const Node& node) const override { return gpu::roundsOperands(engine_, node); }
 
  protected:
   virtual GemmProblem problemOf(const Node& node, const Target& target) const = 0;

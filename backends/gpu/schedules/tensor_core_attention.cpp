@@ -199,6 +199,10 @@ class TensorCoreAttention : public AttentionImplementation {
  public:
   using AttentionImplementation::AttentionImplementation;
 
+  bool roundsOperands(const Node& node) const override {
+    return gpu::roundsOperands(Engine::TensorCores, node);
+  }
+
   std::string refusal(const Node& node, const Target& target) const override {
     if (std::string reason = Arithmetic::refusal(Engine::TensorCores, node, target); !reason.empty())
       return reason;

@@ -195,7 +195,8 @@ class WinogradConv : public WinogradImplementation {
     return std::max(static_cast<int64_t>(std::bit_floor(tiles)), kLeastChunk);
   }
 
-  bool roundsOperands() const override { return engine_ == Engine::TensorCores; }
+  bool roundsOperands(const Node& node) const override { return gpu::roundsOperands(engine_, node); }
+  bool usesTensorCores() const override { return engine_ == Engine::TensorCores; }
 
   bool suits(const WinogradShape& conv, const Target& target) const override {
     return hasEvenTile(conv) &&

@@ -1,4 +1,4 @@
-#include "lib/link/work_shares.h"
+#include "lib/estimate/work_shares.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "lib/link/counted_work.h"
+#include "lib/estimate/counted_work.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,8 @@
 // What each launch of a GPU module asks of a card, and how long the cost model says that it takes.
 #pragma once
 
-#include "lib/link/module_writer.h"
+#include "lib/kernel/device_code.h"
+#include "lib/kernel/plan.h"
 
 namespace kiln {
 
@@ -22,7 +23,7 @@ struct LaunchEstimate {
 };
 
 /// The largest of the cards that the module has code for.
-GpuCard cardToEstimate(const ModuleVariant& variant);
-std::vector<LaunchEstimate> estimateLaunches(const ModuleVariant& variant, const GpuCard& card);
+GpuCard cardToEstimate(const GpuSpec& gpu, const DeviceCode& code);
+std::vector<LaunchEstimate> estimateLaunches(const Plan& plan, const DeviceCode& code, const GpuCard& card);
 
 }  // namespace kiln

@@ -1,11 +1,11 @@
-#include "lib/link/launch_estimates.h"
+#include "lib/estimate/launch_estimates.h"
 
 #include <algorithm>
 #include <map>
 #include <set>
 #include <unordered_map>
 
-#include "lib/link/counted_work.h"
+#include "lib/estimate/counted_work.h"
 
 namespace kiln {
 namespace {
@@ -59,16 +59,16 @@ class ConcatParts {
   std::map<int, double> wholeBytes_;
 };
 
-LaunchEstimate estimate(const step::Launch& step, int64_t rounds, const ModuleVariant& variant,
+LaunchEstimate estimate(const step::Launch& step, int64_t rounds, const Plan& plan, const DeviceCode& code,
                         const ConcatParts& parts, const GpuCard& card) {
-  const Function& function = variant.plan.functions[step.function];
+  const Function& function = plan.functions[step.function];
   LaunchEstimate launch{step.kernel,
                         function.name,
                         rounds,
                         typicalValue(step.blocks),
                         function.threadsPerBlock,
                         typicalValue(step.sharedBytes),
-                        resourcesOf(step.function, variant.code, card)};
+                        resourcesOf(step.function, code, card)};
   CountedWork counted = countWork(function);
   LaunchCost cost{
       launch.blocks, {launch.threads, launch.resources.registers, launch.sharedBytes}, counted.work};
@@ -97,23 +97,23 @@ int64_t roundsOf(const step::While& loop) {
 
 }  // namespace
 
-GpuCard cardToEstimate(const ModuleVariant& variant) {
-  return std::ranges::max(variant.target.gpu.cards, {}, [&](const GpuCard& card) {
-    return std::pair(std::ranges::count(variant.code, card.architecture, &DeviceImage::architecture) > 0,
+GpuCard cardToEstimate(const GpuSpec& gpu, const DeviceCode& code) {
+  return std::ranges::max(gpu.cards, {}, [&](const GpuCard& card) {
+    return std::pair(std::ranges::count(code, card.architecture, &DeviceImage::architecture) > 0,
                      card.multiprocessors);
   });
 }
 
-std::vector<LaunchEstimate> estimateLaunches(const ModuleVariant& variant, const GpuCard& card) {
+std::vector<LaunchEstimate> estimateLaunches(const Plan& plan, const DeviceCode& code, const GpuCard& card) {
   std::vector<LaunchEstimate> launches;
   std::unordered_map<const Step*, int64_t> rounds;
-  const ConcatParts parts(variant.plan);
-  walk(variant.plan.steps, [&](const Step& step) {
+  const ConcatParts parts(plan);
+  walk(plan.steps, [&](const Step& step) {
     if (const auto* loop = std::get_if<step::While>(&step); loop != nullptr && loop->isOneKernel) {
       for (const Step& inner : loop->body) rounds[&inner] = roundsOf(*loop);
     } else if (const auto* launch = std::get_if<step::Launch>(&step)) {
       launches.push_back(
-          estimate(*launch, rounds.contains(&step) ? rounds.at(&step) : 1, variant, parts, card));
+          estimate(*launch, rounds.contains(&step) ? rounds.at(&step) : 1, plan, code, parts, card));
     }
   });
   return launches;

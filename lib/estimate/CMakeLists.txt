@@ -1,0 +1,1 @@
+kiln_component(kiln_estimate USES kiln_kernel)
