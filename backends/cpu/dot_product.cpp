@@ -5,6 +5,7 @@
 
 #include "backends/cpu/intrinsics.h"
 #include "lib/ir/conversion.h"
+#include "lib/support/error.h"
 
 namespace kiln::cpu {
 namespace {
@@ -18,7 +19,7 @@ const DotProduct& fastest(const CpuSpec& cpu, int64_t rows,
   return *std::ranges::max_element(dotProducts(), {}, [&](const DotProduct& dot) {
     // A matrix instruction wastes the rows that it is not given.
     const double products =
-        dot.perCycle(cpu) * dot.depth * std::min(1.0, static_cast<double>(rows) / dot.rows);
+        dot.perCycle(cpu) * dot.productsPerLane() * std::min(1.0, static_cast<double>(rows) / dot.rows);
     const int burden = rows < kManyRows ? bytesOf(dot.right) : static_cast<int>(dot.widens());
     return std::tuple(fits(dot), dot.nativeOn(cpu) != nullptr, products, -burden, -dot.rows, dot.depth);
   });
@@ -40,7 +41,7 @@ double DotProduct::perCycle(const CpuSpec& cpu) const {
   if (this == &floatDot()) return 2;
   if (nativeOn(cpu) != nullptr) return nativeOn(cpu)->perCycle;
   // Narrow floats are widened first, which takes as long again.
-  return 1.0 / (depth * (takesTiles() ? rows * steps : 1) * (isFloat(sum) ? 2 : 1));
+  return 1.0 / (productsPerLane() * (isFloat(sum) ? 2 : 1));
 }
 
 Expr DotProduct::multiplyAdd(LoopBuilder& code, Expr total, Expr left, Expr right) const {
@@ -59,12 +60,29 @@ Expr DotProduct::loadTile(LoopBuilder& code, const Access& first, Expr stride, i
   return result;
 }
 
+const DotProduct& dotOf(const Config& config) {
+  const auto found =
+      std::ranges::find(dotProducts(), config.contains("dot") ? config.at("dot") : 0, &DotProduct::knob);
+  KILN_CHECK(found != dotProducts().end());
+  return *found;
+}
+
+std::vector<const DotProduct*> dotsOf(DType operand, int64_t channels) {
+  std::vector<const DotProduct*> dots;
+  for (const DotProduct& dot : dotProducts()) {
+    if (dot.left == operand && dot.right == operand && channels % (int64_t{dot.depth} * dot.tiles.steps) == 0)
+      dots.push_back(&dot);
+  }
+  return dots;
+}
+
 const DotProduct& byteDot(const CpuSpec& cpu, int64_t rows) {
   return fastest(cpu, rows, [&](const DotProduct& dot) { return !isFloat(dot.sum); });
 }
 
-const DotProduct& halfwordDot(const CpuSpec& cpu) {
-  return fastest(cpu, kManyRows, [](const DotProduct& dot) { return dot.right == DType::I16; });
+const DotProduct& fastestDot(DType operand, int64_t channels, const CpuSpec& cpu) {
+  const std::vector<const DotProduct*> dots = dotsOf(operand, channels);
+  return fastest(cpu, kManyRows, [&](const DotProduct& dot) { return std::ranges::count(dots, &dot) > 0; });
 }
 
 }  // namespace kiln::cpu

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "lib/graph/graph.h"
 #include "lib/ir/loop_builder.h"
 #include "lib/target/target.h"
 
@@ -26,6 +27,14 @@ struct DotProduct {
     std::string_view family;  ///< What the processor's name starts with, where rates differ by maker.
   };
 
+  /// Of an instruction that works on tiles in registers of its own, as AMX does. Each holds `rows` vectors.
+  struct Tiles {
+    int steps = 1;  ///< Of the sum, that one instruction takes.
+    int registers = 0;
+    double loadCycles = 0;  ///< For one tile, from L2.
+  };
+
+  int knob;  ///< The value of the knob "dot". Tuning records hold it, so it never changes.
   std::string_view name;
   DType left, right, sum;
   int depth;
@@ -33,11 +42,13 @@ struct DotProduct {
   /// Registers that it needs beside its operands.
   int temporaries;
   std::span<const Native> natives;
-  /// Above 1, it works on tiles, as AMX does: it takes this many steps of the sum at once, with registers of
-  /// its own that hold `rows` rows of a whole vector each.
-  int steps = 1;
+  Tiles tiles;
 
-  bool takesTiles() const { return steps > 1; }
+  bool takesTiles() const { return tiles.registers > 0; }
+  /// The vectors of sums in one of its registers.
+  int vectorsOfSums() const { return takesTiles() ? rows : 1; }
+  /// The products that it adds to each lane of a vector, over all of its vectors.
+  int productsPerLane() const { return depth * tiles.steps * vectorsOfSums(); }
   /// A microcontroller's integer sums share the general registers with addresses and widened operands.
   int registersOn(const CpuSpec& cpu) const {
     return cpu.isBareMetal() && !isFloat(sum) ? 7 : cpu.vectorRegisters;
@@ -55,13 +66,17 @@ struct DotProduct {
   Expr loadTile(LoopBuilder& code, const Access& first, Expr stride, int count) const;
 };
 
-/// A place in this table is the value of the knob "dot". The first is f32's, which needs no knob.
 std::span<const DotProduct> dotProducts();
-inline const DotProduct& floatDot() { return dotProducts()[0]; }
+/// The one that a config names. f32's needs no knob.
+const DotProduct& dotOf(const Config& config);
+inline const DotProduct& floatDot() { return dotOf({}); }
+/// Those of two `operand`s that can take this many channels with none left over.
+std::vector<const DotProduct*> dotsOf(DType operand, int64_t channels);
 
 /// The best one for a product of bytes in which each weight meets `rows` inputs.
 const DotProduct& byteDot(const CpuSpec& cpu, int64_t rows);
-/// The best one for operands of 16 bits.
-const DotProduct& halfwordDot(const CpuSpec& cpu);
+/// The best of `dotsOf`.
+const DotProduct& fastestDot(DType operand, int64_t channels, const CpuSpec& cpu);
+inline const DotProduct& halfwordDot(const CpuSpec& cpu) { return fastestDot(DType::I16, 2, cpu); }
 
 }  // namespace kiln::cpu

@@ -44,7 +44,7 @@ class DotEmitter {
   }
 
   Value* expansion() {
-    const int columns = lanes_ / dot_.rows, terms = dot_.depth * dot_.steps;
+    const int columns = lanes_ / dot_.rows, terms = dot_.depth * dot_.tiles.steps;
     Value* wideLeft = widened(left, dot_.left);
     Value* wideRight = widened(right, dot_.right);
     Value* sum = total;
@@ -183,32 +183,34 @@ constexpr Native kHalves[] = {{"fp16fml", 128, 2, fmlal}};
 constexpr Native kBrainPairs[] = {{"avx512bf16", 512, 2, vdpbf16ps, "znver"},
                                   {"avx512bf16", 512, 0.5, vdpbf16ps}};
 constexpr Native kBrainTiles[] = {{"amx-bf16", 512, 1.0 / 16, tdpbf16ps}};
+constexpr DotProduct::Tiles kAmxTiles{.steps = 16, .registers = 8, .loadCycles = 16};  // By Intel's manual.
 constexpr Native kBrainMatrices[] = {{"bf16", 128, 2, bfmmla}};
 
-// Tuning records hold places in this table, so new rows go last. None saturates, as x86's pmaddubsw would.
+// None saturates, as x86's pmaddubsw would.
 constexpr DotProduct kDotProducts[] = {
-    // name, left, right, sum, depth, rows, temporaries, natives, steps
-    {"f32", DType::F32, DType::F32, DType::F32, 1, 1, 0},
-    {"i16", DType::I16, DType::I16, DType::I32, 1, 1, 0, kSingles},
-    {"i16x2", DType::I16, DType::I16, DType::I32, 2, 1, 1, kPairs},
-    {"i16x2_i8", DType::I16, DType::I8, DType::I32, 2, 1, 1, kPairs},
-    {"u8x4", DType::U8, DType::I8, DType::I32, 4, 1, 0, kUnsignedQuads},
-    {"i8x4", DType::I8, DType::I8, DType::I32, 4, 1, 0, kSignedQuads},
-    {"i8x8x2", DType::I8, DType::I8, DType::I32, 8, 2, 0, kByteMatrices},
-    {"f16", DType::F16, DType::F16, DType::F32, 1, 1, 0, kHalves},
-    {"bf16x2", DType::BF16, DType::BF16, DType::F32, 2, 1, 0, kBrainPairs},
-    {"bf16x4x2", DType::BF16, DType::BF16, DType::F32, 4, 2, 0, kBrainMatrices},
-    {"amx", DType::BF16, DType::BF16, DType::F32, 2, kTileRows, 0, kBrainTiles, 16},
+    // knob, name, left, right, sum, depth, rows, temporaries, natives, tiles
+    {0, "f32", DType::F32, DType::F32, DType::F32, 1, 1, 0},
+    {1, "i16", DType::I16, DType::I16, DType::I32, 1, 1, 0, kSingles},
+    {2, "i16x2", DType::I16, DType::I16, DType::I32, 2, 1, 1, kPairs},
+    {3, "i16x2_i8", DType::I16, DType::I8, DType::I32, 2, 1, 1, kPairs},
+    {4, "u8x4", DType::U8, DType::I8, DType::I32, 4, 1, 0, kUnsignedQuads},
+    {5, "i8x4", DType::I8, DType::I8, DType::I32, 4, 1, 0, kSignedQuads},
+    {6, "i8x8x2", DType::I8, DType::I8, DType::I32, 8, 2, 0, kByteMatrices},
+    {7, "f16", DType::F16, DType::F16, DType::F32, 1, 1, 0, kHalves},
+    {8, "bf16x2", DType::BF16, DType::BF16, DType::F32, 2, 1, 0, kBrainPairs},
+    {9, "bf16x4x2", DType::BF16, DType::BF16, DType::F32, 4, 2, 0, kBrainMatrices},
+    {10, "amx", DType::BF16, DType::BF16, DType::F32, 2, kTileRows, 0, kBrainTiles, kAmxTiles},
 };
 
 bool isConsistent(const DotProduct& dot) {
   const auto fillsItsRegisters = [&](const Native& native) {
     const int lanes = native.vectorBits / bitsOf(dot.sum);
-    const int stepsOrColumns = dot.takesTiles() ? dot.steps : lanes / dot.rows;
+    const int stepsOrColumns = dot.takesTiles() ? dot.tiles.steps : lanes / dot.rows;
     return lanes % dot.rows == 0 && stepsOrColumns * dot.depth * bitsOf(dot.left) <= native.vectorBits &&
            native.perCycle > 0;
   };
-  return isFloat(dot.left) == isFloat(dot.sum) && bitsOf(dot.right) <= bitsOf(dot.left) &&
+  return std::ranges::count(kDotProducts, dot.knob, &DotProduct::knob) == 1 &&
+         isFloat(dot.left) == isFloat(dot.sum) && bitsOf(dot.right) <= bitsOf(dot.left) &&
          std::ranges::all_of(dot.natives, fillsItsRegisters);
 }
 

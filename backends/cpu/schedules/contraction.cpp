@@ -101,7 +101,7 @@ class ContractionSchedule {
     const int64_t depth = kernel_.knob("depth");
     const bool tapsInPlace = taps > 1 && !copiesLeft_;
     channelChunks_ = tapsInPlace ? Chunks{channels_, channels_}
-                                 : Chunks::evenly(channels_, depth, std::max(tile_.lanes, dot_.steps));
+                                 : Chunks::evenly(channels_, depth, std::max(tile_.lanes, dot_.tiles.steps));
     const bool wholeChannels = channelChunks_.count() == 1 && channels_.isConst();
     tapChunks_ = Chunks::evenly(taps, tapsInPlace     ? taps
                                       : wholeChannels ? std::max<int64_t>(1, depth / channels_.value())

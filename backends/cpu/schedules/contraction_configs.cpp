@@ -127,14 +127,14 @@ std::vector<Config> ContractionImplementation::neighbors(const Node& node, const
                                        {"block_panels", {1, 2, 4, 8, 16, 32, 64, 256}},
                                        {"depth", {16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096}},
                                        {"rows_outer", {0, 1}}};
-  for (int dot = 0; dot < std::ssize(dotProducts()) && isIntegerProduct(node); ++dot) {
-    if (!isFloat(dotProducts()[dot].sum)) knobs["dot"].push_back(dot);
+  for (const DotProduct& dot : dotProducts()) {
+    if (isIntegerProduct(node) && !isFloat(dot.sum)) knobs["dot"].push_back(dot.knob);
   }
   return variedWithinRegisters(config, knobs, target);
 }
 
 std::string ContractionImplementation::variant(const Config& config) const {
-  return config.contains("dot") ? "." + std::string(dotProducts()[config.at("dot")].name) : "";
+  return config.contains("dot") ? "." + std::string(dotOf(config).name) : "";
 }
 
 }  // namespace kiln::cpu

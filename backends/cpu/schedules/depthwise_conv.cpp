@@ -22,7 +22,7 @@ constexpr int64_t kTasksPerThread = 3;
 // A line of taps is unrolled.
 constexpr int64_t kLongestFilter = 64;
 
-const DotProduct& dotOf(const Node& node, const CpuSpec& cpu) {
+const DotProduct& dotFor(const Node& node, const CpuSpec& cpu) {
   return isIntegerProduct(node) ? halfwordDot(cpu) : floatDot();
 }
 
@@ -30,7 +30,7 @@ class StencilSchedule {
  public:
   explicit StencilSchedule(Kernel& kernel)
       : kernel_(kernel),
-        dot_(dotOf(kernel.node, kernel.target.cpu)),
+        dot_(dotFor(kernel.node, kernel.target.cpu)),
         window_(Window::of(kernel.node)),
         input_(kernel.node.inputs[0]->shape()),
         last_(window_.rank() - 1),
@@ -232,7 +232,7 @@ class DepthwiseConv : public Implementation {
     const Window window = Window::of(node);
     const int64_t longest = window.strides.back() > 1 ? 4 : 8;
     return {{{"width",
-              std::clamp<int64_t>(dotOf(node, target.cpu).registersOn(target.cpu) - 2 - window.filter.back(),
+              std::clamp<int64_t>(dotFor(node, target.cpu).registersOn(target.cpu) - 2 - window.filter.back(),
                                   4, longest)}}};
   }
 
@@ -253,7 +253,7 @@ class DepthwiseConv : public Implementation {
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     Val weight = g.wrap(node.inputs[1]);
-    const DotProduct& dot = dotOf(node, target.cpu);
+    const DotProduct& dot = dotFor(node, target.cpu);
     if (isIntegerProduct(node)) {
       // The taps of a line stand in for the channels, which are what packing puts side by side.
       const int64_t line = Window::of(node).filter.back();

@@ -18,15 +18,19 @@ constexpr double kFmaLatency = 4;
 // For each vector of the right operand, which streams from a slower cache than the left. Measured on Zen 3.
 constexpr double kStreamingCycles = 0.15;
 constexpr double kWideningCycles = 0.25;
-// AMX's, and the cycles to load one from L2, by Intel's optimization manual.
-constexpr int kTileRegisters = 8;
-constexpr double kTileLoadCycles = 16;
 
 // Lanes `begin` up to `end` of a vector.
 Exprs lanesOf(Expr vector, int begin, int end) {
   Exprs lanes;
   for (int lane = begin; lane < end; ++lane) lanes.push_back(extract(vector, lane));
   return lanes;
+}
+
+// The depth of a block is a product of constants and of the lengths of chunks.
+bool isMultiple(Expr depth, int unit) {
+  const auto isOne = [&](Expr part) { return isMultiple(part, unit); };
+  if (depth->op == Op::Mul) return std::ranges::any_of(depth->args, isOne) || knownDivisor(depth) % unit == 0;
+  return depth->op == Op::Min ? std::ranges::all_of(depth->args, isOne) : knownDivisor(depth) % unit == 0;
 }
 
 int wholeInstructions(int rows, const DotProduct& dot) {
@@ -36,22 +40,20 @@ int wholeInstructions(int rows, const DotProduct& dot) {
 }  // namespace
 
 TileShape TileShape::of(const Config& config, const Target& target) {
-  const size_t dot = config.contains("dot") ? config.at("dot") : 0;
-  KILN_CHECK(dot < dotProducts().size());
   return {static_cast<int>(config.at("rows")), static_cast<int>(config.at("vectors")), floatLanes(target),
-          &dotProducts()[dot]};
+          &dotOf(config)};
 }
 
 Config TileShape::withKnobs(Config config) const {
   config.insert({{"rows", rows}, {"vectors", vectors}});
-  if (dot != &floatDot()) config["dot"] = dot - dotProducts().data();
+  if (dot != &floatDot()) config["dot"] = dot->knob;
   return config;
 }
 
 bool TileShape::fits(const Target& target) const {
   if (dot->takesTiles()) {
     const int64_t down = divideUp(rows, dot->rows);
-    return rows >= 1 && vectors >= 1 && down * vectors + down + vectors <= kTileRegisters;
+    return rows >= 1 && vectors >= 1 && down * vectors + down + vectors <= dot->tiles.registers;
   }
   const int operands = (rows == 1 ? 2 : vectors * dot->rows + 1) + dot->temporaries;
   return rows >= 1 && vectors >= 1 && lanes % dot->rows == 0 &&
@@ -76,8 +78,8 @@ double TileShape::cyclesPerStep(int64_t total, const CpuSpec& cpu) const {
   const double height = static_cast<double>(total) / std::max(tiles, 1.0);
   if (dot->takesTiles()) {
     const double down = std::ceil(height / dot->rows);
-    return tiles * std::max(down * vectors / dot->perCycle(cpu), (down + vectors) * kTileLoadCycles) /
-           dot->steps;
+    return tiles * std::max(down * vectors / dot->perCycle(cpu), (down + vectors) * dot->tiles.loadCycles) /
+           dot->tiles.steps;
   }
   if (lanes == 1) return tiles * (height * vectors + height + vectors);  // One instruction at a time.
   return tiles * (std::max({height * vectors / dot->perCycle(cpu), (height + vectors) / kLoadsPerCycle,
@@ -136,7 +138,7 @@ void RowTiles::forPaddedHeight(LoopBuilder& code, Expr tile, const std::function
 }
 
 RegisterTile::RegisterTile(LoopBuilder& code, TileShape shape) : code_(code), shape_(shape) {
-  const int vectorsInEach = shape.dot->takesTiles() ? shape.dot->rows : 1;
+  const int vectorsInEach = shape.dot->vectorsOfSums();
   for (int i = 0; i < wholeInstructions(shape.rows, *shape.dot) * shape.vectors / vectorsInEach; ++i)
     sums_.push_back(code.declare("sum", constant(shape.dot->sum, 0), shape.lanes * vectorsInEach));
 }
@@ -152,12 +154,13 @@ void RegisterTile::stepByTiles(Expr k, const Operand& left, const Operand& right
   Exprs columns;
   for (int v = 0; v < shape_.vectors; ++v) {
     const Access first = locate(right, v, k);
-    columns.push_back(dot.loadTile(code_, first, locate(right, v, k + 1).offset - first.offset, dot.steps));
+    columns.push_back(
+        dot.loadTile(code_, first, locate(right, v, k + 1).offset - first.offset, dot.tiles.steps));
   }
   auto sum = sums_.begin();
   for (int row = 0; row < shape_.rows; row += dot.rows) {
     Access first = locate(left, row, k);
-    first.lanes *= dot.steps;
+    first.lanes *= dot.tiles.steps;
     const Expr factor = dot.loadTile(code_, first, locate(left, row + 1, k).offset - first.offset, dot.rows);
     for (const Expr column : columns) {
       code_.assign(*sum, dot.multiplyAdd(code_, code_.read(*sum), factor, column));
@@ -217,7 +220,7 @@ Expr RegisterTile::unscaledSum(int row, int vector) {
 void RegisterTile::accumulate(Expr depth, const Operand& left, const Operand& right,
                               const std::vector<Lookahead>& lookaheads) {
   const bool byTiles = shape_.dot->takesTiles();
-  const int together = byTiles ? shape_.dot->steps : kUnroll;
+  const int together = byTiles ? shape_.dot->tiles.steps : kUnroll;
   code_.loop("k", depth / together, [&](Expr group) {
     for (const Lookahead& ahead : lookaheads) {
       const auto stride = static_cast<int64_t>(std::ceil(ahead.perStep * together));
@@ -227,7 +230,8 @@ void RegisterTile::accumulate(Expr depth, const Operand& left, const Operand& ri
     if (byTiles) return stepByTiles(group * together, left, right);
     for (int i = 0; i < kUnroll; ++i) step(group * kUnroll + i, left, right);
   });
-  if (byTiles) return;  // They are chosen only where they leave nothing over.
+  KILN_CHECK(!byTiles || isMultiple(depth, together));
+  if (byTiles) return;
   const Expr done = depth / kUnroll * kUnroll;
   if (!depth.isConst()) return code_.loop("k", depth % kUnroll, [&](Expr i) { step(done + i, left, right); });
   for (int64_t k = done.value(); k < depth.value(); ++k) step(k, left, right);

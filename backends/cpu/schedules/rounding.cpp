@@ -96,21 +96,6 @@ std::string refuseRounding(const Node& node, Expr channels, DType operand, const
   return refuseUnlessSingle(node);
 }
 
-std::vector<const DotProduct*> dotsOf(DType operand, int64_t channels) {
-  std::vector<const DotProduct*> dots;
-  for (const DotProduct& dot : dotProducts()) {
-    if (dot.left == operand && dot.right == operand && channels % (int64_t{dot.depth} * dot.steps) == 0)
-      dots.push_back(&dot);
-  }
-  return dots;
-}
-
-const DotProduct& fastestDot(DType operand, int64_t channels, const CpuSpec& cpu) {
-  return *std::ranges::max(dotsOf(operand, channels), {}, [&](const DotProduct* dot) {
-    return dot->perCycle(cpu) * dot->depth * (dot->takesTiles() ? dot->rows * dot->steps : 1);
-  });
-}
-
 double roundingCycles(DType operand) {
   return operand == DType::BF16 ? 3.5 : operand == DType::F16 ? 1.75 : 1.5;
 }

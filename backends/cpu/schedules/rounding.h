@@ -58,10 +58,6 @@ Val withRoundedWeight(OpName op, const Node& node, Val operands, Val gains, Val 
 /// Why `node`, with this many input channels, cannot be computed from `operand`s. Empty if it can.
 std::string refuseRounding(const Node& node, Expr channels, DType operand, const Target& target);
 
-/// The dot products of two `operand`s that can take this many channels with none left over.
-std::vector<const DotProduct*> dotsOf(DType operand, int64_t channels);
-const DotProduct& fastestDot(DType operand, int64_t channels, const CpuSpec& cpu);
-
 /// To scale, round and store one vector, beyond what a copy takes. From the instructions generated.
 double roundingCycles(DType operand);
 
