@@ -12,6 +12,28 @@ Chunks Chunks::evenly(Expr total, int64_t most, int64_t unit) {
   return {total, roundUp(ceilDiv(total, ceilDiv(total, most)), unit)};
 }
 
+void spreadOverThreads(Shares& lead, Shares& other, bool isFree, Expr batches, Expr multiplications,
+                       Expr threads) {
+  // Below this many multiplications a second thread costs more than it gives.
+  constexpr int64_t kLeastWorkPerTask = 1 << 16;
+  // Cores vary in speed, so each thread gets several tasks.
+  constexpr int64_t kTasksPerThread = 8;
+  const auto cutAtLeast = [](Shares& shares, Expr count) {
+    shares.count = min(shares.total, max(shares.count, count));
+  };
+  const Expr mostTasks = multiplications / kLeastWorkPerTask;
+  threads = clamp(mostTasks, 1, threads);
+  if (isFree) {
+    const Expr wanted = select(threads > 1, min(kTasksPerThread * threads, mostTasks), 1);
+    cutAtLeast(lead, wanted / max(batches * other.count, 1));
+  }
+  // Every thread gets equally many tasks, unless they are so many that the odd one out does not matter.
+  const Expr tasks = batches * lead.count * other.count;
+  const Expr isEven = eq(tasks % threads, 0) || tasks >= 2 * kTasksPerThread * threads;
+  lead.count = select(isEven, lead.count, min(lead.total, roundUp(lead.count, threads)));
+  cutAtLeast(other, ceilDiv(threads, batches * lead.count));
+}
+
 Expr acrossLanes(Expr vector, const std::function<Expr(Expr, Expr)>& combine) {
   for (int half = vector->lanes / 2; half > 0; half /= 2) vector = combine(vector, rotate(vector, half));
   return extract(vector, 0);

@@ -42,6 +42,11 @@ struct Shares {
   Expr end(Expr share) const { return begin(share + 1); }
 };
 
+/// Cuts `batches` grids of tasks more finely, until `threads` have even shares of `multiplications`. It cuts
+/// along `other` only where threads would idle. `isFree` says that cutting along `lead` repeats no work.
+void spreadOverThreads(Shares& lead, Shares& other, bool isFree, Expr batches, Expr multiplications,
+                       Expr threads);
+
 /// The lanes of `vector`, whose number is a power of two, combined into one value.
 Expr acrossLanes(Expr vector, const std::function<Expr(Expr, Expr)>& combine);
 

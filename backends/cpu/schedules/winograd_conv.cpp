@@ -51,6 +51,12 @@ struct BoxWork {
     steps = panels * conv.points * divideUp(conv.depth, tile.dot->depth);
     weights = steps * tile.columns() * tile.dot->rightBytes() / cpu.vectorBytes;
   }
+
+  /// What is live while one slab is multiplied. With one panel, the sums take the place of the operands.
+  double liveInSlab() const {
+    return (panels == 1 ? std::max(operands, sums) : operands + sums / panels) / slabs;
+  }
+  double live() const { return std::max(inputSlabs, outputSlabs) + liveInSlab(); }
 };
 
 // Cycles for each vector that a transform makes or takes. Its arithmetic is counted from the generated code,
@@ -78,54 +84,81 @@ constexpr double kUnhiddenShare = 0.4;
 // What is lost from a cache goes from nothing when it is half full to all when it is full.
 double spilled(double bytes, double room) { return std::clamp(bytes / room * 2 - 1, 0.0, 1.0); }
 
-double secondsOf(const WinogradShape& conv, const Blocking& blocking, const CpuSpec& cpu) {
-  const auto& [tile, blockTiles, staged, rounds] = blocking;
-  const WinogradBox box(conv, blockTiles * tile.rows, rounds);
-  const BoxWork work(box, tile, cpu);
-  const auto tasks = static_cast<int64_t>(staged ? work.boxes * work.slabs : work.boxes);
-  const double groups = panelGroups(static_cast<int64_t>(work.panels), tasks, cpu.threads, staged).value();
+/// The cycles of a conv under one blocking, by where they are spent. Amounts and caches count in vectors.
+class Estimate {
+ public:
+  Estimate(const WinogradShape& conv, const Blocking& blocking, const CpuSpec& cpu)
+      : cpu_(cpu),
+        tile_(blocking.tile),
+        staged_(blocking.staged),
+        box_(conv, blocking.blockTiles * tile_.rows, blocking.rounds),
+        work_(box_, tile_, cpu) {}
 
-  const double inner = box.isFlat() ? 0
-                                    : work.transformed * groups * kInnerInput.of(box, cpu) +
-                                          work.sums * kInnerOutput.of(box, cpu);
-  const double rounding = !rounds ? 0
-                                  : groups * (work.transformed * roundingCycles(tile.dot->left) +
-                                              work.tiles * work.slabs * kTileStepCycles) +
-                                        work.sums * kScalingCycles;
-  const double transforming = work.inputSlabs * (staged ? 1 : groups) * kOuterInput.of(box, cpu) + inner +
-                              rounding + work.outputSlabs * kOuterOutput.of(box, cpu);
-  const double multiplying =
-      work.steps * tile.cyclesPerStep(std::lround(work.tiles), cpu) +
-      conv.points * work.panels * std::ceil(work.tiles / tile.rows) * kRegisterTileCycles +
-      (work.operands * work.panels + work.weights) * kRereading.of(box, cpu);
+  double seconds() const {
+    const auto tasks = static_cast<int64_t>(staged_ ? work_.boxes * work_.slabs : work_.boxes);
+    // With too few tasks, each is repeated for a group of the panels, and so are its input's transforms.
+    const double groups =
+        panelGroups(static_cast<int64_t>(work_.panels), tasks, cpu_.threads, staged_).value();
+    const double working = overlapped(work_.boxes * multiplying(), streaming()) +
+                           work_.boxes * (transforming(groups) + stalling());
+    return (kStartingCycles + (staged_ ? kStagingCycles : 0) + imbalance(tasks * groups, cpu_) * working) /
+           kCyclesPerSecond;
+  }
 
-  // Caches are counted in vectors too.
-  const double l2 = static_cast<double>(cpu.l2BytesPerThread()) / cpu.vectorBytes,
-               l3 = static_cast<double>(cpu.l3Bytes) / cpu.threads / cpu.vectorBytes;
-  const double perSlab =
-      (work.panels == 1 ? std::max(work.operands, work.sums) : work.operands + work.sums / work.panels) /
-      work.slabs;
-  const double held = std::max(work.inputSlabs, work.outputSlabs) + perSlab;
-  const double fromMemory = cpu.vectorBytes / memoryBytesPerCycle(cpu);
-  const double fromL3 = cpu.vectorBytes / cpu.l3BytesPerCycle;
-  const double fromFar = fromL3 + spilled(held + work.weights / 2, l3) * fromMemory;
-  const double innerMiss = spilled(perSlab + work.weights / work.slabs / work.panels / 2, l2) * fromL3;
-  // A staged slab passes from core to core, which is as slow as going out and coming back.
-  const double slabMiss = (staged ? 2 : spilled(held + work.weights / 2, l2)) * fromFar;
-  const double stalling = kUnhiddenShare * (innerMiss * (work.operands + work.sums) +
-                                            slabMiss * (1.5 * work.inputSlabs + work.outputSlabs));
-  // Each thread's first box waits for its weights to come from memory.
-  const double coldBoxes = staged ? 1 : std::min<double>(work.boxes, cpu.threads);
-  const double streaming =
-      work.weights *
-          (coldBoxes * fromMemory + (work.boxes - coldBoxes) * spilled(held + work.weights, l2) * fromFar) +
-      work.boxes * innerMiss * work.operands * work.panels;
+ private:
+  // Of one box, with its data in L2.
+  double transforming(double groups) const {
+    const double inner = box_.isFlat() ? 0
+                                       : work_.transformed * groups * kInnerInput.of(box_, cpu_) +
+                                             work_.sums * kInnerOutput.of(box_, cpu_);
+    const double perGroup =
+        work_.transformed * roundingCycles(tile_.dot->left) + work_.tiles * work_.slabs * kTileStepCycles;
+    const double rounding = box_.rounds ? groups * perGroup + work_.sums * kScalingCycles : 0;
+    return work_.inputSlabs * (staged_ ? 1 : groups) * kOuterInput.of(box_, cpu_) + inner + rounding +
+           work_.outputSlabs * kOuterOutput.of(box_, cpu_);
+  }
+  double multiplying() const {
+    return work_.steps * tile_.cyclesPerStep(std::lround(work_.tiles), cpu_) +
+           box_.conv.points * work_.panels * std::ceil(work_.tiles / tile_.rows) * kRegisterTileCycles +
+           (work_.operands * work_.panels + work_.weights) * kRereading.of(box_, cpu_);
+  }
 
-  const double working =
-      overlapped(work.boxes * multiplying, streaming) + work.boxes * (transforming + stalling);
-  return (kStartingCycles + (staged ? kStagingCycles : 0) + imbalance(tasks * groups, cpu) * working) /
-         kCyclesPerSecond;
-}
+  // What the transforms of one box wait for data from beyond L2.
+  double stalling() const {
+    // A staged slab passes from core to core, which is as slow as going out and coming back.
+    const double slabMiss = (staged_ ? 2 : spilled(work_.live() + work_.weights / 2, l2())) * fromFar();
+    return kUnhiddenShare * (innerMiss() * (work_.operands + work_.sums) +
+                             slabMiss * (1.5 * work_.inputSlabs + work_.outputSlabs));
+  }
+
+  // What the weights and operands of all boxes take to arrive, which multiplying hides if it is longer.
+  double streaming() const {
+    // Each thread's first box waits for its weights to come from memory.
+    const double coldBoxes = staged_ ? 1 : std::min<double>(work_.boxes, cpu_.threads);
+    const double warm = (work_.boxes - coldBoxes) * spilled(work_.live() + work_.weights, l2()) * fromFar();
+    return work_.weights * (coldBoxes * fromMemory() + warm) +
+           work_.boxes * innerMiss() * work_.operands * work_.panels;
+  }
+
+  double l2() const { return static_cast<double>(cpu_.l2BytesPerThread()) / cpu_.vectorBytes; }
+  double l3() const { return static_cast<double>(cpu_.l3Bytes) / cpu_.threads / cpu_.vectorBytes; }
+
+  // The cycles to fetch one vector: from memory, from L3, and from wherever a box's data is once it has left
+  // L2.
+  double fromMemory() const { return cpu_.vectorBytes / memoryBytesPerCycle(cpu_); }
+  double fromL3() const { return cpu_.vectorBytes / cpu_.l3BytesPerCycle; }
+  double fromFar() const { return fromL3() + spilled(work_.live() + work_.weights / 2, l3()) * fromMemory(); }
+  // The same on average for a slab's operands and sums, which share L2 with one panel of its weights.
+  double innerMiss() const {
+    return spilled(work_.liveInSlab() + work_.weights / work_.slabs / work_.panels / 2, l2()) * fromL3();
+  }
+
+  const CpuSpec& cpu_;
+  const TileShape tile_;
+  const bool staged_;
+  const WinogradBox box_;
+  const BoxWork work_;
+};
 
 class WinogradConv : public WinogradImplementation {
  public:
@@ -146,10 +179,9 @@ class WinogradConv : public WinogradImplementation {
   }
 
   double seconds(const Node& node, const Config& config, const Target& target) const override {
-    return secondsOf({node, config},
-                     {TileShape::of(config, target), config.at("block_tiles"), config.at("staged") != 0,
-                      operand_.has_value()},
-                     target.cpu);
+    const Blocking blocking{TileShape::of(config, target), config.at("block_tiles"), config.at("staged") != 0,
+                            operand_.has_value()};
+    return Estimate({node, config}, blocking, target.cpu).seconds();
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
@@ -207,7 +239,7 @@ class WinogradConv : public WinogradImplementation {
         if (shape.rows < 4) continue;
         for (const int64_t blockTiles : {1, 2, 3, 4, 6, 9, 16}) {
           const Blocking blocking{shape, blockTiles, staged, operand_.has_value()};
-          all.emplace_back(secondsOf(conv, blocking, target.cpu), blocking);
+          all.emplace_back(Estimate(conv, blocking, target.cpu).seconds(), blocking);
         }
       }
       const Blocking best = std::ranges::min(all, {}, &std::pair<double, Blocking>::first).second;
