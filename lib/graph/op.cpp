@@ -57,6 +57,14 @@ bool readsOnce(const Node& node, int operand) {
   return size == node.output()->type.size() || size == 1;  // A scalar is hoisted out of loops.
 }
 
+Box inputBoxOf(const Node& node, const Box& box) {
+  if (node.op->inputBox) return node.op->inputBox(node, box);
+  const Shape& shape = node.inputs[0]->shape();
+  return node.op->pattern == Pattern::Elementwise && shape == node.output()->shape()
+             ? box
+             : Box{Exprs(shape.size(), 0), shape};
+}
+
 Response responseOf(const Node& node, int operand) {
   if (!isFloat(node.inputs[operand]->dtype())) return Response::Smooth;
   const bool givesFloats = !node.outputs.empty() && isFloat(node.output()->dtype());

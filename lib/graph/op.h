@@ -111,6 +111,12 @@ struct Place {
   Expr exists = true;
 };
 
+/// A part of a tensor. Only its start may differ from task to task.
+struct Box {
+  Exprs start;
+  Shape size;
+};
+
 struct ViewLayout {
   Layout layout;
   bool scrambles = false;  ///< Neighbouring elements of the view are not a fixed distance apart in memory.
@@ -151,6 +157,8 @@ struct OpDef {
   std::function<std::optional<Place>(const Node&, Place)> destination;
   /// For a view whose axes are not its operand's: the layout in which it moves nothing.
   std::function<ViewLayout(const Node&)> layout;
+  /// See inputBoxOf. Without it, an elementwise op needs the same box, and any other op all of its operand.
+  std::function<Box(const Node&, const Box&)> inputBox;
   /// The expression that an elementwise op is, if it is one.
   std::optional<Op> expression;
   /// How many of its first operands a product multiplies. One with a `weight` has two without saying so.
@@ -189,6 +197,9 @@ inline bool summarizesRows(const Node& node) {
 bool needsPlainMemory(const Node& node, int operand);
 /// Whether the node reads each element of the operand about once, so that computing it there repeats no work.
 bool readsOnce(const Node& node, int operand);
+
+/// A box of operand 0 that holds all that `box` of the result depends on. It lies within that operand.
+Box inputBoxOf(const Node& node, const Box& box);
 
 /// Both heed Marks::isContinuous.
 Response responseOf(const Node& node, int operand);

@@ -134,6 +134,9 @@ Val conv(Val x, Val weight, const Window& window, int64_t groups = 1);
 Val convTranspose(Val x, Val weight, const Window& window, int64_t groups = 1);
 /// "pool" {window, reducer}. The window covers every axis, so a window over channels (LRN) is a pool too.
 Val pool(Val x, const Window& window, Reducer reducer);
+/// `box` of the result of a conv or a pool, as a smaller node of the same kind on a slice of the input. A
+/// conv's box has all of its channels.
+Val cropped(GraphBuilder& g, const Node& node, const Box& box);
 /// [..., M, K] x [..., K, N]. The node's operands have equal rank, and leading dims that are equal or 1.
 Val matmul(Val a, Val b);
 /// "attention" {scale}: matmul(softmax(matmul(query, keys) * scale + bias), values), on operands that are

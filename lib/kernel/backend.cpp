@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lib/graph/fallback_operands.h"
 #include "lib/support/error.h"
 
 namespace kiln {
@@ -81,6 +82,23 @@ void Backend::schedule(Kernel& kernel) const {
     if (op.updates) domain.shape = kernel.node.inputs[1]->shape();
     emitMap(kernel, domain, true, [&](LoopBuilder& code, const Exprs& index, Expr mask) {
       kernel.ports.emitElement(code, index, mask);
+    });
+  }
+}
+
+void Backend::scheduleBox(Kernel& host, LoopBuilder& task, Ports ports, const Box& box) const {
+  Graph nodes;
+  ports.crop(box, nodes);
+  Kernel kernel(ports, target, traits);
+  kernel.threads = 1;
+  schedule(kernel);
+  KILN_CHECK(kernel.workspaces.empty() && ports.moments() == nullptr && !isGuarded(kernel.node));
+  host.parameters.merge(kernel.parameters);
+  for (Kernel::Stage& stage : kernel.stages) {
+    KILN_CHECK(stage.function.threadsPerBlock == 1);
+    task.loop(stage.function.name, stage.blocks, [&](Expr block) {
+      task.emit(stmt::Let{stage.function.block, block});
+      for (const Stmt& statement : stage.function.body) task.emit(statement);
     });
   }
 }

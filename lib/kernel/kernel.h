@@ -55,6 +55,7 @@ class Kernel {
   const Node& node;
   const Target& target;
   const DeviceTraits& traits;
+  Expr threads = threadCount();  ///< That a CPU schedule cuts its tasks for.
   Substitution parameters;
   std::vector<Buffer> workspaces;
   std::vector<Stage> stages;

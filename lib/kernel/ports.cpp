@@ -4,21 +4,11 @@
 
 #include <algorithm>
 
+#include "lib/graph/ops.h"
 #include "lib/ir/conversion.h"
 
 namespace kiln {
 namespace {
-
-Expr offsetOf(const TensorType& type, const Exprs& index) {
-  const Exprs strides = type.strides();
-  const Ints order = type.axisOrder();
-  Expr offset = 0;
-  // Innermost first, which is how quotients and remainders pair up again.
-  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    if (type.shape[*axis] != 1) offset = offset + index[*axis] * strides[*axis];
-  }
-  return offset;
-}
 
 Expr zeroOf(const Value* value) { return constant(computeType(value->dtype()), 0); }
 
@@ -117,8 +107,7 @@ Expr Ports::Evaluation::valueAt(const Value* value, const Exprs& index, Expr mas
   }
   Expr element;
   if (value->producer == nullptr) {
-    element = fromStorage(code_.load(ports_.buffers_.at(value), offsetOf(value->type, index), mask),
-                          value->dtype());
+    element = ports_.loadTensor(code_, value, index, mask);
   } else {
     NodeOperands operands(ports_, code_, *value->producer, mask, this);
     element = value->producer->op->element(*value->producer, operands, index);
@@ -142,6 +131,42 @@ Ports::Ports(const Node& group, std::vector<Buffer> inputs, std::vector<Buffer> 
   });
 }
 
+void Ports::holdInScratch(const Value* tensor, Buffer scratch, const Box& box) {
+  buffers_.at(tensor) = std::move(scratch);
+  held_[tensor] = box;
+}
+
+void Ports::crop(const Box& box, Graph& nodes) {
+  GraphBuilder g(nodes);
+  anchor_ = ops::cropped(g, *uncropped_, box)->producer;
+  anchor_->output()->type.layout.order = uncropped_->output()->type.layout.order;
+  corner_ = box.start;
+}
+
+Expr Ports::offsetOf(const Value* tensor, Exprs index) const {
+  TensorType type = tensor->type;
+  if (const auto held = held_.find(tensor); held != held_.end()) {
+    type = {type.dtype, held->second.size, {type.layout.order}};
+    std::ranges::transform(index, held->second.start, index.begin(), std::minus());
+  }
+  const Exprs strides = type.strides();
+  const Ints order = type.extendedAxes();
+  Expr offset = 0;
+  // Innermost first, which is how quotients and remainders pair up again.
+  for (auto axis = order.rbegin(); axis != order.rend(); ++axis)
+    offset = offset + index[*axis] * strides[*axis];
+  return offset;
+}
+
+Expr Ports::loadTensor(LoopBuilder& code, const Value* tensor, const Exprs& index, Expr mask) const {
+  return fromStorage(code.load(buffers_.at(tensor), offsetOf(tensor, index), mask), tensor->dtype());
+}
+
+void Ports::storeTensor(LoopBuilder& code, const Value* tensor, const Place& place, Expr value) const {
+  code.store(buffers_.at(tensor), offsetOf(tensor, place.index), toStorage(value, tensor->dtype()),
+             place.exists);
+}
+
 Expr Ports::load(LoopBuilder& code, int input, const Exprs& index, Expr mask) {
   const Value* value = anchor_->inputs[input];
   const Expr element = Evaluation(*this, code).valueAt(value, index, mask);
@@ -154,8 +179,9 @@ Expr Ports::load(LoopBuilder& code, int input, const Exprs& index, Expr mask) {
 
 Expr Ports::store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask, int output) {
   Evaluation evaluation(*this, code);
-  const Value* last = anchor_->output(output);
+  const Value* last = uncropped_->output(output);
   Place at{index, mask};
+  std::ranges::transform(corner_, index, at.index.begin(), std::plus());
   if (anchor_->op->updates) at = anchor_->op->destination(*anchor_, at).value();
   evaluation.bind(last, value);
   for (const Node* node : epilogue_) {
@@ -167,7 +193,7 @@ Expr Ports::store(LoopBuilder& code, const Exprs& index, Expr value, Expr mask, 
     last = node->output();
     evaluation.bind(last, value);
   }
-  code.store(buffers_.at(last), offsetOf(last->type, at.index), toStorage(value, last->dtype()), at.exists);
+  storeTensor(code, last, at, value);
   return value;
 }
 
@@ -184,14 +210,12 @@ std::unique_ptr<Operands> Ports::operands(LoopBuilder& code, Expr mask) {
 }
 
 Expr Ports::loadOutput(LoopBuilder& code, const Exprs& index) {
-  const Value* output = anchor_->output();
-  return fromStorage(code.load(buffers_.at(output), offsetOf(output->type, index)), output->dtype());
+  return loadTensor(code, anchor_->output(), index, true);
 }
 
 Expr Ports::loadMeasured(LoopBuilder& code, const Exprs& index, Expr mask) {
-  if (moments_ == anchor_) return load(code, 0, index, mask);
-  const Value* stored = moments_->inputs[0];
-  return fromStorage(code.load(buffers_.at(stored), offsetOf(stored->type, index), mask), stored->dtype());
+  return moments_ == anchor_ ? load(code, 0, index, mask)
+                             : loadTensor(code, moments_->inputs[0], index, mask);
 }
 
 void Ports::storeMoments(LoopBuilder& code, const Exprs& index, Expr mean, Expr variance, Expr mask) {
@@ -199,9 +223,8 @@ void Ports::storeMoments(LoopBuilder& code, const Exprs& index, Expr mean, Expr 
   evaluation.bind(moments_->output(0), mean);
   evaluation.bind(moments_->output(1), variance);
   for (const Value* result : body_.results) {
-    if (!isStatistic(body_, result)) continue;
-    code.store(buffers_.at(result), offsetOf(result->type, index),
-               toStorage(evaluation.valueAt(result, index, mask), result->dtype()), mask);
+    if (isStatistic(body_, result))
+      storeTensor(code, result, {index, mask}, evaluation.valueAt(result, index, mask));
   }
 }
 

@@ -42,6 +42,11 @@ class Ports {
   std::vector<Access> loadsBehind(int input, const Exprs& index);
   std::vector<Access> accessesAfter(const Exprs& index);
 
+  /// Has `scratch` stand for a parameter or a result of the group's body, of which it holds only `box`.
+  void holdInScratch(const Value* tensor, Buffer scratch, const Box& box);
+  /// Makes the anchor a smaller one, whose whole result is `box` of the group's anchor's. `nodes` keeps it.
+  void crop(const Box& box, Graph& nodes);
+
   /// One int32, set when the run must fail with `faultMessage`, which is empty if that cannot happen.
   const Buffer& faultBuffer() const { return faultBuffer_; }
   const std::string& faultMessage() const { return faultMessage_; }
@@ -50,12 +55,19 @@ class Ports {
   class Evaluation;
   class NodeOperands;
 
+  Expr offsetOf(const Value* tensor, Exprs index) const;
+  Expr loadTensor(LoopBuilder& code, const Value* tensor, const Exprs& index, Expr mask) const;
+  void storeTensor(LoopBuilder& code, const Value* tensor, const Place& place, Expr value) const;
+
   const Graph& body_;
   const Node* anchor_ = nullptr;
   const Node* moments_ = nullptr;
   /// The nodes that depend on the anchor, in order.
   std::vector<const Node*> epilogue_;
   std::unordered_map<const Value*, Buffer> buffers_;
+  std::unordered_map<const Value*, Box> held_;
+  const Node* uncropped_ = anchor_;
+  Exprs corner_;  ///< Where a cropped anchor's result starts in that one's.
   Buffer faultBuffer_;
   std::string faultMessage_;
 };

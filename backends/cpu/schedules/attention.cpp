@@ -50,7 +50,7 @@ class AttentionSchedule {
     const Expr queries = output_.end()[-2];
     // Queries are cut finer only to give each thread a few tasks.
     const Expr wanted =
-        min(ceilDiv(4 * threadCount(), max(product(heads), 1)), ceilDiv(queries, 8 * scoreTile_.rows));
+        min(ceilDiv(4 * kernel_.threads, max(product(heads), 1)), ceilDiv(queries, 8 * scoreTile_.rows));
     const Shares blocks{queries,
                         kernel_.parameter("query_blocks", max(ceilDiv(queries, mostQueries_), wanted))};
     kernel_.stage("attention", product(heads) * blocks.count, 1, [&](LoopBuilder& code, Expr task, Expr) {
@@ -252,7 +252,7 @@ class FusedAttention : public Implementation {
 }  // namespace
 
 std::unique_ptr<Implementation> fusedAttention(std::string name) {
-  return std::make_unique<FusedAttention>(std::move(name), "attention");
+  return std::make_unique<FusedAttention>(std::move(name), OpName("attention"));
 }
 
 }  // namespace kiln::cpu

@@ -105,7 +105,7 @@ class ContractionSchedule {
     const Expr batches = product(problem_.batch);
     const Expr work = batches * problem_.rows * problem_.columns * channels_ * elementCount(problem_.taps);
     // Moments must be cut alike however many threads run.
-    const Expr threads = ports_.moments() != nullptr ? kernel_.target.cpu.threads : threadCount();
+    const Expr threads = ports_.moments() != nullptr ? kernel_.target.cpu.threads : kernel_.threads;
     if (typicalValue(problem_.rows) * (copiesLeft_ ? kCopyInColumns : 1) >= typicalValue(problem_.columns)) {
       spreadOverThreads(rowShares_, panelShares_, /*isFree=*/rowsOuter(), batches, work, threads);
     } else {

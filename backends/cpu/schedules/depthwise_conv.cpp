@@ -49,7 +49,7 @@ class StencilSchedule {
     channels_ = {vectors,
                  kernel_.parameter(
                      "channel_groups",
-                     clamp(ceilDiv(kTasksPerThread * threadCount(), max(product(lines), 1)), 1, vectors))};
+                     clamp(ceilDiv(kTasksPerThread * kernel_.threads, max(product(lines), 1)), 1, vectors))};
     if (kernel_.target.cpu.isBareMetal()) channels_.count = 1;
     kernel_.stage("stencil", product(lines) * channels_.count, 1, [&](LoopBuilder& code, Expr task, Expr) {
       code_ = &code;

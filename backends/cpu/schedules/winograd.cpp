@@ -96,7 +96,7 @@ class WinogradSchedule {
 
  private:
   Shares panelShares(Expr tasks, bool staged) {
-    return {panels_, kernel_.parameter("panel_groups", panelGroups(panels_, tasks, threadCount(), staged))};
+    return {panels_, kernel_.parameter("panel_groups", panelGroups(panels_, tasks, kernel_.threads, staged))};
   }
 
   void beginTask(LoopBuilder& code, Expr box, const Shares& panels, Expr share) {

@@ -168,7 +168,8 @@ double transposedConvFlops(const Node& node) {
          Window::of(node).taps();
 }
 
-OpDef convOp(OpName name, int operands, double (*flops)(const Node&)) {
+OpDef convOp(OpName name, int operands, double (*flops)(const Node&),
+             decltype(OpDef::inputBox) inputBox = {}) {
   return {.name = name,
           .pattern = Pattern::Anchor,
           .operands = operands,
@@ -177,7 +178,8 @@ OpDef convOp(OpName name, int operands, double (*flops)(const Node&)) {
           .rules = checkConv,
           .flops = flops,
           .weight = 1,
-          .outliers = always(Outliers::PassesOn)};
+          .outliers = always(Outliers::PassesOn),
+          .inputBox = std::move(inputBox)};
 }
 
 OpDef matmulOp(OpName name, int operands) {
@@ -208,6 +210,23 @@ void checkFactors(const Node& node, int factors) {
   }
 }
 
+// At an edge the box slides inward, so that it keeps its size.
+Box boxUnderWindow(const Node& node, const Box& box) {
+  const Window window = Window::of(node);
+  const Shape& whole = node.inputs[0]->shape();
+  const size_t first = whole.size() - window.rank();
+  Box input = box;
+  if (first > 0) input.start[1] = 0, input.size[1] = whole[1];  // A conv sums over its channels.
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    const size_t own = first + axis;
+    const Expr reach =
+        (box.size[own] - 1) * window.strides[axis] + (window.filter[axis] - 1) * window.dilations[axis];
+    input.size[own] = min(reach + 1, whole[own]);
+    input.start[own] = clamp(window.source(axis, box.start[own], 0), 0, whole[own] - input.size[own]);
+  }
+  return input;
+}
+
 double convFlops(const Node& node) {
   // Where bytes come packed into words, the input no longer shows how many channels there are.
   const Expr channels =
@@ -222,9 +241,9 @@ double matmulFlops(const Node& node) {
 
 OpDefs contractionOps() {
   return {
-      convOp("conv", 2, convFlops),
+      convOp("conv", 2, convFlops, boxUnderWindow),
       convOp("conv_transpose", 2, transposedConvFlops),
-      convOp("integer_conv", 3, convFlops),
+      convOp("integer_conv", 3, convFlops, boxUnderWindow),
       matmulOp("matmul", 2),
       matmulOp("integer_matmul", 3),
       {.name = "pool",
@@ -236,7 +255,8 @@ OpDefs contractionOps() {
        .flops =
            [](const Node& node) { return typical(node.output()->type.size()) * Window::of(node).taps(); },
        .outliers = always(Outliers::PassesOn),
-       .readsOnce = always(true)},
+       .readsOnce = always(true),
+       .inputBox = boxUnderWindow},
   };
 }
 
@@ -255,6 +275,22 @@ Val pool(Val x, const Window& window, Reducer reducer) {
   Attrs attrs = window.toAttrs();
   attrs["reducer"] = std::string(nameOf(reducer));
   return x.builder().add("pool", {x}, std::move(attrs));
+}
+
+Val cropped(GraphBuilder& g, const Node& node, const Box& box) {
+  KILN_CHECK(node.op->inputBox != nullptr);
+  const Box input = inputBoxOf(node, box);
+  Window window = Window::of(node);
+  for (size_t axis = 0, own = box.size.size() - window.rank(); own < box.size.size(); ++axis, ++own) {
+    window.pads[axis] = input.start[own] - window.source(static_cast<int>(axis), box.start[own], 0);
+    window.size[axis] = box.size[own];
+  }
+  Attrs attrs = window.toAttrs();
+  attrs["shape"] = box.size;
+  attrs.insert(node.attrs.begin(), node.attrs.end());
+  Vals inputs = g.wrap(node.inputs);
+  inputs[0] = slice(inputs[0], input.start, Exprs(box.size.size(), 1), input.size);
+  return g.addLike(node, node.op->name, inputs, std::move(attrs));
 }
 
 Val matmul(Val a, Val b) {

@@ -47,6 +47,9 @@ void checkConvWindow(const Node& node);
 /// Those of a product of its first `factors` operands.
 void checkFactors(const Node& node, int factors);
 
+/// The `inputBox` of a conv or a pool.
+Box boxUnderWindow(const Node& node, const Box& box);
+
 double convFlops(const Node& node);
 double matmulFlops(const Node& node);
 /// The `fold` of "winograd_weight_transform". It works in F64.

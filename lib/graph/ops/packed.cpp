@@ -75,14 +75,15 @@ Val cutIntoPanels(Val x, int axis, int64_t panel) {
 }
 
 // An integer product has its zero point as a third operand. One of rounded floats has its gains and steps.
-OpDef packedProduct(OpName name, void (*rules)(const Node&), double (*flops)(const Node&)) {
+OpDef packedProduct(OpName name, bool isConv) {
   return {.name = name,
           .pattern = Pattern::Anchor,
           .operands = {2, 4},
           .infer = inferPackedProduct,
-          .rules = rules,
-          .flops = flops,
-          .weight = 1};
+          .rules = isConv ? checkConvWindow : nullptr,
+          .flops = isConv ? convFlops : matmulFlops,
+          .weight = 1,
+          .inputBox = isConv ? boxUnderWindow : nullptr};
 }
 
 double sparseFlops(const Node& node) {
@@ -101,9 +102,9 @@ OpDefs packedOps() {
        .element = weightTransformElement,
        .rules = checkWeightTransform,
        .fold = transformWinogradWeight},
-      packedProduct("winograd_conv", checkConvWindow, convFlops),
-      packedProduct("packed_conv", checkConvWindow, convFlops),
-      packedProduct("packed_matmul", nullptr, matmulFlops),
+      packedProduct("winograd_conv", /*isConv=*/true),
+      packedProduct("packed_conv", /*isConv=*/true),
+      packedProduct("packed_matmul", /*isConv=*/false),
       // Inputs: x; the blocks [count, panel]; their input channels; each panel's first block, then the count.
       {.name = "sparse_product",
        .pattern = Pattern::Anchor,
