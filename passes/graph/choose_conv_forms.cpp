@@ -251,23 +251,38 @@ double secondsOf(std::span<const std::unique_ptr<Node>> nodes, const Backend& ba
   return seconds;
 }
 
+// A flag or a record is about the conv as the model has it.
+bool isDecided(const Node& conv, const Backend& backend, const SelectionOptions& options) {
+  std::vector<Choice::Option> considered;
+  const auto applies = [&](const std::string& name) {
+    ForcedImplementation flag(name);
+    return flag.isGeneric() ||
+           flag.applyTo(conv, candidatesFor(conv, backend, options, considered), backend.target);
+  };
+  return std::ranges::any_of(options.forced, applies) || (options.isRecorded && options.isRecorded(conv));
+}
+
 }  // namespace
 
 void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOptions& options) {
-  // A flag or a record is about the conv as the model has it, and most forms would grow its weights.
-  if (options.maxWeightGrowth != SelectionOptions().maxWeightGrowth || !options.forced.empty()) return;
   std::vector forms = {beforeUpsampling, onLattices, severalAtOnce, byUsedTaps};
   if (backend.traits.hasSlowGathers) forms.push_back(withPhasesAsChannels);
   rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
     if (!node.is("conv") || node.inputs[1]->constant() == nullptr || node.output()->dtype() != DType::F32 ||
         node.output()->type.size() == 0 || !node.choice.impl.empty() || node.marks.isExact ||
-        (options.isRecorded && options.isRecorded(node)))
+        isDecided(node, backend, options))
       return {};
     for (const auto form : forms) {
       const size_t first = g.graph().nodes.size();
       const Val value = form(g, node);
-      if (value.defined() && secondsOf(std::span(g.graph().nodes).subspan(first), backend, options) <
-                                 kClearGain * fastestSeconds(node, backend, options))
+      const auto added = std::span(g.graph().nodes).subspan(first);
+      // Selection will allow the new conv's weights the whole of --max-weight-growth.
+      const auto breaksLimit = [&](const auto& each) {
+        return std::isfinite(options.maxWeightGrowth) && each->is("conv") &&
+               typical(each->inputs[1]->type.size()) > typical(node.inputs[1]->type.size());
+      };
+      if (value.defined() && std::ranges::none_of(added, breaksLimit) &&
+          secondsOf(added, backend, options) < kClearGain * fastestSeconds(node, backend, options))
         return {value};
     }
     return {};

@@ -1,6 +1,8 @@
 // The graph passes. lib/driver/pipeline.cpp puts them in order.
 #pragma once
 
+#include <cmath>
+
 #include "lib/graph/window.h"
 #include "lib/kernel/backend.h"
 
@@ -59,7 +61,7 @@ struct SelectionOptions {
   /// It wins wherever it is legal; "generic" means the generic emitters.
   std::vector<std::string> forced;
   /// Passes over whatever would make a node's weights grow by more than this factor.
-  double maxWeightGrowth = 1e9;
+  double maxWeightGrowth = INFINITY;
   /// ONNX nodes that `Target::precision` does not apply to.
   std::vector<std::string> keptInFp32;
   /// A choice that overrides the estimates, such as a tuning record's.
