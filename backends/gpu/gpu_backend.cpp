@@ -16,19 +16,20 @@ GpuBackend::GpuBackend(Target gpuTarget, const DeviceTraits& traits) : Backend(s
     offer(make, name + ".int8", op == "conv" ? OpName("integer_conv") : OpName("integer_matmul"), rest...);
   };
   if (target.gpu.prefersTextures()) {
-    offerWithInt8(stripConv, "conv", "strips");
+    offerWithInt8(stripConv, "conv", "strips", /*isDepthwise=*/false);
   } else {
     offerWithInt8(implicitGemmConv, "conv", "direct", Engine::Fma, target);
     offer(winogradConv, "conv.winograd", Engine::Fma);
   }
-  offerWithInt8(depthwiseConv, "conv", "depthwise");
+  offerWithInt8(stripConv, "conv", "depthwise", /*isDepthwise=*/true);
   offerWithInt8(tiledMatmul, "matmul", "tiled", Engine::Fma);
   offer(lowBitMatmul, "matmul.low_bit", Engine::Fma);
   offer(fmaAttention, "attention.fused");
   if (!target.gpu.prefersTextures()) offer(channelMoments, "moments.parts");
   for (const OpName op : {OpName("conv"), OpName("matmul")}) {
-    offer(sparseByThreads, std::string(op) + ".bsr.threads", op);
-    if (!target.gpu.prefersTextures()) offer(sparseByTeams, std::string(op) + ".bsr.split", op);
+    offer(blockSparse, std::string(op) + ".bsr.threads", op, /*splits=*/false);
+    if (!target.gpu.prefersTextures())
+      offer(blockSparse, std::string(op) + ".bsr.split", op, /*splits=*/true);
   }
   if (target.device != Device::Cuda) return;
   offerWithInt8(implicitGemmConv, "conv", "mma.direct", Engine::TensorCores, target);

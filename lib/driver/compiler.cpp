@@ -35,13 +35,6 @@ bool asksFor(const std::vector<std::string>& wanted, const std::string& name) {
   return std::ranges::count(wanted, name) > 0 || std::ranges::count(wanted, "all") > 0;
 }
 
-Plan finish(Compilation& compilation, const std::string& modulePath) {
-  compilation.runPasses();
-  compilation.lower();
-  compilation.write(modulePath);
-  return std::move(compilation.plan);
-}
-
 }  // namespace
 
 // A mistyped flag is reported here, before a large model is read.
@@ -159,13 +152,10 @@ std::vector<std::string> passNames(const CompileOptions& options) {
 Plan compile(Model model, const CompileOptions& options, const std::string& modulePath) {
   Compilation compilation(options);
   compilation.start(std::move(model));
-  return finish(compilation, modulePath);
-}
-
-Plan compileFile(const std::string& modelPath, const CompileOptions& options, const std::string& modulePath) {
-  Compilation compilation(options);
-  compilation.load(modelPath);
-  return finish(compilation, modulePath);
+  compilation.runPasses();
+  compilation.lower();
+  compilation.write(modulePath);
+  return std::move(compilation.plan);
 }
 
 }  // namespace kiln

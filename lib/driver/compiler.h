@@ -3,9 +3,7 @@
 
 #include <memory>
 
-#include "lib/driver/options.h"
 #include "lib/driver/pipeline.h"
-#include "lib/kernel/plan.h"
 #include "passes/plan/passes.h"
 
 namespace kiln {
@@ -14,7 +12,6 @@ class DumpFolder;
 
 /// Writes the module and its header, and returns the plan that the module runs.
 Plan compile(Model model, const CompileOptions& options, const std::string& modulePath);
-Plan compileFile(const std::string& modelPath, const CompileOptions& options, const std::string& modulePath);
 
 /// "import", then the passes that `options` run. A pass's second run is called "simplify.2", and so on.
 std::vector<std::string> passNames(const CompileOptions& options);

@@ -1,7 +1,5 @@
 #include "lib/dump/report.h"
 
-#include <algorithm>
-
 #include "lib/dump/dot.h"
 #include "lib/dump/json.h"
 #include "lib/support/parallel.h"

@@ -1,7 +1,6 @@
 #include "lib/estimate/counted_work.h"
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 #include <unordered_set>
 #include <utility>

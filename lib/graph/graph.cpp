@@ -1,6 +1,5 @@
 #include "lib/graph/graph.h"
 
-#include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 

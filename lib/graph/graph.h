@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -31,6 +32,12 @@ struct Value {
   Node* producedBy(OpName op) const;
 };
 using Values = std::vector<Value*>;
+
+/// The value of a constant with one element.
+inline std::optional<double> scalarOf(const Value* value) {
+  const Tensor* tensor = value->constant();
+  return tensor != nullptr && tensor->size() == 1 ? std::optional(tensor->getDouble(0)) : std::nullopt;
+}
 
 /// A region is a graph too. It sees nothing of the graph around it but its parameters and the symbols.
 struct Graph {

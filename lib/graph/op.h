@@ -192,6 +192,12 @@ const Value* behindViews(const Value* value);
 inline bool summarizesRows(const Node& node) {
   return node.op->row && node.output()->shape() != node.inputs[0]->shape();
 }
+/// Whether it has one for each sample and channel.
+inline bool summarizesChannels(const Node& node) {
+  const Shape& shape = node.inputs[0]->shape();
+  return shape.size() > 2 &&
+         node.output()->shape() == joined({shape[0], shape[1]}, Shape(shape.size() - 2, 1));
+}
 /// Whether the host reads or copies the operand, or the result takes over its memory. It must then be stored,
 /// dense and row-major.
 bool needsPlainMemory(const Node& node, int operand);

@@ -28,7 +28,7 @@ class Sweep {
  public:
   explicit Sweep(Graph& graph) : graph_(graph) {}
 
-  bool run(const Rule& rule) {
+  void run(const Rule& rule) {
     countUses(graph_);
     releaseUnused();
     GraphBuilder builder(graph_);
@@ -43,7 +43,6 @@ class Sweep {
     redirect(graph_.results);
     releaseUnused();
     std::erase_if(graph_.nodes, [&](const auto& node) { return released_.contains(node.get()); });
-    return !replacements_.empty();
   }
 
  private:
@@ -105,10 +104,8 @@ class Sweep {
 
 }  // namespace
 
-bool rewrite(Graph& graph, const Rule& rule) {
-  bool changed = false;
-  forEachGraph(graph, [&](Graph& each) { changed |= Sweep(each).run(rule); });
-  return changed;
+void rewrite(Graph& graph, const Rule& rule) {
+  forEachGraph(graph, [&](Graph& each) { Sweep(each).run(rule); });
 }
 
 void setInput(Node& node, int input, Value* value) {

@@ -15,8 +15,8 @@ using Rule = std::function<Vals(GraphBuilder&, Node&)>;
 inline Vals replaceWith(Val value) { return value.defined() ? Vals{value} : Vals{}; }
 
 /// Applies `rule` to each node in order, in the regions of control flow too, and drops what is left unused.
-/// Takes linear time. Returns whether any node was replaced.
-bool rewrite(Graph& graph, const Rule& rule);
+/// Takes linear time.
+void rewrite(Graph& graph, const Rule& rule);
 
 /// Points one of a node's inputs at another value, from within a rule.
 void setInput(Node& node, int input, Value* value);

@@ -29,23 +29,18 @@ Ints TensorType::extendedAxes() const {
 }
 
 Exprs TensorType::strides() const {
-  const Shape& extents = layout.enclosing.empty() ? shape : layout.enclosing;
   const Ints order = axisOrder();
   Exprs strides(rank());
   Expr stride = 1;
   for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
     strides[*axis] = stride;
-    stride = stride * extents[*axis];
+    stride = stride * room()[*axis];
   }
   return strides;
 }
 
 bool TensorType::liesInOrder(const Ints& order) const {
-  const auto withoutUnitAxes = [&](Ints axes) {
-    std::erase_if(axes, [&](int64_t axis) { return shape[axis] == 1; });
-    return axes;
-  };
-  return withoutUnitAxes(axisOrder()) == withoutUnitAxes(order.empty() ? firstAxes(rank()) : order);
+  return extendedAxes() == TensorType{dtype, shape, {order}}.extendedAxes();
 }
 
 bool TensorType::isPlain() const { return layout.enclosing.empty() && liesInOrder({}); }
@@ -74,17 +69,17 @@ Ints inversePermutation(const Ints& order) {
   return inverse;
 }
 
-std::string toString(const Shape& shape) {
-  return "[" + join(shape, ", ", [](Expr dim) { return toString(dim); }) + "]";
+std::string toString(const Shape& shape, const SpellSymbol& spell) {
+  return "[" + join(shape, ", ", [&](Expr dim) { return toString(dim, spell); }) + "]";
 }
 
-std::string toString(const TensorType& type) {
-  std::string text = std::string(nameOf(type.dtype)) + toString(type.shape);
+std::string toString(const TensorType& type, const SpellSymbol& spell) {
+  std::string text = std::string(nameOf(type.dtype)) + toString(type.shape, spell);
   if (const Ints& order = type.layout.order; !order.empty()) {
     text += order == Layout::channelsLast(type.rank()).order ? " channels_last"
                                                              : " order[" + join(order, ", ") + "]";
   }
-  if (!type.layout.enclosing.empty()) text += " within" + toString(type.layout.enclosing);
+  if (!type.layout.enclosing.empty()) text += " within" + toString(type.layout.enclosing, spell);
   return text;
 }
 

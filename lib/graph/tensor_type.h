@@ -70,8 +70,9 @@ std::vector<T> permuted(const std::vector<T>& items, const Ints& order) {
 }
 Ints inversePermutation(const Ints& order);
 
+using SpellSymbol = std::function<std::string(Expr)>;
 /// Such as "[1, 3, height, width]" and "f32[1, 64, 56, 56] channels_last".
-std::string toString(const Shape& shape);
-std::string toString(const TensorType& type);
+std::string toString(const Shape& shape, const SpellSymbol& spell = {});
+std::string toString(const TensorType& type, const SpellSymbol& spell = {});
 
 }  // namespace kiln

@@ -109,12 +109,7 @@ std::string GraphText::spellAll(const Exprs& list) const {
 }
 
 std::string GraphText::spell(const TensorType& type) const {
-  std::string text = fmt::format("{}[{}]", nameOf(type.dtype), spellAll(type.shape));
-  if (const Ints& order = type.layout.order; !order.empty()) {
-    text +=
-        order == Layout::channelsLast(type.rank()).order ? " channels_last" : " order" + spell(Attr(order));
-  }
-  return type.layout.enclosing.empty() ? text : text + " within[" + spellAll(type.layout.enclosing) + "]";
+  return toString(type, [&](Expr symbol) { return symbolNames_.at(symbol); });
 }
 
 std::string GraphText::spell(const Attr& attr) const {

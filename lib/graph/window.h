@@ -18,6 +18,11 @@ struct Window {
 
   int rank() const { return static_cast<int>(filter.size()); }
   int64_t taps() const { return elementCount(filter); }
+  /// Whether each output of a conv of `input` is made from the one input in the same place.
+  bool isPointwiseOn(const Shape& input) const {
+    return taps() * elementCount(strides) == 1 && pads == Exprs(rank(), 0) &&
+           size == Shape(input.begin() + 2, input.end());
+  }
   Expr source(int axis, Expr output, Expr tap) const {
     return output * strides[axis] + tap * dilations[axis] - pads[axis];
   }

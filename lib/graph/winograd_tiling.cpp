@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace kiln {
 
@@ -42,24 +43,25 @@ int64_t WinogradTiling::integerDivisor() const {
   return divisor;
 }
 
-bool WinogradTiling::isExactOnBytes(int64_t largestSum) const {
-  const auto gain = [](const Matrix& matrix) {
-    double most = 0;
-    for (const auto& row : matrix) {
-      double total = 0;
-      for (const double entry : row) total += std::fabs(entry);
-      most = std::max(most, total);
-    }
-    return most;
-  };
-  double input = 255;
-  double weight = 128;
+double WinogradTiling::largestGain(Matrix WinogradMatrices::* which, DType dtype) const {
+  double gain = 1;
   for (const WinogradAxis& axis : axes) {
     if (!axis.isTransformed()) continue;
-    if (axis.stride > 1 || axis.points() > kMostIntegerPoints) return false;
-    input *= gain(axis.matrices(DType::I32).input);
-    weight *= gain(axis.matrices(DType::I32).weight);
+    double most = 0;
+    for (const std::vector<double>& row : axis.matrices(dtype).*which)
+      most = std::max(most, std::transform_reduce(row.begin(), row.end(), 0.0, std::plus(),
+                                                  [](double x) { return std::abs(x); }));
+    gain *= most;
   }
+  return gain;
+}
+
+bool WinogradTiling::isExactOnBytes(int64_t largestSum) const {
+  for (const WinogradAxis& axis : axes) {
+    if (axis.isTransformed() && (axis.stride > 1 || axis.points() > kMostIntegerPoints)) return false;
+  }
+  const double input = 255 * largestGain(&WinogradMatrices::input, DType::I32);
+  const double weight = 128 * largestGain(&WinogradMatrices::weight, DType::I32);
   // The divisor's odd part has an inverse modulo 2^32. Each factor of two costs a bit.
   const int64_t twos = integerDivisor() & -integerDivisor();
   return std::max(input, weight) <= INT16_MAX && largestSum * twos <= INT32_MAX;

@@ -33,6 +33,8 @@ struct WinogradTiling {
   Ints taps() const;
   /// By how much the transforms magnify rounding error.
   double errorGrowth() const;
+  /// The most that one of the transforms can magnify a value by.
+  double largestGain(Matrix WinogradMatrices::* which, DType dtype) const;
 
   /// On bytes, the sums come out this many times too large, modulo 2^32.
   int64_t integerDivisor() const;

@@ -13,13 +13,6 @@ namespace {
 
 enum Input : uint8_t { kLeft, kBlocks, kChannels, kStarts };
 
-bool isPointwise(const Node& conv) {
-  const Window window = Window::of(conv);
-  const Shape& input = conv.inputs[0]->shape();
-  return conv.integer("groups") == 1 && window.taps() == 1 && elementCount(window.strides) == 1 &&
-         window.pads == Exprs(window.rank(), 0) && window.size == Shape(input.begin() + 2, input.end());
-}
-
 int64_t weightDim(const Node& node, int ofConv, int ofMatmul) {
   const Shape& shape = node.inputs[1]->shape();
   return (node.is("conv") ? shape[ofConv] : shape.end()[ofMatmul]).value();
@@ -31,7 +24,9 @@ std::string SparseWeight::refusal(const Node& node) {
   constexpr double kMostDensity = 2.0 / 3;
   if (node.inputs[1]->constant() == nullptr || node.output()->dtype() != DType::F32)
     return "the weight is not an f32 constant";
-  if (node.is("conv") && !isPointwise(node)) return "the conv is not a plain 1x1";
+  if (node.is("conv") &&
+      (node.integer("groups") != 1 || !Window::of(node).isPointwiseOn(node.inputs[0]->shape())))
+    return "the conv is not a plain 1x1";
   const SparseWeight weight(node);
   const int64_t size = weight.inputs * weight.outputs;
   if (size != std::ssize(weight.values_)) return "the weight is a batch of matrices";

@@ -1,7 +1,6 @@
 #include "lib/kernel/winograd_policy.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "lib/graph/integer_ops.h"
 #include "lib/graph/ops.h"

@@ -3,14 +3,12 @@
 #include <cmath>
 #include <numeric>
 #include <span>
-#include <unordered_set>
 
 #include "lib/graph/ops.h"
 #include "lib/graph/real_taps.h"
 #include "lib/graph/rewrite.h"
 #include "passes/graph/phases.h"
 #include "passes/graph/selection.h"
-#include "passes/graph/zero_taps.h"
 
 namespace kiln {
 namespace {

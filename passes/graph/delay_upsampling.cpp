@@ -32,10 +32,7 @@ Vals momentsFirst(Val x, const Ints& axes, Ints factors) {
 
 Vals pointwiseConvFirst(GraphBuilder& g, const Node& node, Val x, const Ints& factors) {
   Window window = Window::of(node);
-  const Shape& input = node.inputs[0]->shape();
-  if (window.taps() * elementCount(window.strides) * factors[1] != 1 ||
-      window.pads != Exprs(window.rank(), 0) || window.size != Shape(input.begin() + 2, input.end()))
-    return {};
+  if (factors[1] != 1 || !window.isPointwiseOn(node.inputs[0]->shape())) return {};
   window.size.assign(x.shape().begin() + 2, x.shape().end());
   return {repeat(conv(x, g.wrap(node.inputs[1]), window, node.integer("groups")), factors)};
 }

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "lib/graph/op.h"
-#include "passes/graph/match.h"
 
 namespace kiln {
 namespace {

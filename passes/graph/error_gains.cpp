@@ -1,14 +1,14 @@
+// How much a network magnifies the rounding error of each of its layers, from its structure alone.
+//
 // An activation moves part of a signal into its mean, which the next layer's norm or bias removes, and leaves
 // the errors whole. So they grow by a factor with each layer of a plain stack (Yang et al.,
 // arXiv:1902.08129). Where paths join, each counts by its share of the signal, which keeps residual networks
 // and U-Nets tame.
-#include "passes/graph/error_gains.h"
-
 #include <algorithm>
 #include <numbers>
 
-#include "lib/graph/op.h"
 #include "lib/graph/rewrite.h"
+#include "passes/graph/selection.h"
 
 namespace kiln {
 namespace {

@@ -1,13 +1,13 @@
 // Along one axis, output q * s + r of a transposed conv (before cropping) is the sum over j of
 // x[q - j] * w[j * s + r]. For each phase r that is a plain conv of stride 1 with ceil(k / s) taps, so no
 // inserted zero is multiplied. The phases become output channels, and views interleave them again.
-#include <algorithm>
 
 #include "lib/graph/ops.h"
+#include "lib/graph/real_taps.h"
 #include "lib/graph/rewrite.h"
+#include "lib/reference/evaluator.h"
 #include "passes/graph/passes.h"
 #include "passes/graph/phases.h"
-#include "passes/graph/zero_taps.h"
 
 namespace kiln {
 namespace {
@@ -83,6 +83,15 @@ bool hasPhases(const Node& node) {
 }
 
 }  // namespace
+
+void noteZeroTaps(Val conv, const std::function<Val(Val)>& rewrite, const Shape& shape,
+                  const std::optional<Tensor>& earlier) {
+  Graph scratch;
+  GraphBuilder g(scratch);
+  const Val real = earlier ? g.constant(*earlier) : g.scalar(DType::Bool, 1);
+  scratch.results = {rewrite(ops::broadcast(real, shape)).value()};
+  setRealTaps(*conv->producer, evaluate(scratch, {})[0]);
+}
 
 Val interleavePhases(Val phases, const Ints& strides, int64_t groups, const Exprs& crop, const Shape& size) {
   const Val whole = interleave(phases, strides, groups, phases.dim(1) / (groups * elementCount(strides)));

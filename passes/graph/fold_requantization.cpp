@@ -101,9 +101,8 @@ void foldRequantization(Graph& graph) {
       return Vals{};
     }
     const auto single = [&](Value* value) { return g.scalar(value->dtype(), *scalarOf(value)); };
-    const Val folded =
-        Requantizer(g, single(division->inputs[1]), single(node.inputs[1])).quantized(division->inputs[0]);
-    return replaceWith(folded);
+    return replaceWith(
+        Requantizer(g, single(division->inputs[1]), single(node.inputs[1])).quantized(division->inputs[0]));
   });
 }
 

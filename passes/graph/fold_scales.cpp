@@ -78,10 +78,7 @@ Val fold(GraphBuilder& g, const Node& node) {
 }  // namespace
 
 void foldScales(Graph& graph) {
-  rewrite(graph, [](GraphBuilder& g, Node& node) {
-    const Val folded = fold(g, node);
-    return replaceWith(folded);
-  });
+  rewrite(graph, [](GraphBuilder& g, Node& node) { return replaceWith(fold(g, node)); });
 }
 
 }  // namespace kiln

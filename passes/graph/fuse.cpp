@@ -48,14 +48,10 @@ bool computes(const Node& node) {
          !node.marks.isInPlace;
 }
 
-bool isScalarConstant(const Value* value) {
-  return value->constant() != nullptr && value->constant()->size() == 1;
-}
-
 /// The tensor behind any views of it, or null if none is.
 const Value* sourceOf(const Value* value) {
   value = behindViews(value);
-  return isView(value) || isScalarConstant(value) ? nullptr : value;
+  return isView(value) || scalarOf(value) ? nullptr : value;
 }
 
 /// What a group reads from memory, once it also computes `node`, which comes before its other members.
@@ -228,9 +224,8 @@ class GroupBody {
   Value* twinOf(Value* value) {
     if (const auto found = twins_.find(value); found != twins_.end()) return found->second;
     const Node* producer = value->producer;
-    const bool inside =
-        producer != nullptr && (isScalarConstant(value) || patternOf(*producer) == Pattern::View ||
-                                partition_.rootOf(*producer) == &root_);
+    const bool inside = producer != nullptr && (scalarOf(value) || patternOf(*producer) == Pattern::View ||
+                                                partition_.rootOf(*producer) == &root_);
     if (!inside) inputs.push_back(value);
     Value* twin = inside ? add(*producer).output() : graph.addParam(value->type, value->name);
     return twins_[value] = twin;

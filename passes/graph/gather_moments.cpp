@@ -1,6 +1,5 @@
 // Moves the `moments` of a stored tensor into the kernel that stores it, which still has it in cache.
 #include <algorithm>
-#include <unordered_map>
 
 #include "lib/graph/fallback_operands.h"
 #include "lib/graph/rewrite.h"
@@ -13,10 +12,7 @@ namespace {
 const Node* channelMomentsIn(const Node& group) {
   if (!group.is("fused") || group.regions[0].nodes.size() != 1 || group.inputs.size() != 1) return nullptr;
   const Node& node = *group.regions[0].nodes[0];
-  const Shape& shape = group.inputs[0]->shape();
-  const bool byChannel = node.is("moments") && shape.size() > 2 &&
-                         node.output()->shape() == joined({shape[0], shape[1]}, Shape(shape.size() - 2, 1));
-  return byChannel ? &node : nullptr;
+  return node.is("moments") && summarizesChannels(node) ? &node : nullptr;
 }
 
 bool canGather(const Node& group, const Backend& backend) {

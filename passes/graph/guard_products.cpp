@@ -1,7 +1,6 @@
 // Outliers enter at an input, or at an op such as a division. They are looked for once, where they first meet
 // a product, and that one all-clear serves all the products after it.
 #include <algorithm>
-#include <cmath>
 
 #include "lib/graph/fallback_operands.h"
 #include "lib/graph/ops.h"

@@ -1,16 +1,15 @@
 // Helpers for recognising patterns.
 #pragma once
 
-#include <optional>
-
 #include "lib/graph/graph.h"
 
 namespace kiln {
 
-/// The value of a constant with one element.
-inline std::optional<double> scalarOf(const Value* value) {
-  const Tensor* tensor = value->constant();
-  return tensor != nullptr && tensor->size() == 1 ? std::optional(tensor->getDouble(0)) : std::nullopt;
+/// Whether an operand of this shape broadcasts to `target`, and so varies along no other axis.
+inline bool fitsWithin(const Shape& shape, const Shape& target) {
+  return shape.size() <= target.size() &&
+         std::equal(shape.rbegin(), shape.rend(), target.rbegin(),
+                    [](Expr own, Expr full) { return own == 1 || own == full; });
 }
 
 struct WithConstant {

@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "lib/graph/window.h"
 #include "lib/kernel/backend.h"
 
 namespace kiln {
@@ -51,7 +50,6 @@ void foldScales(Graph& graph);
 
 /// Rewrites a transposed conv as a plain one that computes all phases of the stride as extra channels.
 void expandTransposedConvs(Graph& graph);
-Val convTransposeByPhases(Val x, Val weight, const Window& window, int64_t groups);
 
 /// Marks the nodes whose results feed an op that is not continuous: see Marks::isExact.
 void markExact(Graph& graph);

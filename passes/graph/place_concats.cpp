@@ -1,4 +1,3 @@
-#include <algorithm>
 
 #include "lib/graph/ops.h"
 #include "lib/graph/rewrite.h"
@@ -43,7 +42,7 @@ void placeConcats(Graph& graph) {
   rewrite(graph, [&](GraphBuilder& g, Node& node) {
     if (node.is("concat") && isWorthPlacing(node)) {
       const Ints& order = node.output()->type.layout.order;
-      node.marks.isInPlace = true {1};
+      node.marks.isInPlace = true;
       for (int i = 0; i < std::ssize(node.inputs); ++i) {
         Value* part = node.inputs[i];
         if (!part->type.liesInOrder(order) || homeless.erase(part) == 0)

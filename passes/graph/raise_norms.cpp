@@ -54,10 +54,7 @@ Val matchDivision(GraphBuilder& g, const Node& node) {
 }  // namespace
 
 void raiseNorms(Graph& graph) {
-  rewrite(graph, [](GraphBuilder& g, Node& node) {
-    const Val norm = matchDivision(g, node);
-    return replaceWith(norm);
-  });
+  rewrite(graph, [](GraphBuilder& g, Node& node) { return replaceWith(matchDivision(g, node)); });
 }
 
 }  // namespace kiln

@@ -147,8 +147,7 @@ void raiseQuantized(Graph& graph) {
     const auto x = matchQuantized(g, node.inputs[0]);
     const auto weight = matchQuantized(g, node.inputs[1]);
     if (!x || !weight) return Vals{};
-    const Val raised = node.is("conv") ? raiseConv(node, *x, *weight) : raiseMatmul(*x, *weight);
-    return replaceWith(raised);
+    return replaceWith(node.is("conv") ? raiseConv(node, *x, *weight) : raiseMatmul(*x, *weight));
   });
 }
 

@@ -10,7 +10,6 @@
 #include "lib/kernel/sum_error.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
-#include "passes/graph/error_gains.h"
 #include "passes/graph/selection.h"
 
 namespace kiln {

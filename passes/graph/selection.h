@@ -20,6 +20,10 @@ std::vector<Candidate> candidatesFor(const Node& node, const Backend& backend,
                                      const SelectionOptions& options,
                                      std::vector<Choice::Option>& considered);
 
+/// For each value: the squared relative error of its graph's results, over a small one of its own that causes
+/// that. A region counts as a network of its own.
+std::unordered_map<const Value*, double> errorGainsIn(Graph& graph);
+
 /// One --force-impl.
 class ForcedImplementation {
  public:

@@ -88,8 +88,7 @@ Val dropBroadcast(GraphBuilder& g, const Node& node) {
   for (Value* input : node.inputs) {
     const Node* spread = input->producedBy("broadcast");
     Value* source = spread != nullptr ? spread->inputs[0] : input;
-    const bool implicit = std::equal(source->shape().rbegin(), source->shape().rend(), shape.rbegin(),
-                                     [](Expr own, Expr full) { return own == 1 || own == full; });
+    const bool implicit = fitsWithin(source->shape(), shape);
     dropped |= implicit && spread != nullptr;
     inputs.push_back(g.wrap(implicit ? source : input));
   }

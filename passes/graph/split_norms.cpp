@@ -8,6 +8,7 @@
 
 #include "lib/graph/ops.h"
 #include "lib/graph/rewrite.h"
+#include "passes/graph/match.h"
 #include "passes/graph/passes.h"
 
 namespace kiln {
@@ -82,13 +83,6 @@ struct Norm {
   Value *x, *center, *scale, *shift;
   Grouping grouping;
 };
-
-// Whether an operand of this shape broadcasts to `target`, and so varies along no other axis.
-bool fitsWithin(const Shape& shape, const Shape& target) {
-  return shape.size() <= target.size() &&
-         std::equal(shape.rbegin(), shape.rend(), target.rbegin(),
-                    [](Expr own, Expr full) { return own == 1 || own == full; });
-}
 
 // Each channel's copy of its group's moments, by one op. A member stands in as the two numbers that have its
 // mean and variance, and the row of those lies along the next axis, which the statistics leave free.

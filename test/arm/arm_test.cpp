@@ -81,7 +81,7 @@ TEST_P(Arm, FloatSchedulesAreRight) {
 TEST_P(Arm, TheDemoNetworkIsRight) {
   const char* other = std::getenv("KILN_ARM_CASE");
   const std::string model = other != nullptr ? other : source + "/models/demo3d";
-  const Plan plan = compileFile(model + "/model.onnx", options, folder.file("model.a"));
+  const Plan plan = compile(importModel(model + "/model.onnx"), options, folder.file("model.a"));
   const EmulatedRun run = emulate(plan, cpu, folder, {readTensorFile(model + "/test_data_set_0/input_0.pb")});
   EXPECT_LT(relativeError(run.outputs[0], readTensorFile(model + "/test_data_set_0/output_0.pb")),
             kModelBound);

@@ -1,9 +1,9 @@
 // Models that are well-formed files but wrong or unsupported, and the manual that says what is supported.
 #include <gmock/gmock.h>
 
-#include "lib/onnx/operator_manual.h"
 #include "lib/onnx/summary.h"
 #include "lib/support/text.h"
+#include "test/onnx/operator_manual.h"
 #include "test/onnx/text_model.h"
 
 namespace kiln::test {

@@ -1,5 +1,4 @@
 // The generic map emitter. The innermost axes are merged into one run and vectorised; the others make rows.
-#include "backends/cpu/schedules/costs.h"
 #include "backends/cpu/schedules/schedules.h"
 #include "backends/cpu/schedules/tiling.h"
 

@@ -110,9 +110,7 @@ class ChannelMoments : public Implementation {
   using Implementation::Implementation;
 
   std::string refusal(const Node& node, const Target&) const override {
-    const Shape& shape = node.inputs[0]->shape();
-    if (shape.size() < 4 ||
-        node.output()->shape() != joined({shape[0], shape[1]}, Shape(shape.size() - 2, 1)))
+    if (node.inputs[0]->rank() < 4 || !summarizesChannels(node))
       return "they are not those of each channel of an image or a volume";
     return refuseUnlessSingle(node);
   }
@@ -157,7 +155,7 @@ class ChannelMoments : public Implementation {
 }  // namespace
 
 std::unique_ptr<Implementation> channelMoments(std::string name) {
-  return std::make_unique<ChannelMoments>(std::move(name), "moments");
+  return std::make_unique<ChannelMoments>(std::move(name), OpName("moments"));
 }
 
 }  // namespace kiln::cpu

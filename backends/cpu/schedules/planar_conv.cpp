@@ -175,10 +175,7 @@ class PlanarConv : public Implementation {
   std::string refusal(const Node& node, const Target& target) const override {
     if (!ConvShape::isKnown(node)) return "the weight's shape is symbolic";
     const ConvShape conv(node);
-    const bool keepsPositions = conv.window.size == Shape(conv.input.begin() + 2, conv.input.end()) &&
-                                conv.window.pads == Exprs(conv.window.rank(), 0) &&
-                                elementCount(conv.window.strides) == 1;
-    if (conv.window.taps() != 1 || conv.groups != 1 || !keepsPositions) return "the conv is not pointwise";
+    if (conv.groups != 1 || !conv.window.isPointwiseOn(conv.input)) return "the conv is not pointwise";
     if (!rounds_) return refuseUnlessSingle(node);
     if (std::string why = refuseRounding(node, conv.inPerGroup, DType::I16, target); !why.empty()) return why;
     return roundingOf(conv, DType::I16).refuseUnlessAccurate(target);

@@ -8,7 +8,6 @@
 #include <bit>
 
 #include "backends/cpu/intrinsics.h"
-#include "backends/cpu/schedules/costs.h"
 #include "backends/cpu/schedules/schedules.h"
 #include "backends/cpu/schedules/tiling.h"
 

@@ -134,11 +134,8 @@ class BlockSparse : public Implementation {
 
 }  // namespace
 
-std::unique_ptr<Implementation> sparseByThreads(std::string name, OpName op) {
-  return std::make_unique<BlockSparse>(std::move(name), op, false);
-}
-std::unique_ptr<Implementation> sparseByTeams(std::string name, OpName op) {
-  return std::make_unique<BlockSparse>(std::move(name), op, true);
+std::unique_ptr<Implementation> blockSparse(std::string name, OpName op, bool splits) {
+  return std::make_unique<BlockSparse>(std::move(name), op, splits);
 }
 
 }  // namespace kiln::gpu

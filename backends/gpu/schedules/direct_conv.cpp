@@ -4,7 +4,6 @@
 // output channel. Along k come the taps, and within a tap the input channels, which are contiguous.
 #include "backends/gpu/schedules/gemm_implementation.h"
 #include "backends/gpu/schedules/schedules.h"
-#include "lib/kernel/conv_shape.h"
 #include "lib/kernel/knobs.h"
 
 namespace kiln::gpu {
@@ -37,11 +36,6 @@ GemmOperand unfoldedInput(Kernel& kernel, const ConvShape& conv, Arithmetic arit
 class ImplicitGemmConv : public GemmConv {
  public:
   using GemmConv::GemmConv;
-
-  std::string refusal(const Node& node, const Target& target) const override {
-    if (!ConvShape::isKnown(node)) return "the number of channels is not fixed";
-    return Arithmetic::refusal(engine_, node, target);
-  }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     const Arithmetic arithmetic = arithmeticOf(node, target);

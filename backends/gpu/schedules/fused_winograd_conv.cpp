@@ -261,15 +261,13 @@ class BlockOfTiles {
   std::unique_ptr<PointProducts> products_;
 };
 
-class FusedWinogradConv : public WinogradImplementation {
+class FusedWinogradConv : public WinogradOnEngine {
  public:
-  FusedWinogradConv(std::string name, Engine engine)
-      : WinogradImplementation(std::move(name), "conv"), engine_(engine) {}
+  using WinogradOnEngine::WinogradOnEngine;
 
   std::string refusal(const Node& node, const Target& target) const override {
-    if (std::string reason = Arithmetic::refusal(engine_, node, target); !reason.empty()) return reason;
-    if (Arithmetic::of(engine_, node, target).staged != DType::F32) return "it takes no 16-bit operands";
-    return WinogradImplementation::refusal(node, target);
+    const bool isNarrow = isNarrowFloat(Arithmetic::of(engine_, node, target).staged);
+    return isNarrow ? "it takes no 16-bit operands" : WinogradOnEngine::refusal(node, target);
   }
 
   double seconds(const Node& node, const Config& config, const Target& target) const override {
@@ -331,9 +329,6 @@ class FusedWinogradConv : public WinogradImplementation {
   }
 
  private:
-  bool roundsOperands(const Node& node) const override { return gpu::roundsOperands(engine_, node); }
-  bool usesTensorCores() const override { return engine_ == Engine::TensorCores; }
-
   bool suits(const WinogradShape& conv, const Target& target) const override {
     constexpr int64_t kFewestPoints = 16;
     constexpr int64_t kLongestLine = 6;  // The sums leave too few registers to transform a longer one.
@@ -354,8 +349,6 @@ class FusedWinogradConv : public WinogradImplementation {
     other["columns"] = config.at("columns") == kFewestColumns ? 2 * kFewestColumns : kFewestColumns;
     return {other};
   }
-
-  const Engine engine_;
 };
 
 }  // namespace

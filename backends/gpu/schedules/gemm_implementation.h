@@ -17,6 +17,9 @@ class GemmImplementation : public Implementation {
   GemmImplementation(std::string name, OpName op, Engine engine)
       : Implementation(std::move(name), op), engine_(engine) {}
 
+  std::string refusal(const Node& node, const Target& target) const override {
+    return Arithmetic::refusal(engine_, node, target);
+  }
   std::vector<Config> configs(const Node& node, const Target& target) const override {
     return gemmConfigs(problemOf(node, target), target);
   }
@@ -51,6 +54,10 @@ class GemmConv : public GemmImplementation {
   GemmConv(std::string name, OpName op, Engine engine, const Target& target)
       : GemmImplementation(std::move(name), op, engine), target_(target) {}
 
+  std::string refusal(const Node& node, const Target& target) const override {
+    return ConvShape::isKnown(node) ? GemmImplementation::refusal(node, target)
+                                    : "the number of channels is not fixed";
+  }
   std::vector<Config> configs(const Node& node, const Target& target) const override {
     const GemmProblem problem = problemOf(node, target);
     std::vector<Config> all = gemmConfigs(problem, target);

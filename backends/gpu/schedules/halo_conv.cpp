@@ -269,8 +269,7 @@ class HaloConv : public GemmConv {
       : GemmConv(std::move(name), "conv", Engine::TensorCores, target) {}
 
   std::string refusal(const Node& node, const Target& target) const override {
-    if (!ConvShape::isKnown(node)) return "the number of channels is not fixed";
-    if (std::string reason = Arithmetic::refusal(engine_, node, target); !reason.empty()) return reason;
+    if (std::string reason = GemmConv::refusal(node, target); !reason.empty()) return reason;
     const ConvShape conv(node);
     if (conv.window.taps() == 1) return "a filter of one tap has no halo";
     if (conv.inPerGroup % arithmeticOf(node, target).chunk() != 0)

@@ -5,7 +5,6 @@
 // Knobs: the GEMM's
 #include <bit>
 
-#include "backends/gpu/intrinsics.h"
 #include "backends/gpu/schedules/gemm_implementation.h"
 #include "backends/gpu/schedules/schedules.h"
 #include "backends/gpu/schedules/team.h"
@@ -128,7 +127,7 @@ class LowBitMatmul : public GemmImplementation {
 }  // namespace
 
 std::unique_ptr<Implementation> lowBitMatmul(std::string name, Engine engine) {
-  return std::make_unique<LowBitMatmul>(std::move(name), "low_bit_matmul", engine);
+  return std::make_unique<LowBitMatmul>(std::move(name), OpName("low_bit_matmul"), engine);
 }
 
 }  // namespace kiln::gpu

@@ -4,7 +4,6 @@
 
 #include "backends/gpu/intrinsics.h"
 #include "backends/gpu/schedules/schedules.h"
-#include "lib/kernel/plan.h"
 
 namespace kiln::gpu {
 namespace {

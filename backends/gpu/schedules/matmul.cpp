@@ -41,10 +41,6 @@ class TiledMatmul : public GemmImplementation {
  public:
   using GemmImplementation::GemmImplementation;
 
-  std::string refusal(const Node& node, const Target& target) const override {
-    return Arithmetic::refusal(engine_, node, target);
-  }
-
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     if (!needsPacking(node)) return {};
     const Arithmetic arithmetic = arithmeticOf(node, target);

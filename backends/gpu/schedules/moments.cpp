@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "backends/gpu/intrinsics.h"
 #include "backends/gpu/schedules/costs.h"
 #include "backends/gpu/schedules/schedules.h"
 #include "lib/kernel/knobs.h"
@@ -83,10 +82,7 @@ class ChannelMoments : public Implementation {
   explicit ChannelMoments(std::string name) : Implementation(std::move(name), "moments") {}
 
   std::string refusal(const Node& node, const Target&) const override {
-    const Shape& shape = node.inputs[0]->shape();
-    const bool byChannel = shape.size() > 2 &&
-                           node.output()->shape() == joined({shape[0], shape[1]}, Shape(shape.size() - 2, 1));
-    if (!byChannel) return "the moments are not those of each channel";
+    if (!summarizesChannels(node)) return "the moments are not those of each channel";
     return node.output()->dtype() == DType::F32 ? "" : "it takes only f32, f16 and bf16";
   }
   std::vector<Config> configs(const Node&, const Target&) const override { return {{}}; }

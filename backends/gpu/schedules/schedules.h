@@ -16,15 +16,13 @@ std::unique_ptr<Implementation> implicitGemmConv(std::string name, OpName op, En
 std::unique_ptr<Implementation> haloConv(std::string name, const Target& target);
 std::unique_ptr<Implementation> winogradConv(std::string name, Engine engine);
 std::unique_ptr<Implementation> fusedWinogradConv(std::string name, Engine engine);
-std::unique_ptr<Implementation> depthwiseConv(std::string name, OpName op);
-std::unique_ptr<Implementation> stripConv(std::string name, OpName op);
+std::unique_ptr<Implementation> stripConv(std::string name, OpName op, bool isDepthwise);
 std::unique_ptr<Implementation> fmaAttention(std::string name);
 std::unique_ptr<Implementation> tensorCoreAttention(std::string name);
 std::unique_ptr<Implementation> channelMoments(std::string name);
 std::unique_ptr<Implementation> tiledMatmul(std::string name, OpName op, Engine engine);
 std::unique_ptr<Implementation> lowBitMatmul(std::string name, Engine engine);
-std::unique_ptr<Implementation> sparseByThreads(std::string name, OpName op);
-std::unique_ptr<Implementation> sparseByTeams(std::string name, OpName op);
+std::unique_ptr<Implementation> blockSparse(std::string name, OpName op, bool splits);
 
 /// A stage with a thread for each index of `domain`, or with `vectorize`, for each few along its innermost
 /// axis. On a target with textures, channels go by whole texels, and `body` gets a mask for the last.

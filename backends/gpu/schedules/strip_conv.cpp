@@ -215,11 +215,8 @@ class StripConv : public Implementation {
 
 }  // namespace
 
-std::unique_ptr<Implementation> depthwiseConv(std::string name, OpName op) {
-  return std::make_unique<StripConv>(std::move(name), op, true);
-}
-std::unique_ptr<Implementation> stripConv(std::string name, OpName op) {
-  return std::make_unique<StripConv>(std::move(name), op, false);
+std::unique_ptr<Implementation> stripConv(std::string name, OpName op, bool isDepthwise) {
+  return std::make_unique<StripConv>(std::move(name), op, isDepthwise);
 }
 
 }  // namespace kiln::gpu

@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numeric>
 #include <set>
 
 #include "backends/gpu/schedules/gemm_costs.h"
@@ -30,16 +29,7 @@ Expr chunkSize(Expr tiles, int64_t most) {
 
 /// A power of two that the input transform cannot magnify any value by.
 double largestGain(const WinogradTiling& tiling) {
-  double gain = 1;
-  for (const WinogradAxis& axis : tiling.axes) {
-    if (!axis.isTransformed()) continue;
-    double most = 0;
-    for (const std::vector<double>& row : axis.matrices(DType::F32).input)
-      most = std::max(most, std::transform_reduce(row.begin(), row.end(), 0.0, std::plus(),
-                                                  [](double x) { return std::abs(x); }));
-    gain *= most;
-  }
-  return std::exp2(std::ceil(std::log2(gain)));
+  return std::exp2(std::ceil(std::log2(tiling.largestGain(&WinogradMatrices::input, DType::F32))));
 }
 
 class WinogradStages {
@@ -134,15 +124,9 @@ class WinogradStages {
   Buffer transformed_, products_;
 };
 
-class WinogradConv : public WinogradImplementation {
+class WinogradConv : public WinogradOnEngine {
  public:
-  WinogradConv(std::string name, Engine engine)
-      : WinogradImplementation(std::move(name), "conv"), engine_(engine) {}
-
-  std::string refusal(const Node& node, const Target& target) const override {
-    if (std::string reason = Arithmetic::refusal(engine_, node, target); !reason.empty()) return reason;
-    return WinogradImplementation::refusal(node, target);
-  }
+  using WinogradOnEngine::WinogradOnEngine;
 
   double seconds(const Node& node, const Config& config, const Target& target) const override {
     const WinogradShape conv(node, config);
@@ -195,9 +179,6 @@ class WinogradConv : public WinogradImplementation {
     return std::max(static_cast<int64_t>(std::bit_floor(tiles)), kLeastChunk);
   }
 
-  bool roundsOperands(const Node& node) const override { return gpu::roundsOperands(engine_, node); }
-  bool usesTensorCores() const override { return engine_ == Engine::TensorCores; }
-
   bool suits(const WinogradShape& conv, const Target& target) const override {
     return hasEvenTile(conv) &&
            std::ranges::all_of(conv.tiling.points(),
@@ -246,8 +227,6 @@ class WinogradConv : public WinogradImplementation {
              conv.depth,
              arithmetic.chunk()}};
   }
-
-  const Engine engine_;
 };
 
 }  // namespace

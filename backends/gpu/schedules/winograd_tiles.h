@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backends/gpu/schedules/arithmetic.h"
 #include "backends/gpu/schedules/moments.h"
 #include "lib/kernel/winograd_policy.h"
 
@@ -45,9 +46,26 @@ struct WinogradTiles {
   }
 };
 
-/// The GPU offers only these, which keeps its search short.
-inline bool hasEvenTile(const WinogradShape& conv) {
-  return std::ranges::none_of(conv.tile, [](int64_t size) { return size > 1 && size % 2 == 1; });
-}
+/// What the GPU's Winograd convs share.
+class WinogradOnEngine : public WinogradImplementation {
+ public:
+  WinogradOnEngine(std::string name, Engine engine)
+      : WinogradImplementation(std::move(name), "conv"), engine_(engine) {}
+
+  std::string refusal(const Node& node, const Target& target) const override {
+    const std::string reason = Arithmetic::refusal(engine_, node, target);
+    return reason.empty() ? WinogradImplementation::refusal(node, target) : reason;
+  }
+  bool roundsOperands(const Node& node) const final { return gpu::roundsOperands(engine_, node); }
+
+ protected:
+  bool usesTensorCores() const final { return engine_ == Engine::TensorCores; }
+  /// Only such tiles are offered, which keeps the search short.
+  static bool hasEvenTile(const WinogradShape& conv) {
+    return std::ranges::none_of(conv.tile, [](int64_t size) { return size > 1 && size % 2 == 1; });
+  }
+
+  const Engine engine_;
+};
 
 }  // namespace kiln::gpu

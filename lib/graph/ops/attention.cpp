@@ -16,7 +16,6 @@ Types inferAttention(const Node& node) {
 }
 
 Expr attentionElement(const Node& node, Operands& in, const Exprs& index) {
-  const DType dtype = computeType(node.output()->dtype());
   const Expr query = index[index.size() - 2], keys = node.inputs[1]->shape().back();
   const auto load = [&](int input, Expr row, Expr column) {
     Exprs at(index.begin(), index.end() - 2);
@@ -24,12 +23,7 @@ Expr attentionElement(const Node& node, Operands& in, const Exprs& index) {
     return in.load(input, broadcastIndex(at, node.inputs[input]->shape()));
   };
   const auto reduce = [&](Reducer reducer, Expr extent, const std::function<Expr(Expr)>& term) {
-    const Register total = in.code.declare("total", identityOf(reducer, dtype), lanesOf(index));
-    in.code.loop("k", extent, [&](Expr k) {
-      const Expr value = term(k);
-      in.code.assign(total, combine(reducer, in.code.read(total), value));
-    });
-    return in.code.read(total);
+    return accumulate(node, in, index, reducer, {extent}, [&](const Exprs& k) { return term(k[0]); });
   };
   const auto score = [&](Expr key) {
     const Expr product = reduce(Reducer::Sum, node.inputs[0]->shape().back(), [&](Expr k) {

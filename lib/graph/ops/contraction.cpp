@@ -17,18 +17,6 @@ Attrs Window::toAttrs() const {
 
 namespace {
 
-// Combines `term` over nested loops of `extents`.
-Expr accumulate(const Node& node, Operands& in, const Exprs& index, Reducer reducer, const Shape& extents,
-                const std::function<Expr(const Exprs&)>& term) {
-  const Register total =
-      in.code.declare("total", identityOf(reducer, computeType(node.output()->dtype())), lanesOf(index));
-  in.code.loops("k", extents, [&](const Exprs& k) {
-    const Expr value = term(k);
-    in.code.assign(total, combine(reducer, in.code.read(total), value));
-  });
-  return in.code.read(total);
-}
-
 // One term of a product's sum.
 Expr multiplied(const Node& node, Operands& in, Expr x, Expr weight) {
   if (!isIntegerProduct(node)) return x * weight;
@@ -195,6 +183,17 @@ OpDef matmulOp(OpName name, int operands) {
 }
 
 }  // namespace
+
+Expr accumulate(const Node& node, Operands& in, const Exprs& index, Reducer reducer, const Shape& extents,
+                const std::function<Expr(const Exprs&)>& term) {
+  const Register total =
+      in.code.declare("total", identityOf(reducer, computeType(node.output()->dtype())), lanesOf(index));
+  in.code.loops("k", extents, [&](const Exprs& k) {
+    const Expr value = term(k);
+    in.code.assign(total, combine(reducer, in.code.read(total), value));
+  });
+  return in.code.read(total);
+}
 
 DType sumTypeOf(const Node& node) { return isIntegerProduct(node) ? DType::I32 : node.inputs[0]->dtype(); }
 

@@ -55,15 +55,10 @@ Expr compute(Op op, const Exprs& x) {
   }
 }
 
-std::optional<double> scalarOperand(const Node& node, int operand) {
-  const Tensor* tensor = node.inputs[operand]->constant();
-  return tensor != nullptr && tensor->size() == 1 ? std::optional(tensor->getDouble(0)) : std::nullopt;
-}
-
 // No rounding changes whether a number is NaN or infinite.
 bool testsFiniteness(const Node& comparison, int operand) {
   return comparison.inputs[0] == comparison.inputs[1] ||
-         !std::isfinite(scalarOperand(comparison, 1 - operand).value_or(0));
+         !std::isfinite(scalarOf(comparison.inputs[1 - operand]).value_or(0));
 }
 
 Response responseTo(Op op, const Node& node, int operand) {
@@ -81,7 +76,7 @@ Response responseTo(Op op, const Node& node, int operand) {
     case Op::Log: return Response::Pole;
     case Op::Div: return operand == 1 ? Response::Pole : Response::Smooth;
     case Op::Pow: {
-      const double exponent = scalarOperand(node, 1).value_or(-1);
+      const double exponent = scalarOf(node.inputs[1]).value_or(-1);
       const bool isPolynomial = exponent >= 0 && exponent == std::floor(exponent);
       return operand == 0 && !isPolynomial ? Response::Pole : Response::Smooth;
     }
@@ -108,7 +103,7 @@ Outliers outliersAfter(Op op, const Node& node) {
     case Op::Abs:
     case Op::Max: return Outliers::PassesOn;
     case Op::Mul: return onlyScales(node) ? Outliers::PassesOn : Outliers::MayDrop;
-    case Op::Div: return scalarOperand(node, 1).value_or(0) != 0 ? Outliers::PassesOn : Outliers::MayMake;
+    case Op::Div: return scalarOf(node.inputs[1]).value_or(0) != 0 ? Outliers::PassesOn : Outliers::MayMake;
     case Op::Sqrt:
     case Op::Exp:
     case Op::Log:

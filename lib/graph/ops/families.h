@@ -55,6 +55,10 @@ double matmulFlops(const Node& node);
 /// The `fold` of "winograd_weight_transform". It works in F64.
 Tensor transformWinogradWeight(const Node& node, const std::vector<Tensor>& inputs);
 
+/// For an op's `element` at `index`: combines `term` over nested loops of `extents`.
+Expr accumulate(const Node& node, Operands& in, const Exprs& index, Reducer reducer, const Shape& extents,
+                const std::function<Expr(const Exprs&)>& term);
+
 /// The dtype of a conv or a matmul of any kind.
 DType sumTypeOf(const Node& node);
 /// The shape of an elementwise node's output.

@@ -1,4 +1,4 @@
-#include "lib/onnx/operator_manual.h"
+#include "test/onnx/operator_manual.h"
 
 #include "lib/onnx/limits.h"
 #include "lib/onnx/op_table.h"
