@@ -29,6 +29,8 @@ from published import CORPUS, Arrays, Entry
 MODEL_BOUND = 1e-4
 # Where a model magnifies rounding, Kiln may differ from ONNX Runtime by this many times its own difference.
 SPREAD = 3
+# An output of zeros has this error, so a bound as wide says nothing.
+ERROR_OF_ZEROS = 1.0
 # ONNX Runtime's threads spin for a while after a run.
 SPIN_SECONDS = 0.1
 MEGABYTE = 1e6
@@ -152,6 +154,9 @@ class Comparison:
             self.on_inputs("run", module, inputs, "-o", f"{scratch}/outputs.npz")
             with np.load(f"{scratch}/outputs.npz") as actual:
                 pairs = [(relative_error(actual[name], expected[name]), bounds[name]) for name in expected]
+        if vague := [name for name, bound in bounds.items() if bound >= ERROR_OF_ZEROS]:
+            print(f"warning: {self.entry.name}: too sensitive to check: {', '.join(vague)}", file=sys.stderr)
+        pairs = [pair for pair in pairs if pair[1] < ERROR_OF_ZEROS] or [(math.nan, ERROR_OF_ZEROS)]
         return max(pairs, key=lambda pair: math.inf if math.isnan(pair[0]) else pair[0] / pair[1])
 
     def check_run(self, inputs: Arrays) -> tuple[float, float]:

@@ -9,8 +9,7 @@ if(EXISTS ${archive} AND NOT EXISTS ${unpacked})
   file(RENAME ${unpacked}.part/onnx-tests ${unpacked})
 endif()
 target_compile_definitions(conformance_test PRIVATE KILN_UNPACKED_ONNX_TESTS="${unpacked}"
-  KILN_SHARED="${parent}/shared" KILN_REFUSALS="${CMAKE_CURRENT_SOURCE_DIR}/refusals.txt"
-  KILN_FIELD="${CMAKE_CURRENT_SOURCE_DIR}/field")
+  KILN_CASES="${CMAKE_CURRENT_SOURCE_DIR}")
 
 add_test(NAME Conformance.opencl_field COMMAND conformance_test --gtest_filter=*Compiled*)
 set_tests_properties(Conformance.opencl_field PROPERTIES TIMEOUT 900

@@ -1,7 +1,7 @@
 // Runs ONNX's backend test data, and the regression cases beside it, on the reference evaluator and on
 // compiled modules. Every case must pass, or be refused as refusals.txt says.
 //
-//   KILN_ONNX_TESTS          the folder onnx/backend/test/data of an ONNX checkout
+//   KILN_ONNX_TESTS          the folder onnx/backend/test/data of an ONNX checkout, or "none"
 //   KILN_CONFORMANCE_TARGET  the target to compile for; cpu by default
 //   KILN_CONFORMANCE_ARCH    its --arch
 //   KILN_CONFORMANCE_STRIDE  n, to run every nth case
@@ -9,6 +9,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "lib/driver/compiler.h"
 #include "lib/module/module.h"
@@ -31,7 +32,7 @@ std::string setting(const char* name, const char* fallback) {
 std::map<std::string, std::string> knownRefusals() {
   std::map<std::string, std::string> refusals;
   std::string words;
-  for (const std::string& line : split(readFile(KILN_REFUSALS), '\n')) {
+  for (const std::string& line : split(readFile(KILN_CASES "/refusals.txt"), '\n')) {
     if (line.starts_with("> ")) words = line.substr(2);
     if (!line.empty() && !line.starts_with("> ") && !line.starts_with("#")) refusals[line] = words;
   }
@@ -50,11 +51,14 @@ struct Suite {
   bool usesLayerBound = false;
 };
 
+std::string onnxData() { return setting("KILN_ONNX_TESTS", KILN_UNPACKED_ONNX_TESTS); }
+
 std::vector<Suite> suites() {
-  const std::string onnx = setting("KILN_ONNX_TESTS", KILN_UNPACKED_ONNX_TESTS);
-  std::vector<Suite> all = {
-      {KILN_FIELD, 13, true}, {KILN_SHARED "/cases", 51, true}, {KILN_SHARED "/exported", 13, true}};
-  if (onnx != "none")
+  const std::string onnx = onnxData();
+  std::vector<Suite> all = {{KILN_CASES "/field", 13, true},
+                            {KILN_CASES "/regressions", 51, true},
+                            {KILN_CASES "/exported", 13, true}};
+  if (std::filesystem::exists(onnx))
     all.insert(all.end(), {{onnx + "/node", 1613}, {onnx + "/pytorch-operator", 35}, {onnx + "/light", 9}});
   return all;
 }
@@ -63,7 +67,6 @@ std::vector<OnnxCase> allCases() {
   std::vector<OnnxCase> cases;
   for (const Suite& suite : suites()) {
     const std::vector<OnnxCase> found = findCases(suite.folder);
-    if (found.empty() && std::getenv("CI") == nullptr) continue;
     EXPECT_GE(found.size(), suite.leastCases) << suite.folder;
     for (const OnnxCase& test : found) cases.emplace_back(test).usesLayerBound = suite.usesLayerBound;
   }
@@ -75,7 +78,6 @@ class Conformance : public testing::TestWithParam<int> {
  protected:
   static void runShard(const Runner& runner) {
     std::vector<OnnxCase> cases = allCases();
-    if (cases.empty()) GTEST_SKIP() << "no ONNX test data; set KILN_ONNX_TESTS to a folder of it";
     const std::string filter = setting("KILN_CONFORMANCE_FILTER", "");
     std::erase_if(cases,
                   [&](const OnnxCase& test) { return test.modelPath.find(filter) == std::string::npos; });
@@ -99,6 +101,13 @@ class Conformance : public testing::TestWithParam<int> {
                counts[Verdict::Refused], counts[Verdict::Wrong], counts[Verdict::Crashed]);
   }
 };
+
+// Without it the shards run only the repository's own cases, which a green run should not hide.
+TEST(OnnxTestData, IsPresent) {
+  if (std::getenv("KILN_ONNX_TESTS") == nullptr && !std::filesystem::exists(onnxData()))
+    GTEST_SKIP() << "ONNX's test data is missing; set KILN_ONNX_TESTS to a folder of it";
+  EXPECT_TRUE(onnxData() == "none" || std::filesystem::exists(onnxData() + "/node")) << onnxData();
+}
 
 TEST_P(Conformance, Reference) {
   runShard([](const Model& model, const std::vector<Tensor>& inputs) {

@@ -1,6 +1,7 @@
 // The products that each instruction for rounded floats must get right, on any processor.
 #pragma once
 
+#include "backends/cpu/dot_product.h"
 #include "test/harness/harness.h"
 
 namespace kiln::test {
@@ -17,10 +18,23 @@ inline void expectRoundedProducts(CompileOptions options, const std::string& var
 
   Case cube;
   cube.output(convolve(cube.input({1, 32, 5, 6, 7}), cube.weight({24, 32, 3, 3, 3})));
-  const std::string winograd = "winograd." + variant.substr(0, variant.find('.')) + ".f2x2x2";
-  options.selection.forced = {winograd};
-  EXPECT_TRUE(cube.matches(options, variant.starts_with("bf16") ? 6e-3 : 8e-4)) << winograd;
-  EXPECT_EQ(cube.kernelsUsing(winograd), 1);
+  // A flag cannot choose Winograd's instruction, which is always the fastest.
+  const std::string operand = variant.substr(0, variant.find('.'));
+  const auto dot =
+      std::ranges::find(cpu::dotProducts(), variant.substr(operand.size() + 1), &cpu::DotProduct::name);
+  const Choice choice{"cpu.conv.winograd." + operand,
+                      {{"tile0", 2},
+                       {"tile1", 2},
+                       {"tile2", 2},
+                       {"rows", 4},
+                       {"vectors", 2},
+                       {"block_tiles", 3},
+                       {"staged", 0},
+                       {"dot", dot->knob}}};
+  options.selection = {.recorded = [&](const Node&) { return choice; },
+                       .isRecorded = [](const Node&) { return true; }};
+  EXPECT_TRUE(cube.matches(options, variant.starts_with("bf16") ? 6e-3 : 8e-4)) << variant;
+  EXPECT_EQ(cube.kernelsUsing(choice.impl + ".f2x2x2"), 1);
 }
 
 }  // namespace kiln::test

@@ -77,6 +77,54 @@ TEST(ConvForms, FillTheLanesOfAThinConv) {
   EXPECT_TRUE(c.matches());
 }
 
+TEST(ConvForms, YieldOnlyToAFlagThatConcernsTheConv) {
+  const auto isReformed = [](int64_t outputs, int64_t dilation, const SelectionOptions& selection) {
+    Case c;
+    c.output(convolve(c.input({1, outputs, 16, 16, 32}), c.weight({outputs, outputs, 3, 3, 3}),
+                      {.dilations = Ints(3, dilation)}));
+    chooseConvForms(c.model.graph, *makeBackend({.arch = "x86-64-v4"}), selection);
+    return !c.model.graph.results[0]->producer->is("conv");
+  };
+  EXPECT_TRUE(isReformed(64, 2, {.forced = {"matmul"}}));
+  EXPECT_FALSE(isReformed(64, 2, {.forced = {"direct"}}));
+  // Lattices keep the weight as it is, and several positions at once enlarge it.
+  EXPECT_TRUE(isReformed(64, 2, {.maxWeightGrowth = 8}));
+  EXPECT_TRUE(isReformed(2, 1, {}));
+  EXPECT_FALSE(isReformed(2, 1, {.maxWeightGrowth = 8}));
+}
+
+// No pass knows this op, so whatever they do about it follows from its definition.
+TEST(ANewOp, KeepsFastArithmeticAwayIfItsDefinitionSaysThatItJumps) {
+  for (const Response response : {Response::Smooth, Response::Jumps}) {
+    const OpDef sign{.name = "atan",
+                     .pattern = Pattern::Elementwise,
+                     .operands = 1,
+                     .infer = definitionOf("atan").infer,
+                     .element =
+                         [](const Node&, Operands& in, const Exprs& index) {
+                           return select(in.load(0, index) < 0, constant(DType::F32, -1), 1);
+                         },
+                     .response = [=](const Node&, int) { return response; }};
+    Case c;
+    Val x = c.input({1, 32, 8, 16, 16});
+    for (int layer = 0; layer < 2; ++layer) x = convolve(x, c.weight({32, 32, 3, 3, 3}));
+    c.output(atan(x));
+    c.model.graph.results[0]->producer->op = &sign;
+    const CompileOptions options{.arch = "x86-64-v3", .precision = "fp16"};
+    Compilation compilation(options);
+    compilation.start(std::move(c.model));
+    compilation.runPasses();
+    compilation.lower();
+    const bool isSmooth = response == Response::Smooth;
+    const auto isWinograd = [](const KernelSummary& kernel) {
+      return kernel.impl.find("winograd") != std::string::npos;
+    };
+    EXPECT_EQ(precisionUsedBy(compilation.plan, targetOf(options)),
+              isSmooth ? Precision::Fp16 : Precision::Fp32);
+    EXPECT_EQ(std::ranges::any_of(compilation.plan.kernels, isWinograd), isSmooth);
+  }
+}
+
 TEST(Selection, WritesPlanesOnlyWhereTheyAreWanted) {
   Case c;
   Val x = convolve(c.input({1, 3, 40, 40}), c.weight({32, 3, 3, 3}));

@@ -7,6 +7,8 @@
 #include <filesystem>
 
 #include "lib/driver/compiler.h"
+#include "lib/graph/integer_ops.h"
+#include "lib/graph/low_bit_ops.h"
 #include "lib/module/module_info.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
@@ -141,16 +143,35 @@ TEST_F(Tuning, RecordsForTheNearestThreadCountWin) {
   }
 }
 
-TEST_F(Tuning, TheGpusReleasedNamesOfTileKnobsStillWork) {
-  writeFile(
-      records,
-      R"({"format":1,"schedules":1,"target":"opencl fp32","workload":"w","kind":"trial","impl":"opencl.conv.winograd",)"
-      R"("config":{"tile_k":8,"winograd0":2,"winograd1":4},"start":"opencl.conv.winograd:tile_k=8,winograd0=4","ratio":1,"noise":0})");
-  const Record record = readRecords(records, "opencl fp32", warn).at(0);
+// Those of the first release named a GPU's tile by the knobs "winograd0", "winograd1"...
+TEST_F(Tuning, TheGpusReleasedNamesOfTileKnobsAreMigrated) {
+  const Record record =
+      readRecords(sourceFile("test/tune/released_records.jsonl"), "opencl fp32", warn).at(0);
   EXPECT_EQ(kiln::toString(record.variant.config), "tile0=2,tile1=4,tile_k=8");
   EXPECT_EQ(record.start, "opencl.conv.winograd:tile0=4,tile_k=8");
-  EXPECT_TRUE(c.matches(test::forcing("winograd:winograd0=2,winograd1=4", "opencl")));
-  EXPECT_EQ(c.kernelsUsing("winograd.f2x4"), 1);
+}
+
+TEST_F(Tuning, ReleasedRecordsNameEveryKindOfWorkloadAndTheirInstructions) {
+  using namespace ops;
+  test::Case all;
+  const Val bytes = all.input({1, 8, 6, 6}, DType::U8), zero = all.input({}, DType::U8);
+  const Val conv = test::convolve(all.input({1, 8, 6, 6}), all.weight({8, 8, 3, 3}));
+  all.output(conv);
+  all.output(integerConv(*conv->producer, bytes, all.weight({8, 8, 3, 3}, DType::I8), zero));
+  all.output(matmul(all.input({all.symbol("rows", 5), 32}), all.weight({32, 16})));
+  all.output(integerMatmul(all.input({4, 32}, DType::U8), all.weight({32, 16}, DType::I8), zero));
+  all.output(lowBitMatmul(all.input({4, 32}), all.weight({16, 4}, DType::I32), all.weight({16, 1}),
+                          all.weight({1, 1}, DType::U8), 4, 32));
+  CompileOptions options{.arch = "x86-64"};
+  const std::string released = sourceFile("test/tune/released_records.jsonl");
+  const RecordedChoices choices(released, true, options, warn);
+  EXPECT_TRUE(all.matches(options));
+  EXPECT_EQ(choices.covered(), 5);
+  EXPECT_THAT(all.impls, testing::IsSupersetOf({"cpu.conv.direct.int8.i8x4", "cpu.matmul.packed.int8.u8x4"}));
+
+  const Val queries = all.input({2, 8, 16});
+  EXPECT_EQ(workloadKey(*attention(queries, all.input({2, 16, 8}), queries, 0.25)->producer),
+            readRecords(released, "opencl fp32", warn).at(1).workload);
 }
 
 TEST_F(Tuning, BuiltInRecordsComeAfterTheUsersAndBeforeTheEstimates) {
@@ -187,13 +208,17 @@ TEST_F(Tuning, BuiltInRecordsComeAfterTheUsersAndBeforeTheEstimates) {
   EXPECT_THAT(warnings, ElementsAre());
 }
 
-TEST(BuiltInRecords, AreTheFilesAndHoldOnlyCurrentWinnersOfRealGpus) {
-  EXPECT_EQ(builtInRecords(), readFile(sourceFile("lib/tune/built_in_records.jsonl")));
+TEST_F(Tuning, BuiltInRecordsHoldOnlyCurrentWinnersOfRealGpus) {
   const std::string pattern =
       fmt::format(R"(^\{{"format":{},"schedules":{},"target":"cuda:[a-z_0-9,]+ [a-z0-9]+",.*"kind":"kept")",
                   kRecordFormat, kScheduleVersion);
+  appendRecords(records, {{Record::Kind::Kept, "cuda:sm_90 fp16"},
+                          {Record::Kind::Trial, "cuda:sm_90 fp16"},
+                          {Record::Kind::Kept, "cuda:sm_90 fp16 simulated"}});
+  const auto isShippable = testing::ContainsRegex(pattern);
+  EXPECT_THAT(split(readFile(records), '\n'), testing::Contains(isShippable).Times(1));
   for (const std::string& line : split(builtInRecords(), '\n')) {
-    if (!line.empty()) EXPECT_THAT(line, testing::ContainsRegex(pattern));
+    if (!line.empty()) EXPECT_THAT(line, isShippable);
   }
 }
 
