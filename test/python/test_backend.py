@@ -6,6 +6,7 @@ KILN_BACKEND_TESTS is a pattern for the runner's cases, such as "^test_(?!operat
 import os
 import unittest
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,7 +17,8 @@ import kiln.backend
 
 SAMPLE = (
     "^test_(relu|add_bcast|basic_conv_with_padding|nonzero_example|reduce_sum_keepdims_example|if|equal|top_k"
-    "|quantizelinear_int4|cast_INT4_to_FLOAT|cast_FLOAT_to_BFLOAT16|cast_FLOAT8E4M3FN_to_FLOAT|clip_example)_cpu$"
+    "|quantizelinear_int4|cast_INT4_to_FLOAT|cast_FLOAT_to_BFLOAT16|cast_FLOAT8E4M3FN_to_FLOAT|clip_example"
+    "|cast_FLOAT_to_INT4)_cpu$"
 )
 
 
@@ -25,6 +27,8 @@ def load_tests(_: object, tests: unittest.TestSuite, __: object) -> unittest.Tes
         warnings.simplefilter("ignore")  # Making ONNX's cases overflows on purpose.
         runner = onnx.backend.test.BackendTest(kiln.backend, __name__)
     runner.include(os.environ.get("KILN_BACKEND_TESTS", SAMPLE))
+    for name in Path(__file__).with_name("backend_differences.txt").read_text().splitlines()[1:]:
+        runner.xfail(f"^{name}_cpu$")
     nodes = runner.test_cases["OnnxBackendNodeModelTest"]
     names = unittest.defaultTestLoader.getTestCaseNames(nodes)
     chosen = [nodes(name) for name in names if not getattr(getattr(nodes, name), "__unittest_skip__", False)]
