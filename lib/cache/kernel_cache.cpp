@@ -7,6 +7,7 @@
 #include "lib/cache/sha256.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/output_file.h"
 
 namespace kiln {
 namespace {

@@ -10,6 +10,7 @@
 #include "lib/reference/strided.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/output_file.h"
 
 namespace kiln {
 namespace {

@@ -8,7 +8,8 @@
 #include "lib/dump/dump_folder.h"
 #include "lib/graph/text.h"
 #include "lib/support/error.h"
-#include "lib/support/file.h"
+#include "lib/support/file_formats.h"
+#include "lib/support/output_file.h"
 #include "lib/support/text.h"
 
 namespace kiln {

@@ -10,6 +10,8 @@
 
 #include "lib/graph/op.h"
 #include "lib/support/file.h"
+#include "lib/support/output_file.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/support/text.h"
 
 namespace kiln {

@@ -7,6 +7,7 @@
 #include <exception>
 
 #include "lib/support/error.h"
+#include "lib/support/output_file.h"
 
 namespace kiln {
 namespace {

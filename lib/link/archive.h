@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "lib/support/file.h"
+#include "lib/support/output_file.h"
 
 namespace kiln {
 

@@ -15,7 +15,9 @@
 #include "lib/link/embedded.h"
 #include "lib/link/library.h"
 #include "lib/support/error.h"
-#include "lib/support/file.h"
+#include "lib/support/output_file.h"
+#include "lib/support/signals.h"
+#include "lib/support/temporary_folder.h"
 
 LLD_HAS_DRIVER(elf)
 

@@ -10,6 +10,10 @@
 #include "lib/link/metadata.h"
 #include "lib/link/payload.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
+#include "lib/support/file_formats.h"
+#include "lib/support/output_file.h"
+#include "lib/support/protected_files.h"
 #include "lib/support/text.h"
 
 namespace kiln {

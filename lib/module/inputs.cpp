@@ -9,6 +9,7 @@
 #include "lib/module/zip.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/file_formats.h"
 #include "lib/support/text.h"
 
 namespace kiln {

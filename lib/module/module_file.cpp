@@ -14,6 +14,7 @@
 #include "lib/runtime/weights_checksum.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/protected_files.h"
 
 namespace kiln {
 namespace {

@@ -8,6 +8,8 @@
 #include "lib/onnx/tensor_file.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/file_formats.h"
+#include "lib/support/output_file.h"
 #include "lib/support/text.h"
 
 namespace kiln {

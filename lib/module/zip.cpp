@@ -3,7 +3,7 @@
 #include <zip.h>
 
 #include "lib/support/error.h"
-#include "lib/support/file.h"
+#include "lib/support/output_file.h"
 
 namespace kiln {
 namespace {

@@ -10,6 +10,7 @@
 #include "lib/onnx/tensor_proto.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/protected_files.h"
 
 namespace kiln::frontend {
 namespace {

@@ -1,9 +1,10 @@
 #include "lib/support/file_formats.h"
 
+#include <strings.h>
+
 #include <algorithm>
 
 #include "lib/support/error.h"
-#include "lib/support/file.h"
 #include "lib/support/text.h"
 
 namespace kiln {
@@ -31,6 +32,11 @@ constexpr Format kFormats[] = {
 };
 
 }  // namespace
+
+bool hasExtension(std::string_view path, std::string_view extension) {
+  return path.size() >= extension.size() &&
+         strncasecmp(path.data() + path.size() - extension.size(), extension.data(), extension.size()) == 0;
+}
 
 void requireHonestName(const std::string& path, std::string_view contents,
                        const std::vector<std::string>& written) {

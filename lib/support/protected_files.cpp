@@ -9,7 +9,6 @@
 #include <optional>
 
 #include "lib/support/error.h"
-#include "lib/support/file.h"
 
 namespace kiln {
 namespace {

@@ -1,3 +1,5 @@
+#include "lib/support/temporary_folder.h"
+
 #include <dirent.h>
 #include <fcntl.h>
 #include <unistd.h>
@@ -9,7 +11,7 @@
 #include <filesystem>
 
 #include "lib/support/error.h"
-#include "lib/support/file.h"
+#include "lib/support/signals.h"
 
 namespace kiln {
 namespace {

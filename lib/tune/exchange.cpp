@@ -6,6 +6,7 @@
 
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/output_file.h"
 #include "lib/tune/tuner.h"
 
 namespace kiln::tune {

@@ -7,6 +7,7 @@
 #include "lib/graph/integer_ops.h"
 #include "lib/module/tensor_files.h"
 #include "lib/support/error.h"
+#include "lib/support/temporary_folder.h"
 #include "test/harness/emulator.h"
 #include "test/harness/quantized.h"
 #include "test/harness/rounded.h"

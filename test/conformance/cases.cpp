@@ -13,6 +13,8 @@
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "lib/support/narrow_float.h"
+#include "lib/support/output_file.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/support/text.h"
 
 namespace kiln::test {

@@ -15,6 +15,7 @@
 #include "lib/module/module.h"
 #include "lib/reference/evaluator.h"
 #include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/support/text.h"
 #include "test/conformance/cases.h"
 

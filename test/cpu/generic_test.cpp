@@ -5,6 +5,7 @@
 #include "lib/module/module.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 #include "test/harness/harness.h"
 
 namespace kiln::test {

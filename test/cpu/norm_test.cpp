@@ -3,7 +3,7 @@
 
 #include "lib/driver/compiler.h"
 #include "lib/module/module.h"
-#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 #include "test/harness/harness.h"
 #include "test/harness/unguarded.h"
 

@@ -5,6 +5,7 @@
 
 #include "lib/driver/compiler.h"
 #include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/support/text.h"
 #include "test/harness/harness.h"
 

@@ -7,7 +7,7 @@
 #include "lib/driver/compiler.h"
 #include "lib/reference/evaluator.h"
 #include "lib/support/error.h"
-#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/target/cpu_spec.h"
 #include "test/harness/harness.h"
 #include "test/harness/rounded.h"

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "lib/debug/verifier.h"
+#include "lib/support/temporary_folder.h"
 #include "test/debug/workbench.h"
 
 namespace kiln::test {

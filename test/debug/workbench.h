@@ -6,6 +6,9 @@
 
 #include <cstdlib>
 
+#include "lib/support/file.h"
+#include "lib/support/output_file.h"
+#include "lib/support/temporary_folder.h"
 #include "test/onnx/text_model.h"
 
 namespace kiln::test {

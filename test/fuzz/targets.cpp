@@ -9,7 +9,7 @@
 #include "lib/onnx/importer.h"
 #include "lib/onnx/summary.h"
 #include "lib/support/error.h"
-#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/tune/records.h"
 
 namespace kiln::test {

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "lib/support/error.h"
+#include "lib/support/file.h"
 #include "test/gpu/gpu_test.h"
 
 namespace kiln::test {

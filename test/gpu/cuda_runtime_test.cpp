@@ -6,6 +6,7 @@
 #include "lib/module/module.h"
 #include "lib/runtime/cuda_driver.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
 #include "test/gpu/cuda_driver.h"
 
 namespace kiln::test {

@@ -3,6 +3,7 @@
 
 #include "lib/module/module.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
 #include "test/gpu/gpu_test.h"
 
 namespace kiln::test {

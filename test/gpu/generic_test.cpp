@@ -1,5 +1,6 @@
 // The map and row emitters. A case has several outputs, since each module costs a second to compile.
 #include "lib/support/error.h"
+#include "lib/support/temporary_folder.h"
 #include "test/gpu/gpu_test.h"
 
 namespace kiln::test {

@@ -7,6 +7,8 @@
 
 #include "lib/driver/compiler.h"
 #include "lib/support/file.h"
+#include "lib/support/output_file.h"
+#include "lib/support/temporary_folder.h"
 #include "test/harness/harness.h"
 
 namespace kiln::test {

@@ -1,6 +1,7 @@
 // Every schedule under Oclgrind, which checks for races, stray accesses and misuse of the API.
 #include <fmt/core.h>
 
+#include "lib/support/file.h"
 #include "test/gpu/gpu_test.h"
 #include "test/harness/pruned.h"
 #include "test/harness/quantized.h"

@@ -8,6 +8,9 @@
 #include "lib/module/module.h"
 #include "lib/runtime/opencl_driver.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
+#include "lib/support/output_file.h"
+#include "lib/support/temporary_folder.h"
 #include "test/gpu/gpu_test.h"
 
 namespace kiln::test {

@@ -2,6 +2,8 @@
 #include <gmock/gmock.h>
 #include <nlohmann/json.hpp>
 
+#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 #include "test/gpu/cuda_driver.h"
 
 namespace kiln::test {

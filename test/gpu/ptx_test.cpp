@@ -1,6 +1,7 @@
 // What NVRTC makes of the default configs for layers of real size.
 #include <gmock/gmock.h>
 
+#include "lib/support/file.h"
 #include "test/gpu/gpu_test.h"
 
 namespace kiln::test {

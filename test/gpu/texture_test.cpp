@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "lib/debug/kernel_errors.h"
+#include "lib/support/temporary_folder.h"
 #include "test/gpu/gpu_test.h"
 
 namespace kiln::test {

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "lib/module/module.h"
+#include "lib/support/file.h"
 #include "lib/support/text.h"
 #include "test/gpu/gpu_test.h"
 

@@ -7,6 +7,9 @@
 
 #include "lib/graph/tensor_type.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
+#include "lib/support/output_file.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/support/text.h"
 
 namespace kiln::test {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lib/kernel/plan.h"
-#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/target/target.h"
 
 namespace kiln::test {

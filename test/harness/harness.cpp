@@ -7,7 +7,7 @@
 #include "lib/module/inputs.h"
 #include "lib/module/module.h"
 #include "lib/reference/evaluator.h"
-#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/support/text.h"
 #include "lib/target/cpu_spec.h"
 #include "test/harness/emulator.h"

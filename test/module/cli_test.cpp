@@ -4,6 +4,7 @@
 #include "lib/module/inputs.h"
 #include "lib/module/tensor_files.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
 #include "test/module/plans.h"
 
 namespace kiln {

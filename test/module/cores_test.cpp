@@ -5,7 +5,8 @@
 
 #include <filesystem>
 
-#include "lib/support/file.h"
+#include "lib/support/output_file.h"
+#include "lib/support/temporary_folder.h"
 
 namespace kiln {
 namespace {

@@ -5,6 +5,9 @@
 
 #include <cstdlib>
 
+#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
+
 namespace kiln {
 
 using Kind = Storage::Kind;

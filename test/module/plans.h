@@ -3,7 +3,7 @@
 
 #include "lib/kernel/plan.h"
 #include "lib/link/module_writer.h"
-#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 
 namespace kiln {
 

@@ -6,6 +6,8 @@
 #include "lib/module/npy.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/output_file.h"
+#include "lib/support/temporary_folder.h"
 
 namespace kiln {
 namespace {

@@ -4,6 +4,8 @@
 #include "lib/module/inputs.h"
 #include "lib/module/module.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
+#include "lib/support/output_file.h"
 #include "test/module/plans.h"
 
 namespace kiln {

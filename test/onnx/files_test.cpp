@@ -7,6 +7,9 @@
 #include "lib/onnx/summary.h"
 #include "lib/onnx/tensor_file.h"
 #include "lib/support/error.h"
+#include "lib/support/file.h"
+#include "lib/support/output_file.h"
+#include "lib/support/temporary_folder.h"
 #include "test/onnx/text_model.h"
 
 namespace kiln::test {

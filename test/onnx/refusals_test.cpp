@@ -2,6 +2,8 @@
 #include <gmock/gmock.h>
 
 #include "lib/onnx/summary.h"
+#include "lib/support/file.h"
+#include "lib/support/output_file.h"
 #include "lib/support/text.h"
 #include "test/onnx/operator_manual.h"
 #include "test/onnx/text_model.h"

@@ -8,6 +8,7 @@
 #include "lib/module/module.h"
 #include "lib/reference/evaluator.h"
 #include "lib/support/error.h"
+#include "lib/support/output_file.h"
 #include "lib/support/text.h"
 
 namespace kiln::test {

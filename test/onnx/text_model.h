@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "lib/onnx/importer.h"
-#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 
 namespace kiln::test {
 

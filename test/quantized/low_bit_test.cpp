@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "lib/driver/compiler.h"
-#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 
 namespace kiln::test {
 namespace {

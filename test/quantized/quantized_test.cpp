@@ -9,7 +9,7 @@
 #include "lib/driver/compiler.h"
 #include "lib/graph/integer_ops.h"
 #include "lib/support/error.h"
-#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 
 namespace kiln::test {
 namespace {

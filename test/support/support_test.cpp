@@ -6,7 +6,9 @@
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "lib/support/narrow_float.h"
+#include "lib/support/output_file.h"
 #include "lib/support/parallel.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/support/tensor.h"
 #include "lib/support/text.h"
 

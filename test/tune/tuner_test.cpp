@@ -12,6 +12,8 @@
 #include "lib/module/module_info.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/output_file.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/support/text.h"
 #include "test/harness/harness.h"
 

@@ -7,7 +7,7 @@
 #include "lib/driver/compiler.h"
 #include "lib/module/inputs.h"
 #include "lib/module/module.h"
-#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 #include "passes/graph/slide_windows.h"
 #include "passes/graph/window_rules.h"
 #include "test/harness/harness.h"

@@ -8,7 +8,7 @@
 #include "lib/cache/sha256.h"
 #include "lib/onnx/summary.h"
 #include "lib/support/error.h"
-#include "lib/support/file.h"
+#include "lib/support/file_formats.h"
 #include "lib/support/text.h"
 #include "tools/cli/compile_flags.h"
 

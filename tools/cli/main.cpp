@@ -7,7 +7,8 @@
 #include <new>
 
 #include "lib/support/error.h"
-#include "lib/support/file.h"
+#include "lib/support/protected_files.h"
+#include "lib/support/temporary_folder.h"
 #include "tools/cli/commands.h"
 
 namespace {

@@ -6,6 +6,7 @@
 #include "lib/module/module_file.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/protected_files.h"
 
 namespace kiln::cli {
 namespace {

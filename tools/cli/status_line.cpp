@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "lib/support/file.h"
+#include "lib/support/signals.h"
 
 namespace kiln::cli {
 

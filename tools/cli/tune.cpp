@@ -7,7 +7,7 @@
 #include <filesystem>
 
 #include "lib/support/error.h"
-#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/tune/tuner.h"
 #include "tools/cli/compile_flags.h"
 #include "tools/cli/display.h"

@@ -9,7 +9,7 @@
 #include "lib/driver/windows.h"
 #include "lib/module/guessed_sizes.h"
 #include "lib/support/error.h"
-#include "lib/support/file.h"
+#include "lib/support/temporary_folder.h"
 #include "lib/support/text.h"
 #include "lib/target/cpu_spec.h"
 #include "tools/cli/compile_flags.h"

@@ -21,6 +21,7 @@
 #include "lib/module/tensor_files.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
+#include "lib/support/output_file.h"
 
 namespace kiln {
 namespace {
