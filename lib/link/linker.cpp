@@ -31,7 +31,7 @@ constexpr std::array kLibcFunctions = {"calloc",       "clock_gettime", "dladdr"
                                        "memcpy",       "memmove",       "memset",    "pthread_create",
                                        "pthread_join", "realpath",      "strcmp",    "syscall"};
 
-bool isAndroid(const CpuSpec& cpu) { return cpu.triple.ends_with("-android"); }
+bool isAndroid(const CpuSpec& cpu) { return cpu.os == Os::Android; }
 
 /// The functions of each system library. Android's bionic keeps the loader's in one of their own.
 std::map<std::string, std::vector<const char*>> systemLibraries(const CpuSpec& cpu) {

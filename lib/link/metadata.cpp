@@ -77,7 +77,7 @@ Json describeRequirements(const std::vector<ModuleVariant>& variants, const Targ
       oldestDriver = image.oldestDriver;
     }
   }
-  return {{"triple", target.cpu.triple},          {"cpu_features", target.cpu.features},
+  return {{"triple", target.cpu.triple()},        {"cpu_features", target.cpu.features},
           {"cuda_architectures", architectures},  {"cuda_driver", oldestDriver},
           {"libraries", neededLibraries(target)}, {"weights_file", options.separateWeights}};
 }

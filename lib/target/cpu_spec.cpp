@@ -35,9 +35,7 @@ std::vector<std::string> featuresAmong(const auto& list, const HasFeature& has) 
 }
 
 CpuSpec x86Cpu(const std::string& name, const HasFeature& has) {
-  CpuSpec spec{.triple = "x86_64-unknown-linux-gnu",
-               .name = name,
-               .features = featuresAmong(runtime::kX86Features, has)};
+  CpuSpec spec{.isa = Isa::X86, .name = name, .features = featuresAmong(runtime::kX86Features, has)};
   if (spec.has("avx512bw")) {
     spec.vectorBytes = 64;
     spec.vectorRegisters = 32;
@@ -52,7 +50,7 @@ CpuSpec x86Cpu(const std::string& name, const HasFeature& has) {
 
 CpuSpec armCpu(const std::string& name, const HasFeature& has) {
   const auto hasOrIsBasic = [&](llvm::StringRef feature) { return feature == "neon" || has(feature); };
-  return {.triple = "aarch64-unknown-linux-gnu",
+  return {.isa = Isa::Arm64,
           .name = name,
           .features = featuresAmong(runtime::kArmFeatures, hasOrIsBasic),
           .vectorRegisters = 32};
@@ -91,7 +89,8 @@ CpuSpec baselineCpu() { return namedCpu(kHostIsX86 ? "x86-64" : "aarch64"); }
 
 // With the single-precision FPU, whose code runs on the double-precision one too.
 CpuSpec cortexM7() {
-  return {.triple = "thumbv7em-unknown-none-eabihf",
+  return {.isa = Isa::Thumb,
+          .os = Os::None,
           .name = "cortex-m7",
           .features = {"dsp", "fp-armv8d16sp"},
           .vectorBytes = 4,
@@ -108,7 +107,7 @@ CpuSpec namedCpu(const std::string& name) {
   if (constexpr std::string_view kAndroid = "-android"; name.ends_with(kAndroid)) {
     CpuSpec spec = namedCpu(name.substr(0, name.size() - kAndroid.size()));
     if (spec.isX86()) fail("--arch {}: Android modules are for AArch64 only; use aarch64-android", name);
-    spec.triple = "aarch64-unknown-linux-android";
+    spec.os = Os::Android;
     return spec;
   }
   if (name == "aarch64") return armCpu("generic", [](llvm::StringRef) { return false; });

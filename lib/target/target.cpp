@@ -23,6 +23,16 @@ Precision parsePrecision(const std::string& name) {
 
 bool CpuSpec::has(std::string_view feature) const { return std::ranges::count(features, feature) > 0; }
 
+std::string CpuSpec::triple() const {
+  const std::string family = isX86() ? "x86_64" : "aarch64";
+  switch (os) {
+    case Os::None: return "thumbv7em-unknown-none-eabihf";
+    case Os::Linux: return family + "-unknown-linux-gnu";
+    case Os::Android: return family + "-unknown-linux-android";
+  }
+  bug("{} has no triple", name);
+}
+
 std::string_view nameOf(Precision precision) { return kPrecisions[static_cast<size_t>(precision)]; }
 
 double errorBoundOf(Precision precision) {

@@ -14,9 +14,15 @@ enum class Device : uint8_t { Cpu, Cuda, OpenCl };
 /// The narrowest arithmetic that the user allows in convolutions and matrix products.
 enum class Precision : uint8_t { Fp32, Tf32, Fp16, Bf16 };
 
+enum class Isa : uint8_t { X86, Arm64, Thumb };
+
+/// The operating system that a module runs under. Firmware has none.
+enum class Os : uint8_t { None, Linux, Android };
+
 /// The processor that runs a module's host side and, for the cpu target, its kernels.
 struct CpuSpec {
-  std::string triple;
+  Isa isa = Isa::X86;
+  Os os = Os::Linux;
   std::string name;                   ///< LLVM's name for it.
   std::vector<std::string> features;  ///< LLVM's names for the extensions that kernels may use, sorted.
   int vectorBytes = 16;
@@ -34,9 +40,11 @@ struct CpuSpec {
 
   int64_t l2BytesPerThread() const { return l2Bytes / threadsPerCore; }
   bool has(std::string_view feature) const;
-  bool isX86() const { return triple.starts_with("x86_64"); }
+  /// LLVM's name for the instruction set and the operating system together.
+  std::string triple() const;
+  bool isX86() const { return isa == Isa::X86; }
   /// A microcontroller: one 32-bit core with no vectors, no operating system and little memory.
-  bool isBareMetal() const { return triple.ends_with("-eabihf"); }
+  bool isBareMetal() const { return os == Os::None; }
 };
 
 struct Target {

@@ -44,7 +44,7 @@ std::vector<Tensor> Case::run(CompileOptions options) {
   const TemporaryFolder folder;
   options.verifyEach = true;
   const CpuSpec cpu = makeTarget(options.target, options.arch).cpu;
-  const bool isForeign = cpu.triple != hostCpu().triple;
+  const bool isForeign = cpu.triple() != hostCpu().triple();
   const std::string path = folder.file(isForeign ? "model.a" : "case.so");
   const Plan plan = compile({clone(model.graph), model.outputNames}, options, path);
   impls.clear();

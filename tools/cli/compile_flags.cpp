@@ -124,7 +124,7 @@ std::vector<std::string> listedCpus(const std::string& arch, const std::string& 
                     [&](const std::string& name) { return std::pair(cpuOf(name).features.size(), name); });
   for (size_t i = 1; i < names.size(); ++i) {
     if (names[i - 1].empty() || names[i].empty()) fail("--arch {} has an empty name in it", arch);
-    if (cpuOf(names[i]).triple != cpuOf(names[0]).triple)
+    if (cpuOf(names[i]).triple() != cpuOf(names[0]).triple())
       fail("{} and {} cannot share a module; compile one for each", names[0], names[i]);
     for (size_t j = 0; j < i; ++j) {
       if (cpuOf(names[i]).features == cpuOf(names[j]).features)

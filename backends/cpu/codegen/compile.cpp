@@ -53,19 +53,19 @@ class Machine {
       LLVMInitializeAllAsmPrinters();
     });
     LLVMTargetRef target = nullptr;
-    if (LLVMGetTargetFromTriple(cpu.triple.c_str(), &target, nullptr) != 0)
-      fail("this build of LLVM lacks {}", cpu.triple);
+    if (LLVMGetTargetFromTriple(cpu.triple().c_str(), &target, nullptr) != 0)
+      fail("this build of LLVM lacks {}", cpu.triple());
     // The oldest CPU plus the listed features, so that a kernel uses only what the module checks for.
     const std::string features =
         join(cpu.features, ",", [](const std::string& feature) { return "+" + feature; });
     const char* oldest = cpu.isBareMetal() ? cpu.name.c_str() : cpu.isX86() ? "x86-64" : "generic";
     machine_.reset(LLVMCreateTargetMachine(
-        target, cpu.triple.c_str(), oldest, (cpu.isBareMetal() ? "-fp64," + features : features).c_str(),
+        target, cpu.triple().c_str(), oldest, (cpu.isBareMetal() ? "-fp64," + features : features).c_str(),
         LLVMCodeGenLevelDefault, cpu.isBareMetal() ? LLVMRelocStatic : LLVMRelocPIC, LLVMCodeModelSmall));
   }
 
   void adopt(llvm::Module& module, const CpuSpec& cpu) const {
-    module.setTargetTriple(cpu.triple);
+    module.setTargetTriple(cpu.triple());
     LLVMTargetDataRef layout = LLVMCreateTargetDataLayout(machine_.get());
     LLVMSetModuleDataLayout(llvm::wrap(&module), layout);
     LLVMDisposeTargetData(layout);
