@@ -4,7 +4,7 @@
  * start with `size` only grow at their end, zero is every field's default, and nothing else changes.
  *
  * A context serves one thread at a time. Contexts are independent of each other, and share the weights.
- * No function aborts, prints or changes the state of the process. */
+ * No function aborts, prints or changes the state of the process. On Windows, paths are UTF-8. */
 #ifndef KILN_MODULE_H_
 #define KILN_MODULE_H_
 
@@ -79,7 +79,7 @@ typedef struct {
 
 typedef struct {
   uint32_t size;    /* sizeof(KilnOptions) */
-  int32_t threads;  /* CPU. Zero: as many as the affinity mask and the cgroup's quota allow. */
+  int32_t threads;  /* CPU. Zero: one for each core that the process may keep busy. */
   int32_t device;   /* The CUDA device, or the OpenCL device within its platform. */
   int32_t platform; /* OpenCL. */
   void* stream;     /* The caller's CUstream (the default one is 0x1), or in-order cl_command_queue. */
@@ -162,9 +162,11 @@ typedef struct {
    * fits in `capacity` to the host. */
   KilnStatus (*read_storage)(KilnContext* context, int32_t storage, void* to, int64_t capacity,
                              int64_t* bytes);
+  /* The file of separate weights that the context found, or null. Older modules' tables end before this. */
+  const char* (*weights_path)(const KilnContext* context);
 } KilnApi;
 
-/* The entry point, for dlsym. Returns null if the module does not serve that ABI version. */
+/* The entry point, for dlsym or GetProcAddress. Returns null if the module does not serve that ABI version. */
 typedef const KilnApi* (*KilnEntryPoint)(uint32_t abi_version);
 #define KILN_ENTRY_POINT "kiln_module_api"
 

@@ -7,7 +7,7 @@
 
 namespace kiln {
 
-/// lib/runtime as one ELF object, for the target's processor and device.
+/// lib/runtime as one object, for the target's system, processor and device.
 std::string_view runtimeObject(const Target& target);
 /// The text of include/kiln/module.h.
 std::string_view abiHeader();

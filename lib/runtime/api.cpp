@@ -2,19 +2,6 @@
 #include "lib/runtime/context.h"
 #include "lib/runtime/cpu_features.h"
 
-// A placeholder, which lib/link replaces with the payload after linking.
-asm(R"(
-  .pushsection .kiln.payload, "a"
-  .globl kiln_payload
-  .hidden kiln_payload
-  .balign 8
-kiln_payload:
-  .byte 0
-  .popsection
-)");
-
-extern "C" void kiln_code_origin() {}
-
 namespace kiln::runtime {
 namespace {
 
@@ -147,6 +134,10 @@ KilnStatus readStorage(KilnContext* context, int32_t storage, void* to, int64_t 
   });
 }
 
+const char* weightsPath(const KilnContext* context) {
+  return context != nullptr && context->isOpen ? context->weights.path() : nullptr;
+}
+
 constexpr KilnApi kApi = {
     .size = sizeof(KilnApi),
     .metadata = [] { return textOf(payload().metadata); },
@@ -162,6 +153,7 @@ constexpr KilnApi kApi = {
     .run = run,
     .memory_bytes = memoryBytes,
     .read_storage = readStorage,
+    .weights_path = weightsPath,
 };
 
 }  // namespace

@@ -2,9 +2,6 @@
 
 #include "lib/runtime/cpu_features.h"
 
-// Never called, but the vtable of an abstract class names it.
-extern "C" void __cxa_pure_virtual() {}
-
 namespace kiln::runtime {
 namespace {
 

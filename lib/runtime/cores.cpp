@@ -40,18 +40,4 @@ int coresAmong(const uint64_t* mask, int words, const char* root) {
   return cores;
 }
 
-int usableThreads() {
-  uint64_t mask[kMaskWords] = {};
-  readAffinity(mask, sizeof(mask));
-  int64_t threads = 0;
-  for (const uint64_t word : mask) threads += __builtin_popcountll(word);
-  return withinQuota(threads);
-}
-
-int usableCores() {
-  uint64_t mask[kMaskWords] = {};
-  readAffinity(mask, sizeof(mask));
-  return withinQuota(coresAmong(mask, kMaskWords, ""));
-}
-
 }  // namespace kiln::runtime

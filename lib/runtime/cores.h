@@ -1,15 +1,9 @@
-// How many threads this process can keep busy.
+// What Linux's sysfs and cgroups say of the cores that a process can keep busy.
 #pragma once
 
 #include <stdint.h>
 
 namespace kiln::runtime {
-
-/// The hardware threads that the affinity mask and the cgroup's quota allow.
-int usableThreads();
-/// The same, counting the threads of one core once: a second one gains nothing on kernels that fill the
-/// multipliers, and halves their caches.
-int usableCores();
 
 /// `count`, or less if the cgroup may not keep that many busy.
 int withinQuota(int64_t count);

@@ -1,5 +1,4 @@
 // The CPU as a device: kernels are functions in the module, and weights are used where they are mapped.
-#include "lib/runtime/cores.h"
 #include "lib/runtime/device.h"
 #include "lib/runtime/payload.h"
 #include "lib/runtime/shared_state.h"

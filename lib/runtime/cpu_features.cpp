@@ -24,12 +24,6 @@ uint32_t savedState() {
   return low;
 }
 
-// Linux lets a process use AMX's tiles only once it has asked (Documentation/arch/x86/xstate.rst).
-bool mayUseTiles() {
-  constexpr long kArchPrctl = 158, kRequestPermission = 0x1023, kTileData = 18;
-  return syscall(kArchPrctl, kRequestPermission, kTileData) == 0;
-}
-
 bool cpuHas(const char* name) {
   for (const X86Feature& feature : kX86Features) {
     if (strcmp(feature.name, name) != 0) continue;
@@ -41,7 +35,7 @@ bool cpuHas(const char* name) {
 #else
 bool cpuHas(const char* name) {
   for (const ArmFeature& feature : kArmFeatures) {
-    if (strcmp(feature.name, name) == 0) return (getauxval(feature.word) >> feature.bit & 1) != 0;
+    if (strcmp(feature.name, name) == 0) return (armCapabilities(feature.word) >> feature.bit & 1) != 0;
   }
   return false;
 }

@@ -100,11 +100,8 @@ void Gpu::leave() const {
 }
 
 bool Gpu::loadDriver(Error& error) {
-  void* library = openLibrary("libcuda.so.1");
-  if (library == nullptr) {
-    return error.fail(KILN_UNAVAILABLE,
-                      "cannot load libcuda.so.1; install NVIDIA's driver, or compile for --target cpu");
-  }
+  const DriverLibrary library = openCudaDriver();
+  if (library.problem != nullptr) return error.fail(KILN_UNAVAILABLE, library.problem);
   bool isComplete = true;
 #define KILN_LOAD(name, suffix, ...) isComplete &= findFunction(library, #name suffix, name);
   KILN_CUDA_FUNCTIONS(KILN_LOAD)

@@ -21,26 +21,11 @@ uint64_t flagsFor(const void* contents) {
   return contents != nullptr ? kReadOnly | kCopyFromHost : kReadWrite;
 }
 
-/// Android has no ICD loader, only a vendor's library, which may lie off the search path.
-void* openOpenCl() {
-  const char* const names[] = {"libOpenCL.so.1", "libOpenCL.so", "/vendor/lib64/libOpenCL.so",
-                               "/system/vendor/lib64/libOpenCL.so"};
-  for (const char* name : names) {
-    if (void* library = openLibrary(name)) return library;
-  }
-  return nullptr;
-}
-
 }  // namespace
 
 bool loadDriver(Driver& driver, Error& error) {
-  // An OpenCL that the process already has, such as Oclgrind's, goes before the ICD loader.
-  void* library = nullptr;
-  if (dlsym(library, "clGetPlatformIDs") == nullptr && (library = openOpenCl()) == nullptr) {
-    return error.fail(KILN_UNAVAILABLE,
-                      "cannot load libOpenCL.so.1; install the OpenCL ICD loader and a driver, or on Android "
-                      "list libOpenCL.so under <uses-native-library> in the app's manifest");
-  }
+  const DriverLibrary library = openOpenClDriver();
+  if (library.problem != nullptr) return error.fail(KILN_UNAVAILABLE, library.problem);
   bool isComplete = true;
 #define KILN_LOAD(Result, name, ...) isComplete &= findFunction(library, #name, driver.name);
   KILN_OPENCL_FUNCTIONS(KILN_LOAD)

@@ -1,6 +1,5 @@
 #include "lib/runtime/parallel_checksum.h"
 
-#include "lib/runtime/cores.h"
 #include "lib/runtime/weights_checksum.h"
 
 namespace kiln::runtime {
@@ -38,12 +37,12 @@ uint64_t parallelChecksum(Span<const char> bytes, int threads) {
     Part& part = parts[i];
     part.bytes = {bytes.items + i * size, i + 1 < count ? size : bytes.count - i * size};
     part.offset = i * size;
-    part.hasThread = i > 0 && startThread(part.thread, Part::read, &part);
+    part.hasThread = i > 0 && startThread(part.thread, static_cast<int>(i), Part::read, &part);
   }
   uint64_t whole = 0;
   for (Part& part : parts) {
     if (part.hasThread) {
-      pthread_join(part.thread, nullptr);
+      joinThread(part.thread);
     } else {
       Part::read(&part);
     }

@@ -5,8 +5,8 @@
 #include "lib/runtime/system.h"
 
 extern "C" __attribute__((visibility("hidden"))) const kiln::format::Header kiln_payload;
-/// Does nothing. The positions of CPU kernels count from its address.
-extern "C" __attribute__((visibility("hidden"))) void kiln_code_origin();
+/// A place among the module's code, from which the positions of CPU kernels count.
+extern "C" __attribute__((visibility("hidden"))) const char kiln_code_origin[];
 
 namespace kiln::runtime {
 

@@ -11,12 +11,12 @@ class Lock {
  public:
   explicit Lock(uint32_t& word) : word_(word) {
     const auto self = static_cast<uint32_t>(processId());
-    while (__atomic_exchange_n(&word_, self, __ATOMIC_ACQUIRE) == self) futexWait(&word_, self);
+    while (__atomic_exchange_n(&word_, self, __ATOMIC_ACQUIRE) == self) sleepWhileEqual(&word_, self);
   }
   Lock(const Lock&) = delete;
   ~Lock() {
     __atomic_store_n(&word_, 0, __ATOMIC_RELEASE);
-    futexWakeAll(&word_);
+    wakeSleepers(&word_);
   }
 
  private:

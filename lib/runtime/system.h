@@ -1,18 +1,12 @@
-// All that the runtime takes from the C library and from Linux, declared without their headers.
+// All that the runtime takes from the operating system. Each system has one file, system_NAME.cpp, that
+// defines it. Paths are UTF-8.
 #pragma once
 
 #include <stddef.h>
 #include <stdint.h>
 
-/// The C library's Dl_info.
-struct LibraryInfo {
-  const char* path;
-  void* base;
-  const char* symbol;
-  void* address;
-};
+#include "lib/runtime/path_text.h"
 
-// lib/link/linker.cpp lists these again, for its stub of the C library.
 #pragma GCC visibility push(default)
 extern "C" {
 void* calloc(size_t count, size_t size);
@@ -21,15 +15,6 @@ void* memcpy(void* to, const void* from, size_t bytes);
 void* memset(void* to, int value, size_t bytes);
 int memcmp(const void* a, const void* b, size_t bytes);
 int strcmp(const char* a, const char* b);
-long syscall(long number, ...);
-unsigned long getauxval(unsigned long type);
-int clock_gettime(int clock, int64_t (*time)[2]);
-int pthread_create(uintptr_t* thread, const void* attributes, void* (*body)(void*), void* argument);
-int pthread_join(uintptr_t thread, void** result);
-char* realpath(const char* path, char* resolved);
-int dladdr(const void* address, LibraryInfo* info);
-void* dlopen(const char* name, int flags);
-void* dlsym(void* library, const char* name);
 }
 #pragma GCC visibility pop
 
@@ -103,19 +88,33 @@ int64_t nanoseconds();
 /// Good to a few milliseconds, and much cheaper to read.
 int64_t coarseNanoseconds();
 int processId();
-/// From the kernel, so that neither two contexts nor a forked child repeat each other.
+/// Neither two contexts nor a forked child repeat each other's.
 uint64_t randomBits();
-/// A bit for each processor that this thread may run on.
-void readAffinity(uint64_t* mask, int64_t bytes);
 
-void futexWait(uint32_t* word, uint32_t whileValue);
-void futexWakeAll(uint32_t* word);
-/// The new thread blocks every signal, which leaves them to the host's own threads.
-bool startThread(uintptr_t& thread, void* (*body)(void*), void* argument);
+#ifdef __x86_64__
+/// Asks the system to save AMX's tiles for this process.
+bool mayUseTiles();
+#else
+/// One of the words of `ArmFeature`.
+uint64_t armCapabilities(int word);
+#endif
+
+/// The hardware threads that this process may keep busy.
+int usableThreads();
+/// The same, counting the threads of one core once: a second one gains nothing on kernels that fill the
+/// multipliers, and halves their caches.
+int usableCores();
+
+/// May return early.
+void sleepWhileEqual(uint32_t* word, uint32_t value);
+void wakeSleepers(uint32_t* word);
+/// `rank` is its place in a team whose first thread is the caller. It takes none of the process's signals.
+bool startThread(uintptr_t& thread, int rank, void* (*body)(void*), void* argument);
+void joinThread(uintptr_t thread);
 
 /// A whole file, to read. Its items are null if that fails.
 Span<const char> mapFile(const char* path);
-/// Puts a mapping in the place of another of its size, at once.
+/// Makes the mapping at `to`, which other threads may be reading, show what `from` does, and unmaps `from`.
 [[nodiscard]] bool moveMapping(Span<const char> from, const char* to);
 void unmapFile(Span<const char> file);
 
@@ -124,15 +123,24 @@ int64_t readFile(const char* path, void* to, int64_t capacity);
 /// Not atomic: a reader must be able to tell a part from the whole.
 void writeFile(const char* path, const void* from, int64_t bytes);
 
-/// Null if there is no such library. It stays loaded, since drivers do not survive unloading.
-inline void* openLibrary(const char* name) {
-  constexpr int kBindNow = 2;
-  return dlopen(name, kBindNow);
-}
+/// The path that this module was loaded by; empty if that is not known.
+void readModulePath(PathText& path);
+/// The path of the file that `path` leads to, through any links.
+[[nodiscard]] bool resolveLinks(const char* path, PathText& resolved);
+bool isPathSeparator(char character);
+
+/// It stays loaded, since drivers do not survive unloading.
+struct DriverLibrary {
+  void* handle = nullptr;
+  const char* problem = nullptr;  ///< If it is missing, what to tell the user.
+};
+DriverLibrary openCudaDriver();
+DriverLibrary openOpenClDriver();
+void* findSymbol(DriverLibrary library, const char* name);
 
 template <typename Function>
-bool findFunction(void* library, const char* name, Function*& function) {
-  function = reinterpret_cast<Function*>(dlsym(library, name));
+bool findFunction(DriverLibrary library, const char* name, Function*& function) {
+  function = reinterpret_cast<Function*>(findSymbol(library, name));
   return function != nullptr;
 }
 

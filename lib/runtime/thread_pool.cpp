@@ -1,6 +1,5 @@
 #include "lib/runtime/thread_pool.h"
 
-#include "lib/runtime/cores.h"
 #include "lib/runtime/shared_state.h"
 
 namespace kiln::runtime {
@@ -63,7 +62,7 @@ bool goesOn(const Job& job, int64_t done, int64_t total) {
 
 void Signal::raise() {
   __atomic_add_fetch(&value_, 1, __ATOMIC_SEQ_CST);
-  if (__atomic_load_n(&sleepers_, __ATOMIC_SEQ_CST) != 0) futexWakeAll(&value_);
+  if (__atomic_load_n(&sleepers_, __ATOMIC_SEQ_CST) != 0) wakeSleepers(&value_);
 }
 
 void Signal::awaitChange(uint32_t seen, int64_t spinNs) {
@@ -75,7 +74,7 @@ void Signal::awaitChange(uint32_t seen, int64_t spinNs) {
     }
   }
   __atomic_add_fetch(&sleepers_, 1, __ATOMIC_SEQ_CST);
-  while (__atomic_load_n(&value_, __ATOMIC_SEQ_CST) == seen) futexWait(&value_, seen);
+  while (__atomic_load_n(&value_, __ATOMIC_SEQ_CST) == seen) sleepWhileEqual(&value_, seen);
   __atomic_sub_fetch(&sleepers_, 1, __ATOMIC_SEQ_CST);
 }
 
@@ -96,7 +95,7 @@ ThreadPool::~ThreadPool() {
     __atomic_store_n(&stopping_, true, __ATOMIC_RELEASE);
     for (Worker& worker : workers_) {
       worker.launched.raise();
-      if (worker.handle != 0) pthread_join(worker.handle, nullptr);
+      if (worker.handle != 0) joinThread(worker.handle);
     }
   }
   while (Lane* lane = lanes_) {
@@ -125,7 +124,7 @@ void ThreadPool::ensureWorkers() {
   for (int i = 1; i < size(); ++i) {
     workers_[i] = {.pool = this};
     // The others take over the share of a worker that the system refuses.
-    if (!startThread(workers_[i].handle, serve, &workers_[i])) workers_[i].handle = 0;
+    if (!startThread(workers_[i].handle, i, serve, &workers_[i])) workers_[i].handle = 0;
   }
   __atomic_store_n(&process_, processId(), __ATOMIC_RELEASE);
 }

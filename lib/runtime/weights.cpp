@@ -3,6 +3,7 @@
 #include "lib/runtime/checksum.h"
 #include "lib/runtime/parallel_checksum.h"
 #include "lib/runtime/payload.h"
+#include "lib/runtime/weights_places.h"
 
 namespace kiln::runtime {
 namespace {
@@ -50,33 +51,21 @@ bool belongsToThisModule(Bytes file) {
          memcmp(file.end() - fingerprint.count, fingerprint.items, fingerprint.count) == 0;
 }
 
-/// `module`, with the extension ".weights".
-void nameFileBeside(const char* module, Message& path) {
-  const char *end = module, *dot = nullptr;
-  for (; *end != '\0'; ++end) {
-    if (*end == '/') dot = nullptr;
-    if (*end == '.' && end != module && end[-1] != '/') dot = end;
+/// The first file in the module's places that belongs to it, or else the last that exists there.
+Bytes mapDefaultFile(PathText& path) {
+  PathText module;
+  readModulePath(module);
+  const WeightsPlaces places(module.text);
+  path = places.paths[0];
+  Bytes found;
+  for (int i = 0; i < places.count && !belongsToThisModule(found); ++i) {
+    const Bytes file = mapFile(places.paths[i].text);
+    if (file.items == nullptr) continue;
+    unmapFile(found);
+    found = file;
+    path = places.paths[i];
   }
-  path.clear();
-  for (const char* next = module; next != (dot != nullptr ? dot : end); ++next) path.put(*next);
-  path.append(".weights");
-}
-
-/// Beside the name that the module was loaded by or, if that is a link, beside the file that it leads to.
-Bytes mapDefaultFile(Message& path) {
-  LibraryInfo module{};
-  const char* own = dladdr(&kiln_payload, &module) != 0 && module.path != nullptr ? module.path : "";
-  nameFileBeside(own, path);
-  const Bytes file = mapFile(path.text());
-  char target[4096];  // PATH_MAX
-  if (belongsToThisModule(file) || realpath(own, target) == nullptr) return file;
-  Message otherPath;
-  nameFileBeside(target, otherPath);
-  const Bytes other = mapFile(otherPath.text());
-  if (other.items == nullptr) return file;
-  unmapFile(file);
-  path = otherPath;
-  return other;
+  return found;
 }
 
 bool isRightFile(Bytes file, const char* path, Error& error) {
@@ -116,9 +105,9 @@ bool HeldWeights::open(const KilnOptions& options, Error& error) {
 }
 
 bool HeldWeights::openFile(const KilnOptions& options, Error& error) {
-  Message defaultPath;
-  Bytes file = options.weights_path != nullptr ? mapFile(options.weights_path) : mapDefaultFile(defaultPath);
-  const char* path = options.weights_path != nullptr ? options.weights_path : defaultPath.text();
+  if (options.weights_path != nullptr) path_.append(options.weights_path);
+  Bytes file = options.weights_path != nullptr ? mapFile(options.weights_path) : mapDefaultFile(path_);
+  const char* const path = path_.text;
   const char* const weights = file.items;
   // Unless other contexts have mapped a file, this one becomes the mapping, and `file` is left empty.
   bool held = isRightFile(file, path, error) && mapping_.acquire({}, error, &file);
@@ -143,6 +132,8 @@ bool HeldWeights::areUnchanged(Error& error) const {
              KILN_UNAVAILABLE,
              "the file of weights was overwritten while in use; replace such a file by renaming another");
 }
+
+const char* HeldWeights::path() const { return areSeparate() ? path_.text : nullptr; }
 
 bool HeldWeights::Mapping::open(Key, Error&, Bytes* file) {
   mappedFile = *file;

@@ -12,6 +12,8 @@ class HeldWeights {
   bool open(const KilnOptions& options, Error& error);
   /// Fails if something has written over the mapped file.
   bool areUnchanged(Error& error) const;
+  /// Of the file that `open` found, or null for weights that are in the module.
+  const char* path() const;
 
  private:
   struct Mapping {
@@ -23,6 +25,7 @@ class HeldWeights {
   bool openFile(const KilnOptions& options, Error& error);
 
   Shared<Mapping> mapping_;
+  PathText path_;
 };
 
 /// For a context that holds them.

@@ -1,6 +1,4 @@
-kiln_test(module_test kiln_link kiln_module)
-# The runtime as modules carry it, for the parts that a test calls directly.
-target_link_libraries(module_test PRIVATE ${PROJECT_BINARY_DIR}/lib/runtime/${CMAKE_SYSTEM_PROCESSOR}_cpu.o)
+kiln_test(module_test kiln_link kiln_module kiln_runtime_host)
 
 set(kernels ${CMAKE_CURRENT_BINARY_DIR}/kernels)
 foreach(family x86_64 aarch64)

@@ -2,7 +2,7 @@ kiln_test(stress_test kiln_harness)
 target_compile_definitions(stress_test PRIVATE KILN_CLANG="${KILN_CLANG}")
 
 set(runtime ${PROJECT_SOURCE_DIR}/lib/runtime)
-add_executable(pool_races pool/races.cpp ${runtime}/thread_pool.cpp ${runtime}/system.cpp
+add_executable(pool_races pool/races.cpp ${runtime}/thread_pool.cpp ${runtime}/system_linux.cpp
                ${runtime}/cgroup.cpp ${runtime}/cores.cpp ${runtime}/error.cpp)
 target_include_directories(pool_races PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(pool_races PRIVATE -O1 -fsanitize=thread)

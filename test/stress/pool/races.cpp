@@ -37,18 +37,23 @@ bool countsRight(ThreadPool& pool) {
 int main() {
   ThreadPool pool;
   if (!pool.configure(kThreads) || !countsRight(pool)) return 1;
-  uintptr_t callers[3];
-  const auto call = [](void* shared) {
-    return countsRight(*static_cast<ThreadPool*>(shared)) ? nullptr : shared;
+  struct Caller {
+    ThreadPool& pool;
+    uintptr_t thread = 0;
+    bool isRight = false;
+  } callers[] = {{pool}, {pool}, {pool}};
+  const auto call = [](void* self) -> void* {
+    auto& caller = *static_cast<Caller*>(self);
+    caller.isRight = countsRight(caller.pool);
+    return nullptr;
   };
-  for (uintptr_t& caller : callers) {
-    if (!kiln::runtime::startThread(caller, call, &pool)) return 1;
+  for (Caller& caller : callers) {
+    if (!kiln::runtime::startThread(caller.thread, 0, call, &caller)) return 1;
   }
   int failures = 0;
-  for (const uintptr_t caller : callers) {
-    void* failure = nullptr;
-    pthread_join(caller, &failure);
-    failures += failure != nullptr ? 1 : 0;
+  for (const Caller& caller : callers) {
+    kiln::runtime::joinThread(caller.thread);
+    failures += caller.isRight ? 0 : 1;
   }
   return failures;
 }

@@ -1,4 +1,29 @@
+// system.h for Linux and Android, without the C library's headers.
+#include "lib/runtime/cores.h"
 #include "lib/runtime/system.h"
+
+/// The C library's Dl_info.
+struct LibraryInfo {
+  const char* path;
+  void* base;
+  const char* symbol;
+  void* address;
+};
+
+// lib/link/elf_linker.cpp lists these again, for its stub of the C library.
+#pragma GCC visibility push(default)
+extern "C" {
+long syscall(long number, ...);
+unsigned long getauxval(unsigned long type);
+int clock_gettime(int clock, int64_t (*time)[2]);
+int pthread_create(uintptr_t* thread, const void* attributes, void* (*body)(void*), void* argument);
+int pthread_join(uintptr_t thread, void** result);
+char* realpath(const char* path, char* resolved);
+int dladdr(const void* address, LibraryInfo* info);
+void* dlopen(const char* name, int flags);
+void* dlsym(void* library, const char* name);
+}
+#pragma GCC visibility pop
 
 namespace kiln::runtime {
 namespace {
@@ -26,6 +51,7 @@ constexpr long kCloseOnExec = 02000000;
 constexpr int64_t kHugePage = 2 << 20;
 constexpr int64_t kLargestPage = 64 << 10;
 
+constexpr int kBindNow = 2;
 constexpr int kMonotonicClock = 1, kCoarseMonotonicClock = 6;
 
 int64_t readClock(int clock) {
@@ -36,6 +62,12 @@ int64_t readClock(int clock) {
 
 bool suitsHugePages(int64_t bytes) { return bytes >= kHugePage / 2; }
 int64_t mappedSize(int64_t bytes) { return roundUp(bytes, suitsHugePages(bytes) ? kHugePage : kLargestPage); }
+
+/// A bit for each processor that this thread may run on.
+struct Affinity {
+  Affinity() { syscall(kGetAffinity, 0L, sizeof(mask), mask); }
+  uint64_t mask[kMaskWords] = {};
+};
 
 }  // namespace
 
@@ -78,19 +110,35 @@ uint64_t randomBits() {
   return static_cast<uint64_t>(nanoseconds()) ^ (static_cast<uint64_t>(processId()) << 32);
 }
 
-void readAffinity(uint64_t* mask, int64_t bytes) { syscall(kGetAffinity, 0L, bytes, mask); }
+#ifdef __x86_64__
+// See Documentation/arch/x86/xstate.rst.
+bool mayUseTiles() {
+  constexpr long kArchPrctl = 158, kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(kArchPrctl, kRequestPermission, kTileData) == 0;
+}
+#else
+uint64_t armCapabilities(int word) { return getauxval(word); }
+#endif
 
-void futexWait(uint32_t* word, uint32_t whileValue) {
-  constexpr long kWaitPrivate = 128;
-  syscall(kFutex, word, kWaitPrivate, static_cast<long>(whileValue), 0L);
+int usableThreads() {
+  int64_t threads = 0;
+  for (const uint64_t word : Affinity().mask) threads += __builtin_popcountll(word);
+  return withinQuota(threads);
 }
 
-void futexWakeAll(uint32_t* word) {
+int usableCores() { return withinQuota(coresAmong(Affinity().mask, kMaskWords, "")); }
+
+void sleepWhileEqual(uint32_t* word, uint32_t value) {
+  constexpr long kWaitPrivate = 128;
+  syscall(kFutex, word, kWaitPrivate, static_cast<long>(value), 0L);
+}
+
+void wakeSleepers(uint32_t* word) {
   constexpr long kWakePrivate = 129;
   syscall(kFutex, word, kWakePrivate, long{INT32_MAX});
 }
 
-bool startThread(uintptr_t& thread, void* (*body)(void*), void* argument) {
+bool startThread(uintptr_t& thread, int /*rank*/, void* (*body)(void*), void* argument) {
   constexpr long kSetMask = 2;
   const uint64_t all = ~uint64_t{0};
   uint64_t previous = 0;
@@ -99,6 +147,8 @@ bool startThread(uintptr_t& thread, void* (*body)(void*), void* argument) {
   syscall(kSigprocmask, kSetMask, &previous, 0L, sizeof(all));
   return started;
 }
+
+void joinThread(uintptr_t thread) { pthread_join(thread, nullptr); }
 
 Span<const char> mapFile(const char* path) {
   constexpr long kFromEnd = 2, kReadOnly = 1, kPrivate = 2;
@@ -136,5 +186,38 @@ void writeFile(const char* path, const void* from, int64_t bytes) {
   syscall(kWrite, file, from, bytes);
   syscall(kClose, file);
 }
+
+void readModulePath(PathText& path) {
+  LibraryInfo module{};
+  const bool isKnown = dladdr(reinterpret_cast<void*>(readModulePath), &module) != 0 && module.path != nullptr;
+  path = {};
+  if (isKnown) path.append(module.path);
+}
+
+bool resolveLinks(const char* path, PathText& resolved) { return realpath(path, resolved.text) != nullptr; }
+
+bool isPathSeparator(char character) { return character == '/'; }
+
+DriverLibrary openCudaDriver() {
+  if (void* library = dlopen("libcuda.so.1", kBindNow)) return {library};
+  return {.problem = "cannot load libcuda.so.1; install NVIDIA's driver, or compile for --target cpu"};
+}
+
+DriverLibrary openOpenClDriver() {
+  // An OpenCL that the process already has, such as Oclgrind's, goes before the ICD loader.
+  const DriverLibrary wholeProcess;
+  if (findSymbol(wholeProcess, "clGetPlatformIDs") != nullptr) return wholeProcess;
+  // Android has no ICD loader, only a vendor's library, which may lie off the search path.
+  const char* const names[] = {"libOpenCL.so.1", "libOpenCL.so", "/vendor/lib64/libOpenCL.so",
+                               "/system/vendor/lib64/libOpenCL.so"};
+  for (const char* name : names) {
+    if (void* library = dlopen(name, kBindNow)) return {library};
+  }
+  return {.problem =
+              "cannot load libOpenCL.so.1; install the OpenCL ICD loader and a driver, or on Android list "
+              "libOpenCL.so under <uses-native-library> in the app's manifest"};
+}
+
+void* findSymbol(DriverLibrary library, const char* name) { return dlsym(library.handle, name); }
 
 }  // namespace kiln::runtime
