@@ -12,7 +12,7 @@ set(KILN_COMPONENTS
   lib/runtime lib/support lib/cache lib/ir lib/target lib/graph lib/reference lib/onnx lib/kernel lib/estimate
   passes/graph passes/loop passes/plan
   backends/cpu backends/gpu backends/cuda backends/opencl
-  lib/link lib/module lib/dump lib/driver lib/debug lib/tune tools)
+  lib/object lib/link lib/module lib/dump lib/driver lib/debug lib/tune tools)
 foreach(folder IN LISTS KILN_COMPONENTS)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})

@@ -6,9 +6,10 @@ add_executable(kiln ${sources})
 target_link_libraries(kiln PRIVATE kiln_tune kiln_debug kiln_driver kiln_module kiln_cache CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_source_files_properties(cli/command_line.cpp PROPERTIES COMPILE_DEFINITIONS "KILN_VERSION=\"${PROJECT_VERSION}\"")
 
-# The tuner's runner links no LLVM.
+# The tuner's runner loads no LLVM.
 add_executable(kiln-measure measure/main.cpp)
 target_link_libraries(kiln-measure PRIVATE kiln_module nlohmann_json::nlohmann_json)
+target_link_options(kiln-measure PRIVATE LINKER:--as-needed)
 add_dependencies(kiln kiln-measure)
 
 # A program's own copies of templates replace the libraries' when it is linked, so they must be as fast.

@@ -1,13 +1,11 @@
 #include "lib/link/firmware_library.h"
 
-#include <elf.h>
-
 #include <algorithm>
-#include <cstring>
 
 #include "lib/graph/tensor_type.h"
 #include "lib/ir/loop_builder.h"
 #include "lib/kernel/firmware.h"
+#include "lib/object/object_file.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
 
@@ -38,23 +36,6 @@ const char* {p}_run(void* arena{parameters});
 
 #endif /* KILN_MODEL_{p}_H_ */
 )";
-
-template <typename T>
-T readAt(std::string_view bytes, size_t offset) {
-  T value{};
-  std::memcpy(&value, bytes.data() + offset, sizeof value);
-  return value;
-}
-
-int64_t loadedBytes(std::string_view object) {
-  const auto header = readAt<Elf32_Ehdr>(object, 0);
-  int64_t bytes = 0;
-  for (size_t i = 0; i < header.e_shnum; ++i) {
-    const auto section = readAt<Elf32_Shdr>(object, header.e_shoff + i * sizeof(Elf32_Shdr));
-    if ((section.sh_flags & SHF_ALLOC) != 0) bytes += section.sh_size;
-  }
-  return bytes;
-}
 
 // A float that C lacks goes by its bits.
 std::string cTypeOf(DType dtype) {
@@ -92,7 +73,7 @@ std::string largestTensors(const Plan& plan, bool inFlash) {
 }  // namespace
 
 FirmwareNeeds::FirmwareNeeds(const ModuleVariant& variant)
-    : flash(loadedBytes(variant.code.at(0).bytes)),
+    : flash(ObjectFile(variant.code.at(0).bytes).loadedBytes()),
       arena(FirmwareArena(variant.plan).bytes),
       stack(variant.code.at(0).stackBytes) {
   for (const auto* list : {&variant.plan.inputs, &variant.plan.outputs}) {

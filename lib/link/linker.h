@@ -1,21 +1,34 @@
-// Links in this process, with lld and a stub of the C library, so that no toolchain or sysroot is needed.
+// Links in this process, against stubs of the system's libraries, so that no toolchain or SDK is needed.
 #pragma once
 
 #include <string>
+#include <string_view>
+#include <vector>
 
-#include "lib/link/module_writer.h"
+#include "lib/link/library.h"
+#include "lib/target/target.h"
 
 namespace kiln {
 
-/// A shared library of the runtime and the variants' objects. Its last segment is a placeholder for the
-/// payload. `alias` is a second name for the entry point.
-std::string linkLibrary(const std::vector<ModuleVariant>& variants, const std::string& alias,
-                        const std::string& soname);
+struct LinkJob {
+  const CpuSpec& cpu;
+  std::vector<std::string_view> objects;  ///< The runtime, and then the kernels.
+  std::string alias;                      ///< A second name for the entry point.
+  std::string soname;                     ///< The name by which programs look for a shared library.
+};
 
-/// The same as one relocatable object, whose only global symbol is `alias`.
-std::string linkObject(const std::vector<ModuleVariant>& variants, const std::string& alias);
+/// What differs between the operating systems' ways to link.
+struct Linker {
+  Library (*linkShared)(const LinkJob& job);
+  /// One object, whose only global symbol is the alias.
+  Library (*linkObject)(const LinkJob& job);
+  /// What a module loads: the system's libraries, and any driver.
+  std::vector<std::string> (*neededLibraries)(const Target& target);
+};
 
-/// What a module for `target` loads: the C library, and any driver.
-std::vector<std::string> neededLibraries(const Target& target);
+extern const Linker kElfLinker;
+
+/// For a target with an operating system.
+inline const Linker& linkerFor(const Target& /*target*/) { return kElfLinker; }
 
 }  // namespace kiln

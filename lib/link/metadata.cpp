@@ -77,9 +77,11 @@ Json describeRequirements(const std::vector<ModuleVariant>& variants, const Targ
       oldestDriver = image.oldestDriver;
     }
   }
+  std::vector<std::string> libraries;
+  if (!target.cpu.isBareMetal()) libraries = linkerFor(target).neededLibraries(target);
   return {{"triple", target.cpu.triple()},        {"cpu_features", target.cpu.features},
           {"cuda_architectures", architectures},  {"cuda_driver", oldestDriver},
-          {"libraries", neededLibraries(target)}, {"weights_file", options.separateWeights}};
+          {"libraries", libraries}, {"weights_file", options.separateWeights}};
 }
 
 void addLaunches(Json& metadata, const ModuleVariant& variant) {

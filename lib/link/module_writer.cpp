@@ -4,6 +4,7 @@
 
 #include "lib/link/archive.h"
 #include "lib/link/c_header.h"
+#include "lib/link/embedded.h"
 #include "lib/link/firmware_library.h"
 #include "lib/link/library.h"
 #include "lib/link/linker.h"
@@ -36,6 +37,16 @@ std::string concatenate(const Pieces& pieces) {
   whole.reserve(size);
   for (const std::string_view piece : pieces) whole += piece;
   return whole;
+}
+
+std::vector<std::string_view> objectsOf(const std::vector<ModuleVariant>& variants) {
+  std::vector<std::string_view> objects = {runtimeObject(variants[0].target)};
+  for (const ModuleVariant& variant : variants) {
+    for (const DeviceImage& image : variant.code) {
+      if (image.format == DeviceImage::Format::Object) objects.push_back(image.bytes);
+    }
+  }
+  return objects;
 }
 
 bool looksLikeHeader(const std::string& path) {
@@ -93,16 +104,18 @@ std::string addModule(OutputFiles& files, const std::vector<ModuleVariant>& vari
     fail("a program cannot link more than 2 GB of weights; add --separate-weights, or end '{}' in .so", path);
   AtomicFile& file = files.add(path);
 
-  Library library(isStatic ? linkObject(variants, prefix + "_api")
-                           : linkLibrary(variants, prefix + "_api", options.soname));
+  const Linker& linker = linkerFor(variants[0].target);
+  const LinkJob job{variants[0].target.cpu, objectsOf(variants), prefix + "_api", options.soname};
+  const Library library = (isStatic ? linker.linkObject : linker.linkShared)(job);
   const std::vector<std::string> metadata = describeVariants(variants, options, weights);
   const std::string tables = encodeTables(variants, weights, library, metadata);
-  library.makeRoomForPayload(std::ssize(tables) + weightBytesInside);
+  const Envelope envelope = library.envelop(library.bytes, std::ssize(tables) + weightBytesInside);
 
   Pieces pieces = weights.pieces();
   if (options.separateWeights)
     write(addBeside(files, path, ".weights", "weights", looksLikeWeights), std::exchange(pieces, {}));
-  pieces.insert(pieces.begin(), {library.bytes(), tables});
+  pieces.insert(pieces.begin(), {envelope.before, tables});
+  pieces.push_back(envelope.after);
   isStatic ? writeArchive(file, {{"module.o", concatenate(pieces)}}) : write(file, pieces);
   addHeader(files, cHeader(variants[0].plan, variants[0].target, prefix), options, path);
   return metadata[0];

@@ -160,21 +160,21 @@ struct PayloadEncoder {
 
 }  // namespace
 
-std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weights& weights, Library& library,
+std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weights& weights, const Library& library,
                          const std::vector<std::string>& metadata) {
-  const FunctionPositions functions = library.functionPositions();
+  const ObjectFile linked(library.bytes);
   TableWriter tables;
   std::vector<format::Header> headers;
   for (const auto& [plan, code, target] : variants) {
     headers.push_back(
-        PayloadEncoder{plan, weights, tables}.encode(code, target, functions, metadata[headers.size()]));
+        PayloadEncoder{plan, weights, tables}.encode(code, target, library.functions, metadata[headers.size()]));
   }
   format::Header first = headers[0];
   first.laterVariants = tables.add(std::vector(headers.begin() + 1, headers.end()));
   first.weightsFingerprint = tables.addText(weights.fingerprint());
-  first.codeSections = tables.add(library.codeSections());
+  first.codeSections = tables.add(linked.codeSections());
   return std::move(tables).finish(first, weights.bytes(),
-                                  {.code = library.codeChecksum(), .weights = weights.checksum()});
+                                  {.code = linked.codeChecksum(), .weights = weights.checksum()});
 }
 
 }  // namespace kiln

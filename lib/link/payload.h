@@ -7,7 +7,7 @@
 namespace kiln {
 
 /// `metadata` has an entry for each variant.
-std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weights& weights, Library& library,
+std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weights& weights, const Library& library,
                          const std::vector<std::string>& metadata);
 
 }  // namespace kiln

@@ -2,8 +2,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "lib/module/migrations.h"
 #include "lib/module/module_file.h"
 #include "lib/support/error.h"
+#include "lib/support/protected_files.h"
 
 namespace kiln {
 namespace {
@@ -40,7 +42,7 @@ ModuleInfo parseFields(const Json& root) {
                   .weightBytes = memory.at("weight_bytes"),
                   .arenaBytes = memory.at("arena_bytes"),
                   .growingBuffers = memory.at("growing_buffers"),
-                  .imageBytes = memory.value("image_bytes", int64_t{0})};
+                  .imageBytes = memory.at("image_bytes")};
   for (const Json& kernel : root.at("kernels")) {
     info.kernels.push_back({kernel.at("name"), kernel.at("impl"), kernel.at("config"), kernel.at("nodes"),
                             kernel.at("flops"), kernel.at("bytes"),
@@ -48,25 +50,26 @@ ModuleInfo parseFields(const Json& root) {
   }
   for (const Json& option : root.at("options"))
     info.buildOptions.emplace_back(option.at("name"), option.at("value"));
-  // The first modules of format 1 lack these.
-  info.hasWeightsFile = needs.value("weights_file", false);
-  info.cudaArchitectures = needs.value("cuda_architectures", std::vector<int>{});
-  info.cudaDriver = needs.value("cuda_driver", 0);
-  info.weightsChecksum = root.value("weights_checksum", "");
-  for (const Json& variant : root.value("variants", Json::array()))
-    info.variants.push_back(variant.at("target"));
+  info.hasWeightsFile = needs.at("weights_file");
+  info.cudaArchitectures = needs.at("cuda_architectures").get<std::vector<int>>();
+  info.cudaDriver = needs.at("cuda_driver");
+  info.weightsChecksum = root.at("weights_checksum");
+  for (const Json& variant : root.at("variants")) info.variants.push_back(variant.at("target"));
   return info;
 }
 
 }  // namespace
 
 ModuleInfo readModuleInfo(const std::string& path) {
-  return withContext(path, [&] { return parseModuleInfo(readMetadata(path)); });
+  noteInput(path);
+  return withContext(path, [&] { return parseModuleInfo(std::string(ModuleFile(path).metadata())); });
 }
 
 ModuleInfo parseModuleInfo(std::string json) {
   try {
-    ModuleInfo info = parseFields(Json::parse(json));
+    Json root = Json::parse(json);
+    migrateMetadata(root);
+    ModuleInfo info = parseFields(root);
     info.json = std::move(json);
     return info;
   } catch (const Json::exception&) {

@@ -171,21 +171,13 @@ struct Header {
   int64_t mostSharedBytes = 0;      ///< CUDA: of any block.
 };
 
-/// The last bytes before the weights. The first modules of version 1 lack them.
+/// The last bytes before the weights.
 struct Checksums {
   static constexpr uint64_t kMark = 0x324d55534e4c494b;  // "KILNSUM2"
-  /// In a module with this mark, `weights` is a `Checksum` like the others, and no `weightsChecksum`.
-  static constexpr uint64_t kFirstMark = 0x0a4d55534e4c494b;  // "KILNSUM\n"
   uint64_t mark = kMark;
   uint64_t code = 0;  ///< Of the sections of code and read-only data, in order.
   uint64_t weights = 0;
   uint64_t tables = 0;  ///< Of the payload, up to this field.
 };
-
-/// Whether an ELF section holds code or data that is loaded and never written.
-inline bool isCodeSection(uint32_t type, uint64_t flags) {
-  constexpr uint64_t kProgramBits = 1, kWritten = 1, kLoaded = 2;
-  return type == kProgramBits && (flags & (kWritten | kLoaded)) == kLoaded;
-}
 
 }  // namespace kiln::format

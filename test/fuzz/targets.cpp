@@ -3,7 +3,7 @@
 #include <fstream>
 
 #include "lib/graph/text.h"
-#include "lib/module/module_file.h"
+#include "lib/module/integrity.h"
 #include "lib/module/module_info.h"
 #include "lib/module/tensor_files.h"
 #include "lib/onnx/importer.h"

@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "lib/module/guessed_sizes.h"
-#include "lib/module/module_file.h"
+#include "lib/module/integrity.h"
 #include "lib/support/error.h"
 #include "lib/support/output_file.h"
 #include "lib/support/parallel.h"

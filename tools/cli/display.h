@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "lib/module/module_file.h"
+#include "lib/module/integrity.h"
 
 namespace kiln::cli {
 

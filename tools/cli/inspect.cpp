@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "lib/debug/model_facts.h"
+#include "lib/module/module_file.h"
 #include "lib/module/module_info.h"
 #include "lib/support/text.h"
 #include "lib/target/gpu_spec.h"

@@ -3,7 +3,7 @@
 #include <cctype>
 #include <filesystem>
 
-#include "lib/module/module_file.h"
+#include "lib/module/integrity.h"
 #include "lib/support/error.h"
 #include "lib/support/file.h"
 #include "lib/support/protected_files.h"

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "lib/module/inputs.h"
-#include "lib/module/module_file.h"
+#include "lib/module/integrity.h"
 #include "lib/module/tensor_files.h"
 #include "lib/support/error.h"
 #include "lib/support/file_formats.h"

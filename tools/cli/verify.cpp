@@ -8,6 +8,7 @@
 #include "lib/debug/verifier.h"
 #include "lib/driver/windows.h"
 #include "lib/module/guessed_sizes.h"
+#include "lib/module/module_file.h"
 #include "lib/support/error.h"
 #include "lib/support/temporary_folder.h"
 #include "lib/support/text.h"
