@@ -7,6 +7,11 @@ if(KILN_PORTABLE)
   list(REMOVE_ITEM unwanted X86 AArch64 ARM)
   # Only link-time optimisation calls Polly, of which Debian ships no archive.
   set(stubs "void _Z18getPollyPluginInfov(void) { __builtin_trap(); }\n")
+  # Only a program's manifest needs these, which would bring libxml2 and ICU.
+  foreach(name 11isAvailableEv 21WindowsManifestMergerC1Ev 21WindowsManifestMergerD1Ev
+               21WindowsManifestMerger5mergeENS_15MemoryBufferRefE 21WindowsManifestMerger17getMergedManifestEv)
+    string(APPEND stubs "void _ZN4llvm16windows_manifest${name}(void) { __builtin_trap(); }\n")
+  endforeach()
   foreach(target IN LISTS unwanted)
     foreach(part TargetInfo Target TargetMC AsmPrinter AsmParser)
       string(APPEND stubs "void LLVMInitialize${target}${part}(void) {}\n")

@@ -166,7 +166,8 @@ typedef struct {
   const char* (*weights_path)(const KilnContext* context);
 } KilnApi;
 
-/* The entry point, for dlsym or GetProcAddress. Returns null if the module does not serve that ABI version. */
+/* The entry point, for dlsym or GetProcAddress. Returns null if the module does not serve that ABI version.
+ */
 typedef const KilnApi* (*KilnEntryPoint)(uint32_t abi_version);
 #define KILN_ENTRY_POINT "kiln_module_api"
 

@@ -9,7 +9,8 @@
 namespace kiln {
 
 Target targetOf(const CompileOptions& options) {
-  Target target = makeTarget(options.target, options.arch, options.precision, options.typicalThreads);
+  Target target =
+      makeTarget(options.target, options.arch, options.precision, options.typicalThreads, options.os);
   if (const auto part = options.family ? familyIn(target.gpu, *options.family) : std::nullopt)
     target.gpu = *part;
   return target;

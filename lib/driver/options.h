@@ -14,6 +14,7 @@ namespace kiln {
 struct CompileOptions {
   std::string target = "cpu";
   std::string arch;
+  std::string os;
   std::string precision = "fp32";
   int typicalThreads = 0;  ///< 0: see makeTarget.
   ImportOptions import;

@@ -9,8 +9,8 @@ namespace kiln {
 
 /// Kernel i of the plan goes by `Function::name`, which is unique in the plan, in each of these forms.
 ///
-/// - CPU: `void name(const int64_t* args, int64_t block, void* scratch)`, hidden, in an ELF object. `args`
-///   holds the buffers' addresses and then the scalars.
+/// - CPU: `void name(const int64_t* args, int64_t block, void* scratch)`, hidden, in an ELF or COFF object.
+///   `args` holds the buffers' addresses and then the scalars.
 /// - CUDA: one pointer for each buffer, then one 64-bit integer for each scalar; a grid and blocks of one
 ///   axis; `sharedBytes` of dynamic shared memory.
 /// - OpenCL: a `__global` pointer (or an image) and a 64-bit byte offset for each buffer, then one `long` for

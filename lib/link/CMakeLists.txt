@@ -1,11 +1,13 @@
 find_package(nlohmann_json REQUIRED)
 find_package(ZLIB REQUIRED)
 find_library(KILN_ZSTD zstd REQUIRED)
+find_library(KILN_LLD_COFF lldCOFF REQUIRED HINTS /usr/lib/llvm-19/lib)
 find_library(KILN_LLD_ELF lldELF REQUIRED HINTS /usr/lib/llvm-19/lib)
 find_library(KILN_LLD_COMMON lldCommon REQUIRED HINTS /usr/lib/llvm-19/lib)
 
 kiln_component(kiln_link USES kiln_estimate kiln_object
-  PRIVATE kiln_cache nlohmann_json::nlohmann_json ${KILN_LLD_ELF} ${KILN_LLD_COMMON} ZLIB::ZLIB ${KILN_ZSTD})
+  PRIVATE kiln_cache nlohmann_json::nlohmann_json ${KILN_LLD_COFF} ${KILN_LLD_ELF} ${KILN_LLD_COMMON}
+          ZLIB::ZLIB ${KILN_ZSTD})
 kiln_use_llvm(kiln_link)
 
 set(abi_header ${PROJECT_SOURCE_DIR}/include/kiln/module.h)

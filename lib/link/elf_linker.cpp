@@ -18,8 +18,8 @@
 namespace kiln {
 namespace {
 
-// What lib/runtime takes from the C library. A stub's symbols have no version, so none of these may be a function
-// whose versions in glibc differ in meaning.
+// What lib/runtime takes from the C library. A stub's symbols have no version, so none of these may be a
+// function whose versions in glibc differ in meaning.
 constexpr std::array kLibcFunctions = {"calloc",       "clock_gettime", "dladdr",    "dlopen",
                                        "dlsym",        "free",          "getauxval", "memcmp",
                                        "memcpy",       "memmove",       "memset",    "pthread_create",

@@ -26,9 +26,11 @@ struct Linker {
   std::vector<std::string> (*neededLibraries)(const Target& target);
 };
 
-extern const Linker kElfLinker;
+extern const Linker kElfLinker, kCoffLinker;
 
 /// For a target with an operating system.
-inline const Linker& linkerFor(const Target& /*target*/) { return kElfLinker; }
+inline const Linker& linkerFor(const Target& target) {
+  return target.cpu.os == Os::Windows ? kCoffLinker : kElfLinker;
+}
 
 }  // namespace kiln

@@ -7,6 +7,7 @@
 #include "lib/link/capture.h"
 #include "lib/support/error.h"
 
+LLD_HAS_DRIVER(coff)
 LLD_HAS_DRIVER(elf)
 
 namespace kiln {
@@ -19,7 +20,8 @@ void runLld(const std::vector<std::string>& arguments) {
   llvm::raw_string_ostream stream(log);
   static std::mutex lldHasGlobalState;
   const std::scoped_lock lock(lldHasGlobalState);
-  if (lld::lldMain(argv, stream, stream, {{lld::Gnu, &lld::elf::link}}).retCode != 0)
+  if (lld::lldMain(argv, stream, stream, {{lld::Gnu, &lld::elf::link}, {lld::WinLink, &lld::coff::link}})
+          .retCode != 0)
     bug("linking failed: {}", log);
 }
 

@@ -79,9 +79,13 @@ Json describeRequirements(const std::vector<ModuleVariant>& variants, const Targ
   }
   std::vector<std::string> libraries;
   if (!target.cpu.isBareMetal()) libraries = linkerFor(target).neededLibraries(target);
-  return {{"triple", target.cpu.triple()},        {"cpu_features", target.cpu.features},
-          {"cuda_architectures", architectures},  {"cuda_driver", oldestDriver},
-          {"libraries", libraries}, {"weights_file", options.separateWeights}};
+  return {{"os", nameOf(target.cpu.os)},
+          {"triple", target.cpu.triple()},
+          {"cpu_features", target.cpu.features},
+          {"cuda_architectures", architectures},
+          {"cuda_driver", oldestDriver},
+          {"libraries", libraries},
+          {"weights_file", options.separateWeights}};
 }
 
 void addLaunches(Json& metadata, const ModuleVariant& variant) {

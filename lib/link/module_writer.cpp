@@ -6,6 +6,7 @@
 #include "lib/link/c_header.h"
 #include "lib/link/embedded.h"
 #include "lib/link/firmware_library.h"
+#include "lib/link/import_library.h"
 #include "lib/link/library.h"
 #include "lib/link/linker.h"
 #include "lib/link/metadata.h"
@@ -24,7 +25,34 @@ namespace fs = std::filesystem;
 using Pieces = std::vector<std::string_view>;
 
 // A program's code reaches its data through 32-bit offsets.
-constexpr int64_t kMostStaticWeightBytes = 2'000'000'000;
+constexpr int64_t kMostElfObjectWeightBytes = 2'000'000'000;
+// Windows maps an image of a little less than 2 GB, from a file of less than 4 GB.
+constexpr int64_t kMostImageWeightBytes = 1'800'000'000, kMostDllWeightBytes = 4'000'000'000;
+
+enum class WeightsPlace : uint8_t { InPayload, AfterLibrary, Separate };
+
+WeightsPlace placeWeights(int64_t bytes, const ModuleOptions& options, Os os, bool isStatic) {
+  if (options.separateWeights) return WeightsPlace::Separate;
+  const int64_t mostLinked = os == Os::Windows ? kMostImageWeightBytes : kMostElfObjectWeightBytes;
+  if (isStatic && bytes > mostLinked) {
+    fail("a program cannot link more than {} GB of weights; add --separate-weights, or make a shared module",
+         mostLinked / 1e9);
+  }
+  if (os != Os::Windows || bytes <= mostLinked) return WeightsPlace::InPayload;
+  if (bytes > kMostDllWeightBytes)
+    fail("Windows cannot load a DLL of more than 4 GB; add --separate-weights");
+  return WeightsPlace::AfterLibrary;
+}
+
+bool namesStaticLibrary(const std::string& path) {
+  return hasExtension(path, ".a") || hasExtension(path, ".lib");
+}
+
+std::string dllNameOf(const ModuleOptions& options, const std::string& path) {
+  if (options.soname.find_first_of("/\\") != std::string::npos)
+    fail("--soname {}: a program names a DLL without its folder", options.soname);
+  return options.soname.empty() ? fs::path(path).filename().string() : options.soname;
+}
 
 void write(AtomicFile& file, const Pieces& pieces) {
   for (const std::string_view piece : pieces) file.write(piece);
@@ -54,24 +82,60 @@ bool looksLikeHeader(const std::string& path) {
   return peekFile(path, 0, 64).find("/* A model compiled by Kiln for ") != std::string::npos;
 }
 
+/// A module sent to /dev/null or a pipe has no folder for the files beside it.
+bool hasFolder(const std::string& path) {
+  std::error_code ignored;
+  return !fs::is_other(path, ignored);
+}
+
 /// Adds a file whose name the user did not choose. It may replace only one that Kiln wrote.
 AtomicFile& addBeside(OutputFiles& files, const std::string& path, const char* extension, const char* role,
                       bool (*isKilns)(const std::string&)) {
-  std::error_code ignored;
-  if (fs::is_other(path, ignored)) fail("'{}' has no folder for the module's {}; give -o a file", path, role);
+  if (!hasFolder(path)) fail("'{}' has no folder for the module's {}; give -o a file", path, role);
   const std::string beside = fs::path(path).replace_extension(extension);
-  if (beside == path) fail("'{}' is the name of the module's {}; end it in .so or .a", path, role);
+  if (beside == path)
+    fail("'{}' is the name of the module's {}; end it in .so or .a, or for Windows in .dll or .lib", path,
+         role);
   if (!isKilns(beside)) protectForeignFiles(beside);
   return files.add(beside);
 }
 
 void addHeader(OutputFiles& files, const std::string& text, const ModuleOptions& options,
                const std::string& path) {
-  // A module sent to /dev/null or a pipe has no folder for a header.
-  std::error_code ignored;
-  if (options.writeHeader && !fs::is_other(path, ignored))
+  if (options.writeHeader && hasFolder(path))
     addBeside(files, path, ".h", "header", looksLikeHeader).write(text);
 }
+
+void addImportLibrary(OutputFiles& files, const LinkJob& job, const std::string& path) {
+  std::vector<std::string> exports = {KILN_ENTRY_POINT};
+  if (job.alias != KILN_ENTRY_POINT) exports.push_back(job.alias);
+  addBeside(files, path, ".lib", "import library", looksLikeImportLibrary)
+      .write(importLibrary(job.soname, exports));
+}
+
+/// The payload's tables, and the library around the payload.
+struct Contents {
+  std::string tables;
+  Envelope envelope;
+
+  Contents(const std::vector<ModuleVariant>& variants, const Weights& weights, WeightsPlace place,
+           const Library& library, const std::vector<std::string>& metadata)
+      : tables(encodeTables(variants, weights, library, metadata)),
+        envelope(library.envelop(
+            library.bytes, std::ssize(tables) + (place == WeightsPlace::InPayload ? weights.bytes() : 0))) {
+    // The tables hold the library's size, which changes their own in no way.
+    if (place == WeightsPlace::AfterLibrary)
+      tables = encodeTables(variants, weights, library, metadata,
+                            std::ssize(envelope.before) + std::ssize(tables) + std::ssize(envelope.after));
+  }
+
+  Pieces pieces(const Weights& weights, WeightsPlace place) const {
+    Pieces all = place == WeightsPlace::Separate ? Pieces{} : weights.pieces();
+    all.insert(place == WeightsPlace::AfterLibrary ? all.begin() : all.end(), envelope.after);
+    all.insert(all.begin(), {envelope.before, tables});
+    return all;
+  }
+};
 
 std::string addFirmware(OutputFiles& files, const ModuleVariant& variant, const ModuleOptions& options,
                         const std::string& path) {
@@ -85,7 +149,7 @@ std::string addFirmware(OutputFiles& files, const ModuleVariant& variant, const 
   checkBudgets(variant, options);
   writeArchive(files.add(path), {{"model.o", variant.code.at(0).bytes}});
   addHeader(files, firmwareHeader(variant, toIdentifier(options.name)), options, path);
-  return describeVariants({variant}, options, Weights({variant}, false))[0];
+  return describeVariants({variant}, options, Weights({variant}))[0];
 }
 
 }  // namespace
@@ -95,29 +159,28 @@ std::string addModule(OutputFiles& files, const std::vector<ModuleVariant>& vari
   if (variants[0].target.cpu.isBareMetal()) return addFirmware(files, variants[0], options, path);
   if (options.flashBudget > 0 || options.ramBudget > 0)
     fail("--flash-budget and --ram-budget apply to --target cortex-m7");
-  const std::string prefix = toIdentifier(options.name);
-  const bool isStatic = hasExtension(path, ".a");
-  if (isStatic && !options.soname.empty()) fail("--soname applies to a shared module; end '{}' in .so", path);
-  const Weights weights(variants, options.separateWeights);
-  const int64_t weightBytesInside = options.separateWeights ? 0 : weights.bytes();
-  if (isStatic && weightBytesInside > kMostStaticWeightBytes)
-    fail("a program cannot link more than 2 GB of weights; add --separate-weights, or end '{}' in .so", path);
+  const Target& target = variants[0].target;
+  const bool isStatic = namesStaticLibrary(path), isDll = !isStatic && target.cpu.os == Os::Windows;
+  if (isStatic && !options.soname.empty())
+    fail("--soname applies to a shared module; end '{}' in .so or .dll", path);
+  Weights weights(variants);
+  const WeightsPlace place = placeWeights(weights.bytes(), options, target.cpu.os, isStatic);
+  if (place != WeightsPlace::InPayload) weights.addFingerprint();
   AtomicFile& file = files.add(path);
 
-  const Linker& linker = linkerFor(variants[0].target);
-  const LinkJob job{variants[0].target.cpu, objectsOf(variants), prefix + "_api", options.soname};
-  const Library library = (isStatic ? linker.linkObject : linker.linkShared)(job);
+  const std::string prefix = toIdentifier(options.name);
+  const LinkJob job{target.cpu, objectsOf(variants), prefix + "_api",
+                    isDll ? dllNameOf(options, path) : options.soname};
+  const Library library = (isStatic ? linkerFor(target).linkObject : linkerFor(target).linkShared)(job);
   const std::vector<std::string> metadata = describeVariants(variants, options, weights);
-  const std::string tables = encodeTables(variants, weights, library, metadata);
-  const Envelope envelope = library.envelop(library.bytes, std::ssize(tables) + weightBytesInside);
+  const Contents contents(variants, weights, place, library, metadata);
+  const Pieces pieces = contents.pieces(weights, place);
 
-  Pieces pieces = weights.pieces();
-  if (options.separateWeights)
-    write(addBeside(files, path, ".weights", "weights", looksLikeWeights), std::exchange(pieces, {}));
-  pieces.insert(pieces.begin(), {envelope.before, tables});
-  pieces.push_back(envelope.after);
+  if (place == WeightsPlace::Separate)
+    write(addBeside(files, path, ".weights", "weights", looksLikeWeights), weights.pieces());
   isStatic ? writeArchive(file, {{"module.o", concatenate(pieces)}}) : write(file, pieces);
-  addHeader(files, cHeader(variants[0].plan, variants[0].target, prefix), options, path);
+  if (isDll && hasFolder(path)) addImportLibrary(files, job, path);
+  addHeader(files, cHeader(variants[0].plan, target, prefix), options, path);
   return metadata[0];
 }
 

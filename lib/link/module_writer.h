@@ -25,7 +25,7 @@ struct ModuleOptions {
   /// The most that firmware may need, in bytes; 0 for no limit.
   int64_t flashBudget = 0, ramBudget = 0;
   /// The name by which a program that links a shared module looks for it. With none, the name that it was
-  /// linked by.
+  /// linked by, or a DLL's own.
   std::string soname;
 };
 
@@ -37,8 +37,10 @@ struct ModuleVariant {
   const Target& target;
 };
 
-/// Adds a module to `files`: a static library if `path` ends in ".a", and otherwise a shared one. The header
-/// goes beside it, with the extension ".h". No bytes depend on `path`. Returns the first variant's metadata.
+/// Adds a module to `files`: a static library if `path` ends in ".a" or ".lib", and otherwise a shared one.
+/// The header goes beside it, with the extension ".h", and so does a DLL's import library, with ".lib". A DLL
+/// with no soname holds its file's name; no other bytes depend on `path`. Returns the first variant's
+/// metadata.
 std::string addModule(OutputFiles& files, const std::vector<ModuleVariant>& variants,
                       const ModuleOptions& options, const std::string& path);
 

@@ -160,18 +160,20 @@ struct PayloadEncoder {
 
 }  // namespace
 
-std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weights& weights, const Library& library,
-                         const std::vector<std::string>& metadata) {
+std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weights& weights,
+                         const Library& library, const std::vector<std::string>& metadata,
+                         int64_t weightsOffsetInFile) {
   const ObjectFile linked(library.bytes);
   TableWriter tables;
   std::vector<format::Header> headers;
   for (const auto& [plan, code, target] : variants) {
-    headers.push_back(
-        PayloadEncoder{plan, weights, tables}.encode(code, target, library.functions, metadata[headers.size()]));
+    headers.push_back(PayloadEncoder{plan, weights, tables}.encode(code, target, library.functions,
+                                                                   metadata[headers.size()]));
   }
   format::Header first = headers[0];
   first.laterVariants = tables.add(std::vector(headers.begin() + 1, headers.end()));
   first.weightsFingerprint = tables.addText(weights.fingerprint());
+  first.weightsOffsetInFile = weightsOffsetInFile;
   first.codeSections = tables.add(linked.codeSections());
   return std::move(tables).finish(first, weights.bytes(),
                                   {.code = linked.codeChecksum(), .weights = weights.checksum()});

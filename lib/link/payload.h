@@ -7,7 +7,8 @@
 namespace kiln {
 
 /// `metadata` has an entry for each variant.
-std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weights& weights, const Library& library,
-                         const std::vector<std::string>& metadata);
+std::string encodeTables(const std::vector<ModuleVariant>& variants, const Weights& weights,
+                         const Library& library, const std::vector<std::string>& metadata,
+                         int64_t weightsOffsetInFile = 0);
 
 }  // namespace kiln

@@ -39,7 +39,7 @@ uint64_t checksumOf(const std::vector<std::string_view>& tensors) {
 
 }  // namespace
 
-Weights::Weights(const std::vector<ModuleVariant>& variants, bool isSeparate) {
+Weights::Weights(const std::vector<ModuleVariant>& variants) {
   std::unordered_map<std::string_view, int64_t, HashOfStart> places;
   // Those of images come last, so that a device's buffer can leave them out.
   for (const bool inImages : {false, true}) {
@@ -56,8 +56,9 @@ Weights::Weights(const std::vector<ModuleVariant>& variants, bool isSeparate) {
     }
   }
   checksum_ = checksumOf(contents_);
-  if (isSeparate) fingerprint_ = sha256(pieces());
 }
+
+void Weights::addFingerprint() { fingerprint_ = sha256(pieces()); }
 
 std::vector<std::string_view> Weights::pieces() const {
   static constexpr char kZeros[format::kAlignment] = {};

@@ -11,11 +11,14 @@ namespace kiln {
 /// Refers to the plans' tensors. Equal ones share their place, within a plan and across plans.
 class Weights {
  public:
-  Weights(const std::vector<ModuleVariant>& variants, bool isSeparate);
+  explicit Weights(const std::vector<ModuleVariant>& variants);
+
+  /// For weights that the module maps from a file.
+  void addFingerprint();
 
   int64_t bytes() const { return bytes_; }
   int64_t offsetOf(const Tensor& constant) const { return offsets_.at(constant.bytes()); }
-  /// Ends a separate file, and ties it to its module. Empty for weights inside the module.
+  /// Follows the weights in such a file, and ties them to their module.
   const std::string& fingerprint() const { return fingerprint_; }
   uint64_t checksum() const { return checksum_; }
   /// What to write, in order.

@@ -55,7 +55,8 @@ Checked verifyChecksums(const std::string& path) {
     if (!file.checksums()) return Checked::Nothing;
     const format::Checksums& sums = *file.checksums();
     const int64_t coveredBytes = std::ssize(file.tables()) - int64_t{sizeof(sums.tables)};
-    requireMatch("tables do", format::Checksum().add(file.tables().data(), coveredBytes).value() == sums.tables);
+    requireMatch("tables do",
+                 format::Checksum().add(file.tables().data(), coveredBytes).value() == sums.tables);
     requireMatch("code does", ObjectFile(file.bytes()).codeChecksum() == sums.code);
     if (!file.weights()) return verifyWeightsFile(path, file.weightBytes(), sums);
     requireMatch("weights do", weightsChecksumFor(sums, *file.weights()) == sums.weights);

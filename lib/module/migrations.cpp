@@ -28,6 +28,8 @@ MigratedHeader migrateHeader(std::string_view stored) {
 void migrateMetadata(nlohmann::json& metadata) {
   using Json = nlohmann::json;
   Json& needs = metadata.at("requirements");
+  const bool isAndroid = needs.at("triple").get<std::string>().ends_with("android");
+  needs.emplace("os", isAndroid ? "android" : "linux");
   needs.emplace("weights_file", false);
   needs.emplace("cuda_architectures", Json::array());
   needs.emplace("cuda_driver", 0);
@@ -37,8 +39,10 @@ void migrateMetadata(nlohmann::json& metadata) {
 }
 
 uint64_t weightsChecksumFor(const format::Checksums& sums, std::string_view weights) {
-  if (sums.mark == kFirstChecksumsMark) return format::Checksum().add(weights.data(), std::ssize(weights)).value();
-  return format::weightsChecksum(weights.data(), std::ssize(weights) / format::kChecksumLine * format::kChecksumLine);
+  if (sums.mark == kFirstChecksumsMark)
+    return format::Checksum().add(weights.data(), std::ssize(weights)).value();
+  return format::weightsChecksum(weights.data(),
+                                 std::ssize(weights) / format::kChecksumLine * format::kChecksumLine);
 }
 
 }  // namespace kiln

@@ -18,6 +18,9 @@ namespace {
 constexpr int kPoison = 0xff;
 
 void* loadLibrary(const std::string& path, const ModuleInfo& info) {
+  if (info.os == "windows")
+    fail("{}: the module is for Windows, and this machine runs Linux; compile it to a .so to run it here",
+         path);
   if (isStaticLibrary(path))
     fail("{}: a static library runs only in a program that links it; compile it to a .so", path);
   utsname machine{};

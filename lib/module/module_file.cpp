@@ -12,7 +12,7 @@ namespace kiln {
 namespace {
 
 constexpr std::string_view kArchiveMagic = "!<arch>\n";
-constexpr std::string_view kLibraryMagics[] = {"\177ELF", kArchiveMagic};
+constexpr std::string_view kLibraryMagics[] = {"\177ELF", "MZ", kArchiveMagic};
 
 /// What the payload of every format starts with.
 struct Preamble {
@@ -71,15 +71,21 @@ ModuleFile::ModuleFile(const std::string& path) : file_(path) {
   // Such a payload is that of a static library, which something else has linked.
   if (hasChecksums && header.codeSections.count == 0 && !isStaticLibrary(path)) refuseForeignFile();
   tables_ = partOf(payload, 0, header.weights.position);
-  if (hasChecksums) checksums_ = valueAt<format::Checksums>(tables_, tables_.size() - sizeof(format::Checksums));
+  if (hasChecksums)
+    checksums_ = valueAt<format::Checksums>(tables_, tables_.size() - sizeof(format::Checksums));
   weightBytes_ = header.weights.count;
   if (header.weightsFingerprint.count == 0) weights_ = partOf(payload, tables_.size(), weightBytes_);
+  if (header.weightsOffsetInFile > 0) {
+    weights_ = partOf(bytes(), header.weightsOffsetInFile, weightBytes_);
+    partOf(bytes(), header.weightsOffsetInFile + weightBytes_, format::kFingerprintBytes);
+  }
 }
 
 bool isStaticLibrary(const std::string& path) { return fileStartsWith(path, kArchiveMagic); }
 
 bool looksLikeModule(const std::string& path) {
-  return std::ranges::any_of(kLibraryMagics, [&](std::string_view magic) { return fileStartsWith(path, magic); });
+  return std::ranges::any_of(kLibraryMagics,
+                             [&](std::string_view magic) { return fileStartsWith(path, magic); });
 }
 
 std::vector<std::string> weightsFilesBeside(const std::string& modulePath) {

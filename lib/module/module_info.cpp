@@ -35,6 +35,7 @@ ModuleInfo parseFields(const Json& root) {
                   .target = root.at("target"),
                   .precision = root.at("precision"),
                   .triple = needs.at("triple"),
+                  .os = needs.at("os"),
                   .cpuFeatures = needs.at("cpu_features"),
                   .libraries = needs.at("libraries"),
                   .inputs = parsePorts(root.at("inputs")),

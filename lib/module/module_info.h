@@ -32,7 +32,7 @@ struct KernelInfo {
 
 struct ModuleInfo {
   std::string json;
-  std::string kilnVersion, target, precision, triple;
+  std::string kilnVersion, target, precision, triple, os;
   std::vector<std::string> cpuFeatures, libraries;
   std::vector<PortInfo> inputs, outputs;
   std::vector<KernelInfo> kernels;

@@ -79,8 +79,9 @@ int64_t ObjectFile::loadedBytes() const {
 
 FunctionPositions ObjectFile::functionPositions() const {
   const auto symbols = file_->symbols();
-  const auto origin = llvm::find_if(
-      symbols, [](const object::SymbolRef& symbol) { return valueOf(symbol.getName()) == "kiln_code_origin"; });
+  const auto origin = llvm::find_if(symbols, [](const object::SymbolRef& symbol) {
+    return valueOf(symbol.getName()) == "kiln_code_origin";
+  });
   KILN_CHECK(origin != symbols.end());
   FunctionPositions positions;
   for (const object::SymbolRef& symbol : symbols) {

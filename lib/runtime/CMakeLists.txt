@@ -35,6 +35,8 @@ kiln_runtime_platform(linux_arm SOURCES ${linux_sources} elf_symbols.cpp
   FLAGS --target=aarch64-unknown-linux-gnu -fPIC -fvisibility=hidden
         -mno-outline-atomics  # Outlined ones live in libgcc.
         -ffixed-x18)          # Android keeps its shadow call stack there.
+kiln_runtime_platform(windows_x86 SOURCES system_windows.cpp coff_symbols.cpp
+  FLAGS --target=x86_64-pc-windows-msvc -fno-addrsig -mno-incremental-linker-compatible)  # That would add a date.
 add_custom_target(kiln_runtime DEPENDS ${objects})
 set_target_properties(kiln_runtime PROPERTIES OBJECTS "${objects}")
 

@@ -169,6 +169,10 @@ struct Header {
 
   Table<Instruction> setupProgram;  ///< Of each variant: runs once, when a context is created.
   int64_t mostSharedBytes = 0;      ///< CUDA: of any block.
+
+  /// Unless this is 0, the file of the weights is the module's own, and they start here. That serves a DLL
+  /// whose weights are more than Windows loads with it.
+  int64_t weightsOffsetInFile = 0;
 };
 
 /// The last bytes before the weights.

@@ -189,7 +189,8 @@ void writeFile(const char* path, const void* from, int64_t bytes) {
 
 void readModulePath(PathText& path) {
   LibraryInfo module{};
-  const bool isKnown = dladdr(reinterpret_cast<void*>(readModulePath), &module) != 0 && module.path != nullptr;
+  const bool isKnown =
+      dladdr(reinterpret_cast<void*>(readModulePath), &module) != 0 && module.path != nullptr;
   path = {};
   if (isKnown) path.append(module.path);
 }

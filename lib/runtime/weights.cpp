@@ -16,14 +16,19 @@ Bytes mappedFile;
 uint32_t checkingLock;
 bool isModuleChecked, areWeightsChecked;
 
-bool areSeparate() { return kiln_payload.weightsFingerprint.count > 0; }
+bool areInFile() { return kiln_payload.weightsFingerprint.count > 0; }
+bool areInOwnFile() { return kiln_payload.weightsOffsetInFile > 0; }
+
+Bytes weightsIn(Bytes file) {
+  return {file.items + kiln_payload.weightsOffsetInFile, kiln_payload.weights.count};
+}
 
 const format::Checksums& checksums() {
   return reinterpret_cast<const format::Checksums*>(addressOf(kiln_payload.weights.position))[-1];
 }
 
-bool areIntact(const char* weights, const KilnOptions& options) {
-  return parallelChecksum({weights, kiln_payload.weights.count}, options.threads) == checksums().weights;
+bool areIntact(Bytes weights, const KilnOptions& options) {
+  return parallelChecksum(weights, options.threads) == checksums().weights;
 }
 
 /// Whether a context must compare what an earlier one may have found intact.
@@ -47,8 +52,10 @@ bool checkPart(bool& isChecked, const KilnOptions& options, Error& error, IsInta
 
 bool belongsToThisModule(Bytes file) {
   const Bytes fingerprint = view(kiln_payload.weightsFingerprint);
-  return file.count == kiln_payload.weights.count + fingerprint.count &&
-         memcmp(file.end() - fingerprint.count, fingerprint.items, fingerprint.count) == 0;
+  const int64_t end = kiln_payload.weightsOffsetInFile + kiln_payload.weights.count + fingerprint.count;
+  // A signature may follow in the module's own file.
+  return (areInOwnFile() ? file.count >= end : file.count == end) &&
+         memcmp(weightsIn(file).end(), fingerprint.items, fingerprint.count) == 0;
 }
 
 /// The first file in the module's places that belongs to it, or else the last that exists there.
@@ -66,6 +73,16 @@ Bytes mapDefaultFile(PathText& path) {
     path = places.paths[i];
   }
   return found;
+}
+
+Bytes mapWeightsFile(const KilnOptions& options, PathText& path) {
+  if (areInOwnFile()) {
+    readModulePath(path);
+    return mapFile(path.text);
+  }
+  if (options.weights_path == nullptr) return mapDefaultFile(path);
+  path.append(options.weights_path);
+  return mapFile(options.weights_path);
 }
 
 bool isRightFile(Bytes file, const char* path, Error& error) {
@@ -97,27 +114,29 @@ bool areCodeAndTablesIntact() {
 }  // namespace
 
 bool HeldWeights::open(const KilnOptions& options, Error& error) {
-  if (!areSeparate())
-    return checkPart(areWeightsChecked, options, error,
-                     [&] { return areIntact(hostWeights().items, options); });
+  if (!areInFile())
+    return checkPart(areWeightsChecked, options, error, [&] { return areIntact(hostWeights(), options); });
   const Lock lock(checkingLock);
   return openFile(options, error);
 }
 
 bool HeldWeights::openFile(const KilnOptions& options, Error& error) {
-  if (options.weights_path != nullptr) path_.append(options.weights_path);
-  Bytes file = options.weights_path != nullptr ? mapFile(options.weights_path) : mapDefaultFile(path_);
+  Bytes file = mapWeightsFile(options, path_);
   const char* const path = path_.text;
-  const char* const weights = file.items;
+  const Bytes whole = file;
   // Unless other contexts have mapped a file, this one becomes the mapping, and `file` is left empty.
   bool held = isRightFile(file, path, error) && mapping_.acquire({}, error, &file);
   const bool isStale = held && !belongsToThisModule(mappedFile);
   const bool checks = held && mustCheck(options, mapping_->isChecked && !isStale);
-  if (checks && !areIntact(weights, options)) {
+  if (checks && !areIntact(weightsIn(whole), options)) {
     held = error.fail(KILN_DAMAGED, "'{}' does not match its checksum; copy or compile it again", path);
   } else if (checks || isStale) {
     // The file that other contexts mapped is in doubt, so this one takes its place.
-    held = file.items == nullptr || moveMapping(file, mappedFile.items) || error.outOfMemory();
+    held =
+        file.items == nullptr || moveMapping(file, mappedFile.items) ||
+        error.fail(KILN_UNAVAILABLE,
+                   "cannot put '{}' in the place of the weights that other contexts use; destroy those first",
+                   path);
     if (held) file = {};
     mapping_->isChecked = held && checks;
   }
@@ -127,13 +146,13 @@ bool HeldWeights::openFile(const KilnOptions& options, Error& error) {
 }
 
 bool HeldWeights::areUnchanged(Error& error) const {
-  return !areSeparate() || belongsToThisModule(mappedFile) ||
+  return !areInFile() || belongsToThisModule(mappedFile) ||
          error.fail(
              KILN_UNAVAILABLE,
              "the file of weights was overwritten while in use; replace such a file by renaming another");
 }
 
-const char* HeldWeights::path() const { return areSeparate() ? path_.text : nullptr; }
+const char* HeldWeights::path() const { return areInFile() && !areInOwnFile() ? path_.text : nullptr; }
 
 bool HeldWeights::Mapping::open(Key, Error&, Bytes* file) {
   mappedFile = *file;
@@ -146,9 +165,7 @@ HeldWeights::Mapping::~Mapping() {
   mappedFile = {};
 }
 
-Bytes hostWeights() {
-  return areSeparate() ? Bytes{mappedFile.items, kiln_payload.weights.count} : view(kiln_payload.weights);
-}
+Bytes hostWeights() { return areInFile() ? weightsIn(mappedFile) : view(kiln_payload.weights); }
 
 bool checkModule(const KilnOptions& options, Error& error) {
   return checkPart(isModuleChecked, options, error, areCodeAndTablesIntact);

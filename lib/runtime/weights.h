@@ -1,4 +1,4 @@
-// The weights on the host: at the payload's end, or in a file of their own.
+// The weights on the host: at the payload's end, or in a file that the module maps.
 #pragma once
 
 #include "lib/runtime/error.h"

@@ -17,7 +17,7 @@ enum class Precision : uint8_t { Fp32, Tf32, Fp16, Bf16 };
 enum class Isa : uint8_t { X86, Arm64, Thumb };
 
 /// The operating system that a module runs under. Firmware has none.
-enum class Os : uint8_t { None, Linux, Android };
+enum class Os : uint8_t { None, Linux, Android, Windows };
 
 /// The processor that runs a module's host side and, for the cpu target, its kernels.
 struct CpuSpec {
@@ -58,11 +58,12 @@ struct Target {
   std::string key() const;
 };
 
-/// The target for the values of --target, --arch (empty for the default), --precision and --typical-threads
-/// (0 for the default).
+/// The target for the values of --target, --arch (empty for the default), --precision, --typical-threads
+/// (0 for the default) and --os (empty for the one that the others imply).
 Target makeTarget(const std::string& name, const std::string& arch = "",
-                  const std::string& precision = "fp32", int threads = 0);
+                  const std::string& precision = "fp32", int threads = 0, const std::string& os = "");
 
+std::string_view nameOf(Os os);
 std::string_view nameOf(Precision precision);
 /// The relative error that a whole model may have.
 double errorBoundOf(Precision precision);

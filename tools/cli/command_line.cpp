@@ -101,8 +101,12 @@ void declareOutputFlags(CLI::App& command, CompileArguments& arguments) {
     command.add_option(flag, path, help)->type_name("FILE");
   };
   file("-o,--output", arguments.output,
-       "The module (default: the model's name with .so), or with .a a static library; the C header goes "
-       "beside it");
+       "The module (default: the model's name with .so or .dll), or with .a or .lib a static library; the C "
+       "header goes beside it");
+  command
+      .add_option("--os", arguments.flags.os,
+                  "The system that runs the module (default: linux, or windows for -o NAME.dll or NAME.lib)")
+      ->check(CLI::IsMember({"linux", "android", "windows"}));
   command.add_option("--name", arguments.name, "The prefix of the module's C names (default: model)");
   command.add_option("--soname", arguments.soname,
                      "The name by which programs that link the module look for it");
@@ -149,6 +153,7 @@ void declare(CLI::App& command, CompileArguments& arguments) {
   command.footer(R"(Examples:
   kiln compile unet.onnx --target cuda --arch sm_80,sm_90 --dim batch=1
   kiln compile unet.onnx --arch x86-64-v3,x86-64-v4 -o libunet.a --name unet
+  kiln compile unet.onnx --os windows -o unet.dll
   kiln compile fold0.onnx --window nnunet --ensemble fold1.onnx --argmax
   kiln compile resnet.onnx --target "llvm -mcpu=skylake-avx512" --input-shapes "x:[1,3,224,224]")");
 }

@@ -23,6 +23,7 @@ struct WindowFlags {
 struct CompileFlags {
   std::string target = "cpu";
   std::string arch;
+  std::string os;
   std::string precision = "fp32";
   std::vector<std::string> inputShapes, dims, constants, disabledPasses, forcedImpls, keptInFp32;
   std::vector<std::string> tvmInputShapes;

@@ -31,6 +31,20 @@ std::string shadowedScript(const std::string& module) {
   return module.ends_with(".so") && fs::exists(script, ignored) ? script : "";
 }
 
+/// A name that only Windows uses implies that system.
+CompileFlags flagsOf(const CompileArguments& arguments) {
+  CompileFlags flags = arguments.flags;
+  if (flags.os.empty() && (hasExtension(arguments.output, ".dll") || hasExtension(arguments.output, ".lib")))
+    flags.os = "windows";
+  return flags;
+}
+
+/// The extensions that a module's name may have. The first is the default.
+std::vector<std::string> moduleExtensions(Os os) {
+  if (os == Os::Windows) return {".dll", ".lib", ".a"};
+  return os == Os::None ? std::vector<std::string>{".a", ".so"} : std::vector<std::string>{".so", ".a"};
+}
+
 /// The compile for one of the CPUs or families of GPUs that --arch lists, or the only one.
 struct Variant {
   Variant(CompileOptions options, const Tracing& tracing, const RecordFlags& recordFlags, tune::Warn warn)
@@ -42,10 +56,10 @@ struct Variant {
 
 class CompileCommand {
  public:
-  explicit CompileCommand(const CompileArguments& arguments)
+  CompileCommand(const CompileArguments& arguments, Os os)
       : arguments_(arguments),
-        output_(arguments.output.empty() ? fs::path(arguments.model).stem().string() +
-                                               (arguments.flags.target == "cortex-m7" ? ".a" : ".so")
+        extensions_(moduleExtensions(os)),
+        output_(arguments.output.empty() ? fs::path(arguments.model).stem().string() + extensions_[0]
                                          : arguments.output) {
     if (arguments.output.empty()) claimDefaultModule(output_);
     if (toIdentifier(arguments.name) != arguments.name)
@@ -97,7 +111,7 @@ class CompileCommand {
 
   void checkOutputNames() const {
     std::ranges::for_each(std::array{output_, arguments_.manifest, arguments_.depfile}, requireReplaceable);
-    requireHonestName(output_, "a module", {".so", ".a"});
+    requireHonestName(output_, "a module", extensions_);
     requireHonestName(arguments_.manifest, "a manifest", {".json", ".txt"});
   }
 
@@ -153,6 +167,7 @@ class CompileCommand {
   }
 
   const CompileArguments& arguments_;
+  const std::vector<std::string> extensions_;
   const std::string output_;
   StatusLine status_;
   std::list<Variant> variants_;
@@ -161,11 +176,11 @@ class CompileCommand {
 }  // namespace
 
 int compile(const CompileArguments& arguments) {
-  const std::vector<CompileOptions> variants = toVariants(arguments.flags);
+  const std::vector<CompileOptions> variants = toVariants(flagsOf(arguments));
   if (arguments.listPasses) {
     for (const std::string& name : passNames(variants[0])) fmt::print("{}\n", name);
   } else {
-    CompileCommand(arguments).run(variants);
+    CompileCommand(arguments, targetOf(variants[0]).cpu.os).run(variants);
   }
   return kSuccess;
 }

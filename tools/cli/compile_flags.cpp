@@ -101,6 +101,7 @@ std::vector<std::pair<std::string, std::string>> recordOf(const CompileFlags& fl
 CompileOptions optionsFor(const CompileFlags& flags) {
   CompileOptions options{.target = flags.target,
                          .arch = flags.arch,
+                         .os = flags.os,
                          .precision = flags.precision,
                          .typicalThreads = flags.typicalThreads,
                          .import = importOptions(flags),
@@ -115,6 +116,9 @@ CompileOptions optionsFor(const CompileFlags& flags) {
   if (flags.maxWeightGrowth > 0) options.selection.maxWeightGrowth = flags.maxWeightGrowth;
   return options;
 }
+
+// A module for Windows is compiled on another machine, and must run well on any PC.
+constexpr const char* kWindowsCpus = "x86-64,x86-64-v3,x86-64-v4";
 
 /// From the one with the fewest extensions to the one with the most.
 std::vector<std::string> listedCpus(const std::string& arch, const std::string& precision) {
@@ -140,7 +144,8 @@ std::vector<CompileOptions> toVariants(const CompileFlags& flags) {
   const CompileOptions options = optionsFor(withoutTvmSpellings(flags));
   std::vector<CompileOptions> variants;
   if (options.target == "cpu") {
-    for (const std::string& cpu : listedCpus(options.arch, options.precision))
+    const bool isForAnyPc = options.os == "windows" && options.arch.empty();
+    for (const std::string& cpu : listedCpus(isForAnyPc ? kWindowsCpus : options.arch, options.precision))
       variants.emplace_back(options).arch = cpu;
     return variants;
   }

@@ -40,6 +40,7 @@ void addSymbols(std::vector<Row>& rows, const std::vector<PortInfo>& inputs) {
 void printSummary(const ModuleInfo& info, Checked checked) {
   std::vector<Row> rows = {
       {"target", fmt::format("{} in {}, by Kiln {}", info.target, info.precision, info.kilnVersion)},
+      {"system", info.os},
       {"processor", fmt::format("{} {}", info.triple, join(info.cpuFeatures, " "))},
       {"libraries", join(info.libraries, " ")}};
   if (info.cudaDriver > 0) {

@@ -41,17 +41,23 @@ struct TvmTarget {
   }
 };
 
-std::string takeCpu(TvmTarget& target) {
+/// Sets `os` if the triple names Windows.
+std::string takeCpu(TvmTarget& target, std::string& os) {
   const std::string triple = target.take("mtriple"), family = triple.substr(0, triple.find('-'));
+  const auto names = [&](const char* system) { return triple.find(system) != std::string::npos; };
   const bool isArm = family == "aarch64" || family == "arm64";
-  if (!triple.empty() && ((!isArm && family != "x86_64") || triple.find("linux") == std::string::npos))
-    fail("-mtriple must be Linux on x86_64 or aarch64");
+  const bool isWindows = names("windows") || names("win32") || names("mingw");
+  if (!triple.empty() && ((!isArm && family != "x86_64") || !(names("linux") || (isWindows && !isArm))))
+    fail("-mtriple must be Linux on x86_64 or aarch64, or Windows on x86_64");
+  if (!triple.empty() && !os.empty() && isWindows != (os == "windows"))
+    fail("{} is not a triple for {}", triple, os);
+  if (isWindows) os = "windows";
   std::string arch = target.take("mcpu");
   if (arch == "native" || arch == "generic") arch.clear();
-  if (arch.empty() && !triple.empty()) arch = isArm ? "aarch64" : "x86-64";
-  if (triple.find("android") != std::string::npos) arch += "-android";
+  if (arch.empty() && !triple.empty() && !isWindows) arch = isArm ? "aarch64" : "x86-64";
+  if (names("android")) arch += "-android";
 
-  const CpuSpec cpu = makeTarget("cpu", arch).cpu;
+  const CpuSpec cpu = makeTarget("cpu", arch, "fp32", 0, os).cpu;
   if (!triple.empty() && cpu.isX86() == isArm) fail("{} is not a CPU for {}", arch, triple);
   for (const std::string& attribute : split(target.take("mattr"), ',')) {
     if (!attribute.empty() && !(attribute[0] == '+' && cpu.has(attribute.substr(1))))
@@ -65,7 +71,7 @@ void translateTarget(CompileFlags& flags) {
   std::string arch;
   if (target.kind == "llvm") {
     target.kind = "cpu";
-    arch = takeCpu(target);
+    arch = takeCpu(target, flags.os);
   } else if (target.kind == "cuda") {
     arch = target.take("arch");
   } else if (target.kind == "opencl" && target.take("device") == "adreno") {

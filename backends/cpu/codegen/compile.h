@@ -6,7 +6,8 @@
 
 namespace kiln::cpu {
 
-/// Compiles kernels to ELF objects, on all cores. The bytes do not depend on how many there are.
+/// Compiles kernels to objects for the CPU's system, on all cores. The bytes do not depend on how many there
+/// are.
 DeviceCode compileKernels(const std::vector<Function>& kernels, const CpuSpec& cpu, const KernelCache& cache,
                           const DumpFile& dump);
 

@@ -186,6 +186,8 @@ llvm::Function* declareFunction(llvm::Module& module, const std::string& name, l
   llvm::Function* function = llvm::Function::Create(type, llvm::Function::ExternalLinkage, name, module);
   function->setVisibility(llvm::Function::HiddenVisibility);
   function->setDoesNotThrow();
+  // Windows walks a stack only through functions that have a table, as for a crash dump or a profile.
+  if (cpu.os == Os::Windows) function->setUWTableKind(llvm::UWTableKind::Async);
   function->addFnAttr("tune-cpu", cpu.name);
   function->addFnAttr("prefer-vector-width", std::to_string(cpu.vectorBytes * 8));
   return function;
