@@ -104,4 +104,12 @@ class Api(Structure):
         ("set_shapes", CFUNCTYPE(c_int, c_void_p, POINTER(DLTensor))),
         ("output_shape", CFUNCTYPE(c_int, c_void_p, c_int32, POINTER(c_int64))),
         ("run", CFUNCTYPE(c_int, c_void_p, POINTER(DLTensor), POINTER(DLTensor), POINTER(RunOptions))),
+        ("memory_bytes", CFUNCTYPE(c_int64, c_void_p)),
+        ("read_storage", CFUNCTYPE(c_int, c_void_p, c_int32, c_void_p, c_int64, POINTER(c_int64))),
+        ("weights_path", CFUNCTYPE(c_char_p, c_void_p)),
     )
+
+
+def weights_path(api: Api, context: c_void_p) -> bytes | None:
+    """None too where the module's table is too short to say."""
+    return api.weights_path(context) if api.size > Api.weights_path.offset else None

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.machinery
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -33,7 +34,7 @@ def find_program() -> Path:
             return program
     if found := shutil.which("kiln"):
         return Path(found)
-    raise UnavailableError("the `kiln` command is not installed; put it on PATH")
+    raise UnavailableError("the `kiln` command is not installed; put it on PATH (it runs on Linux and WSL)")
 
 
 def _run(words: Sequence[str]) -> None:
@@ -66,7 +67,9 @@ def _default_output(source: Path, words: Sequence[str], constants: Mapping[str, 
         array = np.asarray(value)
         digest.update(repr([name, array.dtype, array.shape]).encode() + array.tobytes())
     is_firmware = any(word.endswith("cortex-m7") for word in words)
-    return Path(f"{source.stem}-{digest.hexdigest()[:12]}{'.a' if is_firmware else '.so'}")
+    is_for_windows = re.search(r"--os[= ]windows|-mtriple=\S*(windows|win32|mingw)", " ".join(words))
+    extension = ".a" if is_firmware else ".dll" if is_for_windows else ".so"
+    return Path(f"{source.stem}-{digest.hexdigest()[:12]}{extension}")
 
 
 def compile(
@@ -92,6 +95,7 @@ def compile(
 
     model: an ONNX file, its bytes, or an onnx.ModelProto.
     output: by default NAME-HASH.so in the working folder, with a hash of the file's path and the options.
+        A name that ends in .dll compiles for Windows.
     dims: for each symbol a size, or its least, typical and greatest.
     window: "nnunet" or "monai", to slide the model over a volume. See docs/segmentation.md for it and for
         overlap, blend, mirror, ensemble and argmax.

@@ -3,12 +3,13 @@
 An allocator such as PyTorch's hands out freed memory at once, which is safe only on the stream that it knows.
 """
 
-import ctypes
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_void_p
+
+from kiln._system import system
 
 DEFAULT_STREAM = 1  # CU_STREAM_LEGACY. A module's own stream waits for this one.
 _MOST_HELD_RUNS = 8
@@ -18,7 +19,7 @@ class CudaStream:
     """No call reports a failure. That of a stream is the module's to report, and it ends all queued work."""
 
     def __init__(self, handle: int, ordinal: int) -> None:
-        self._driver = ctypes.CDLL("libcuda.so.1")
+        self._driver = system.cuda_driver()
         self._handle, self._device, self._context = c_void_p(handle), c_int(), c_void_p()
         self._driver.cuDeviceGet(byref(self._device), ordinal)
         self._driver.cuDevicePrimaryCtxRetain(byref(self._context), self._device)

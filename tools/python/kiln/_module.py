@@ -6,7 +6,6 @@ import itertools
 import json
 import mmap
 import os
-import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -19,6 +18,7 @@ from kiln._contexts import Contexts
 from kiln._cuda_stream import DEFAULT_STREAM, CudaStream
 from kiln._errors import InputError, KilnError
 from kiln._library import Library
+from kiln._system import system
 from kiln._tensors import Array, Tensor, View, copy_of, new_array, type_name, view_of
 from kiln._watcher import ProgressFunction
 
@@ -74,16 +74,10 @@ def _contents_of(file: BinaryIO) -> bytes:
 
 
 def _unpickle(contents: Sequence[bytes], options: dict[str, Any]) -> "Module":
-    """The files have no names, so a process that is killed leaves nothing behind."""
-    with ExitStack() as stack:
-        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in contents]
-        for file, content in zip(files, contents, strict=True):
-            file.write(content)
-            file.flush()
-        path, *weights = (f"/proc/self/fd/{file.fileno()}" for file in files)
+    with ExitStack() as files:
+        path, *weights = (files.enter_context(system.temporary_file(content)) for content in contents)
         module = load(path, weights=weights[0] if weights else None, **options)
-        if weights:  # A forked child may need to open them again.
-            module._options.weights_path = b"/proc/self/fd/%d" % module._files[1].fileno()
+        module._temporary_files.push(files.pop_all())
         return module
 
 
@@ -95,7 +89,7 @@ def _after_fork() -> None:
         module._contexts.after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.call_after_fork(_after_fork)
 
 
 class Module:
@@ -107,6 +101,7 @@ class Module:
         self._path, self._options = path, options
         self._contexts = Contexts(self._api, options, path)
         resources = ExitStack()
+        self._temporary_files = resources.enter_context(ExitStack())
         resources.callback(library.unload)
         resources.callback(self._contexts.destroy)
         # For pickling, by when their names may lead to other files or to none.
@@ -124,14 +119,14 @@ class Module:
         self.outputs = tuple(_describe_ports(self._api, _abi.OUTPUT))
         try:
             with self._contexts.borrow():
-                pass
+                weights = _abi.weights_path(self._api, self._context) or options.weights_path
         except KilnError:
             self.close()
             raise
         # A CUDA module has chosen its plan only now.
         self.metadata = json.loads(self._api.metadata())
-        if self.metadata["requirements"].get("weights_file"):
-            self._files.append(resources.enter_context(self._find_weights().open("rb")))
+        if self.metadata["requirements"].get("weights_file") and weights is not None:
+            self._files.append(resources.enter_context(Path(os.fsdecode(weights)).open("rb")))
         self._queue = CudaStream(self._stream, options.device) if only_queues else None
         if self._queue is not None:
             resources.callback(self._queue.close)
@@ -190,14 +185,10 @@ class Module:
         """Carries the module's bytes, so that it needs no file where it arrives. A stream stays behind."""
         if not self._release.alive:
             raise KilnError("the module is closed")
+        if self.metadata["requirements"].get("weights_file") and len(self._files) == 1:
+            raise KilnError(f"{self._path} does not tell where its weights are; load it with weights=FILE")
         options = {name: getattr(self._options, name) for name in ("threads", "device", "platform")}
         return _unpickle, ([_contents_of(file) for file in self._files], options)
-
-    def _find_weights(self) -> Path:
-        if self._options.weights_path is not None:
-            return Path(os.fsdecode(self._options.weights_path))
-        beside_target = self._path.resolve().with_suffix(".weights")
-        return beside_target if beside_target.exists() else self._path.with_suffix(".weights")
 
     def _output_shape(self, index: int) -> list[int]:
         shape = (ctypes.c_int64 * len(self.outputs[index].shape))()
