@@ -10,7 +10,7 @@ from workbench import Workbench, contents
 class FileFormats(Workbench):
     def test_a_module_takes_no_name_of_another_format(self) -> None:
         before = contents()
-        for name in ("m.dll", "m.dylib", "M.DLL", "m.o", "m.tar.gz", "other.onnx"):
+        for name in ("m.exe", "m.dylib", "M.EXE", "m.o", "m.tar.gz", "other.onnx"):
             self.assert_refused(f"kiln compile model.onnx -o {name}", f"end '{name}' in .so or .a")
         self.assertEqual(contents(), before)
         for name, start in (("m.so.1", b"\x7fELF"), ("plain", b"\x7fELF"), ("M.A", b"!<ar")):

@@ -7,8 +7,7 @@ import unittest
 from pathlib import Path
 
 import numpy as np
-import onnx
-from workbench import BUILD, SOURCE, Layer, Workbench, check_sums, needs_x86, noise, parse
+from workbench import BUILD, SOURCE, Layer, Workbench, check_sums, needs_x86, noise, save_large_model
 
 import kiln
 
@@ -90,19 +89,9 @@ class SeparateWeights(Workbench):
 class LargeModules(Workbench):
     def test_weights_may_pass_four_gigabytes(self) -> None:
         rows, last = (1 << 24) + 1, noise(1, 64)
-        model = parse(
-            "(int64[1] i) => (float[1, 48] y) { row = Gather(table, i)  y = MatMul(row, w) }", w=self.layer.w
-        )
-        table = model.graph.initializer.add(name="table", dims=[rows, 64], data_type=onnx.TensorProto.FLOAT)
-        table.data_location = onnx.TensorProto.EXTERNAL
-        table.external_data.add(key="location", value="table.bin")
-        Path("large.onnx").write_bytes(model.SerializeToString())
-        with open("table.bin", "wb") as file:
-            file.seek((rows - 1) * last.nbytes)
-            file.write(last.tobytes())
-
+        save_large_model("large.onnx", rows, last, self.layer)
         for flags in ([], ["--separate-weights"]):
-            with kiln.load(kiln.compile("large.onnx", flags=flags)) as module:
+            with kiln.load(kiln.compile("large.onnx", "large.so", flags=flags)) as module:
                 self.assertGreater(module.metadata["memory"]["weight_bytes"], 1 << 32)
                 self.layer.check(np.maximum(module.run({"i": np.int64([rows - 1])})["y"], 0), last)
             self.assertIn("4.3 GB", self.shell("kiln inspect large.so"))

@@ -9,7 +9,8 @@ if(EXISTS ${archive} AND NOT EXISTS ${unpacked})
   file(RENAME ${unpacked}.part/onnx-tests ${unpacked})
 endif()
 target_compile_definitions(conformance_test PRIVATE KILN_UNPACKED_ONNX_TESTS="${unpacked}"
-  KILN_CASES="${CMAKE_CURRENT_SOURCE_DIR}")
+  KILN_CASES="${CMAKE_CURRENT_SOURCE_DIR}" KILN_WINE_SCRIPT="${PROJECT_SOURCE_DIR}/test/wine/run"
+  KILN_WINE_FOLDER="${PROJECT_BINARY_DIR}/test/wine")
 
 add_test(NAME Conformance.opencl_field COMMAND conformance_test --gtest_filter=*Compiled*)
 set_tests_properties(Conformance.opencl_field PROPERTIES TIMEOUT 900

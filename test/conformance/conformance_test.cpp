@@ -6,10 +6,12 @@
 //   KILN_CONFORMANCE_ARCH    its --arch
 //   KILN_CONFORMANCE_STRIDE  n, to run every nth case
 //   KILN_CONFORMANCE_FILTER  text that the path of a case's model must hold
+//   KILN_WINE_ODDS           n, to run one in n of ONNX's cases from a DLL too; 40 by default
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <filesystem>
+#include <random>
 
 #include "lib/driver/compiler.h"
 #include "lib/module/module.h"
@@ -17,7 +19,9 @@
 #include "lib/support/file.h"
 #include "lib/support/temporary_folder.h"
 #include "lib/support/text.h"
+#include "lib/target/cpu_spec.h"
 #include "test/conformance/cases.h"
+#include "test/conformance/wine.h"
 
 namespace kiln::test {
 namespace {
@@ -77,8 +81,7 @@ std::vector<OnnxCase> allCases() {
 
 class Conformance : public testing::TestWithParam<int> {
  protected:
-  static void runShard(const Runner& runner) {
-    std::vector<OnnxCase> cases = allCases();
+  static void runShard(const Runner& runner, std::vector<OnnxCase> cases = allCases()) {
     const std::string filter = setting("KILN_CONFORMANCE_FILTER", "");
     std::erase_if(cases,
                   [&](const OnnxCase& test) { return test.modelPath.find(filter) == std::string::npos; });
@@ -126,6 +129,21 @@ TEST_P(Conformance, Compiled) {
             folder.file("case.so"));
     return Module(folder.file("case.so")).run(inputs);
   });
+}
+
+TEST_P(Conformance, UnderWine) {
+  if (!wineObstacle().empty()) GTEST_SKIP() << wineObstacle();
+  std::vector<OnnxCase> sample = allCases();
+  std::mt19937 random(1);
+  const int odds = std::max(std::stoi(setting("KILN_WINE_ODDS", "40")), 1);
+  std::erase_if(sample, [&](const OnnxCase& test) { return !test.usesLayerBound && random() % odds != 0; });
+  const Runner runner = [](Model model, const std::vector<Tensor>& inputs) {
+    const TemporaryFolder folder;
+    const std::string arch = setting("KILN_CONFORMANCE_ARCH", hostCpu().has("avx2") ? "x86-64-v3" : "x86-64");
+    compile(std::move(model), {.arch = arch, .os = "windows"}, folder.file("case.dll"));
+    return runUnderWine(folder.file("case.dll"), inputs);
+  };
+  runShard(runner, sample);
 }
 
 INSTANTIATE_TEST_SUITE_P(Shards, Conformance, testing::Range(0, kShards));

@@ -61,6 +61,18 @@ class Layer:
         np.testing.assert_array_less(np.linalg.norm(y - expected), 1e-5 * np.linalg.norm(expected))
 
 
+def save_large_model(path: str, rows: int, last: Any, layer: Layer) -> None:
+    """y = table[i] w. The table is zeros but for its last row, and takes no room on the disk."""
+    model = parse("(int64[1] i) => (float[1, 48] y) { row = Gather(table, i)  y = MatMul(row, w) }", w=layer.w)
+    table = model.graph.initializer.add(name="table", dims=[rows, 64], data_type=onnx.TensorProto.FLOAT)
+    table.data_location = onnx.TensorProto.EXTERNAL
+    table.external_data.add(key="location", value="table.bin")
+    Path(path).write_bytes(model.SerializeToString())
+    with Path(path).with_name("table.bin").open("wb") as file:
+        file.seek((rows - 1) * last.nbytes)
+        file.write(last.tobytes())
+
+
 class Workbench(unittest.TestCase):
     """Each test starts in a fresh folder that holds `layer` as model.onnx."""
 
