@@ -4,7 +4,7 @@ include(CMakePackageConfigHelpers)
 write_basic_package_version_file(KilnConfigVersion.cmake COMPATIBILITY SameMajorVersion ARCH_INDEPENDENT)
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME kiln)
-install(TARGETS kiln kiln-measure RUNTIME DESTINATION bin)
+install(TARGETS kiln kiln-measure kiln-segment RUNTIME DESTINATION bin)
 install(DIRECTORY include/kiln DESTINATION include)
 install(FILES cmake/KilnConfig.cmake ${PROJECT_BINARY_DIR}/KilnConfigVersion.cmake DESTINATION lib/cmake/Kiln)
 install(FILES README.md DESTINATION share/doc/kiln)

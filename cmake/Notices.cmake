@@ -19,6 +19,7 @@ function(kiln_install_notice package)
 endfunction()
 
 # Every build links these in, or compiles their headers.
-foreach(package llvm-19-dev liblld-19-dev libonnx-dev libprotobuf-dev libfmt-dev libcli11-dev nlohmann-json3-dev)
+foreach(package llvm-19-dev liblld-19-dev libonnx-dev libprotobuf-dev libfmt-dev libcli11-dev nlohmann-json3-dev
+                libnifti2-dev zlib1g-dev)
   kiln_install_notice(${package})
 endforeach()

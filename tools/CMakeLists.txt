@@ -10,7 +10,9 @@ set_source_files_properties(cli/command_line.cpp PROPERTIES COMPILE_DEFINITIONS 
 add_executable(kiln-measure measure/main.cpp)
 target_link_libraries(kiln-measure PRIVATE kiln_module nlohmann_json::nlohmann_json)
 target_link_options(kiln-measure PRIVATE LINKER:--as-needed)
-add_dependencies(kiln kiln-measure)
+
+add_subdirectory(segment)
+add_dependencies(kiln kiln-measure kiln-segment)
 
 # A program's own copies of templates replace the libraries' when it is linked, so they must be as fast.
 if(NOT CMAKE_BUILD_TYPE)

@@ -7,7 +7,7 @@
 #include "lib/link/module_writer.h"
 #include "lib/onnx/importer.h"
 #include "passes/graph/passes.h"
-#include "passes/graph/window_options.h"
+#include "passes/graph/windows/window_options.h"
 
 namespace kiln {
 

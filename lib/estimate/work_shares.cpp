@@ -17,10 +17,17 @@ std::vector<const step::Launch*> launchesIn(const Steps& steps) {
 
 }  // namespace
 
+bool isWatched(const Step& step) {
+  const auto* loop = std::get_if<step::While>(&step);
+  return loop != nullptr && loop->trips.has_value();
+}
+
 // An operation's launches take equal parts of its work.
 WorkShares::WorkShares(const Plan& plan) {
   constexpr double kFlopsPerByte = 10;  // Roughly a processor's arithmetic over its bandwidth.
-  const std::vector<const step::Launch*> launches = launchesIn(plan.steps);
+  const auto watched = std::ranges::find_if(plan.steps, isWatched);
+  const std::vector<const step::Launch*> launches =
+      launchesIn(watched == plan.steps.end() ? plan.steps : std::get<step::While>(*watched).body);
   std::vector<int> counts(plan.kernels.size());
   for (const step::Launch* launch : launches) ++counts.at(launch->kernel);
   std::vector<double> done = {0};
@@ -45,15 +52,12 @@ int32_t WorkShares::of(const Steps& steps) const {
   return launches.empty() ? 0 : of(*launches.back()).after - of(*launches.front()).before;
 }
 
-Expr WorkShares::repeatedIn(const Steps& steps) const {
-  Expr repeated = 0;
-  for (const Step& step : steps) {
-    const auto* loop = std::get_if<step::While>(&step);
-    if (loop == nullptr || !loop->trips) continue;
-    const int32_t once = of(loop->body);
-    repeated = repeated + *loop->trips * (once + repeatedIn(loop->body)) - once;
-  }
-  return repeated;
+Expr WorkShares::repeatedIn(const Step& step) const {
+  if (!isWatched(step)) return 0;
+  const auto& loop = std::get<step::While>(step);
+  Expr trip = of(loop.body);
+  for (const Step& inner : loop.body) trip = trip + repeatedIn(inner);
+  return *loop.trips * trip - of(loop.body);
 }
 
 }  // namespace kiln

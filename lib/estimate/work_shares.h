@@ -7,7 +7,11 @@
 
 namespace kiln {
 
-/// In units of which one pass through the plan, with one trip of each loop, has format::kWholeRun.
+/// Whether the step is a loop that knows how many trips it takes.
+bool isWatched(const Step& step);
+
+/// In units of which one pass through the plan, with one trip of each loop, has format::kWholeRun. A plan
+/// with a watched loop counts only that, since what comes before would seem a large share of one trip.
 class WorkShares {
  public:
   explicit WorkShares(const Plan& plan);
@@ -19,8 +23,8 @@ class WorkShares {
   Span of(const step::Launch& launch) const;
   /// Of one pass through these steps.
   int32_t of(const Steps& steps) const;
-  /// What the further trips add, of those loops that know how many they take.
-  Expr repeatedIn(const Steps& steps) const;
+  /// What the further trips of a watched loop add, with those of the watched loops in it.
+  Expr repeatedIn(const Step& step) const;
 
  private:
   std::unordered_map<const step::Launch*, Span> spans_;

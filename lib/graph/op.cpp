@@ -19,8 +19,8 @@ const OpDef& definitionOf(OpName name) {
   static const auto table = [] {
     std::unordered_map<std::string_view, OpDef> byName;
     for (const OpDefs& family :
-         {elementwiseOps(), movementOps(), indexingOps(), rowOps(), sequentialOps(), contractionOps(),
-          attentionOps(), packedOps(), lowBitOps(), quantizedOps(), controlOps()}) {
+         {elementwiseOps(), movementOps(), indexingOps(), rowOps(), sequentialOps(), gridOps(),
+          contractionOps(), attentionOps(), packedOps(), lowBitOps(), quantizedOps(), controlOps()}) {
       for (const OpDef& op : family) byName.emplace(op.name, op);
     }
     KILN_CHECK(byName.size() == std::size(kOpNames));

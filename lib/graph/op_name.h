@@ -16,6 +16,8 @@ inline constexpr std::string_view kOpNames[] = {
     "concat", "gather", "scatter",
     // rows.cpp, sequential.cpp
     "reduce", "arg_reduce", "softmax", "normalize", "moments", "cumulate", "arg_sort", "suppress",
+    // grid.cpp
+    "resample", "flood",
     // contraction.cpp, attention.cpp, quantized.cpp
     "conv", "conv_transpose", "integer_conv", "pool", "matmul", "integer_matmul", "attention", "quantize",
     "dequantize",

@@ -76,6 +76,8 @@ Val reshape(Val x, Shape shape);
 Val transpose(Val x, Ints perm);
 /// "slice" {starts, steps, shape}: output index i reads starts + i * steps, which must be in range.
 Val slice(Val x, Exprs starts, Exprs steps, Shape shape);
+/// A slice whose steps are 1.
+Val box(Val x, Exprs starts, Shape shape);
 /// The `size` elements from `start` along one axis.
 Val sliceAxis(Val x, int64_t axis, Expr start, Expr size);
 /// Aligned at the last axis. A dim of `x` that is not known to equal the one in `shape` may be 1 at run time.

@@ -74,9 +74,9 @@ format::Table<format::Instruction> ProgramEncoder::encodeShapeProgram() {
 }
 
 format::Table<format::Instruction> ProgramEncoder::encodeRunProgram() {
-  if (const Expr repeated = work_.repeatedIn(plan_.steps); repeated != 0)
-    emit({Opcode::ExpectWork, compute(repeated)});
   for (const Step& step : plan_.steps) {
+    // No earlier, since the number of trips may depend on data.
+    if (isWatched(step)) emit({Opcode::ExpectWork, compute(work_.repeatedIn(step))});
     if (!isShapeGuard(step)) std::visit([&](const auto& kind) { encodeStep(kind); }, step);
   }
   for (const Endpoint& port : plan_.outputs) compute(port.shape);

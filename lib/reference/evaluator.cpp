@@ -32,7 +32,7 @@ const Routine& routineOf(const Node& node) {
   static const Routines table = [] {
     Routines all;
     for (Routines family :
-         {elementwiseRoutines(), movementRoutines(), rowRoutines(), contractionRoutines()}) {
+         {elementwiseRoutines(), movementRoutines(), rowRoutines(), gridRoutines(), contractionRoutines()}) {
       all.merge(family);
     }
     return all;

@@ -42,6 +42,7 @@ using Routines = std::unordered_map<std::string_view, Routine>;
 Routines elementwiseRoutines();
 Routines movementRoutines();
 Routines rowRoutines();
+Routines gridRoutines();
 Routines contractionRoutines();
 
 /// F64, U64 or I64: whichever holds every value of `dtype`.

@@ -65,30 +65,22 @@ def small_network(axes=3, classes=4):
     ).eval()
 
 
-def write_nnunet_folder(folder, folds=2, classes=4):
-    """As nnU-Net's training leaves it, with random weights."""
-    from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
-
-    resampling = {
-        f"resampling_fn_{what}{part}": value
-        for what, is_seg, order in (("data", False, 3), ("seg", True, 1), ("probabilities", False, 1))
-        for part, value in (
-            ("", "resample_data_or_seg_to_shape"),
-            ("_kwargs", {"is_seg": is_seg, "order": order}),
-        )
-    }
-    architecture = {
-        "network_class_name": "dynamic_network_architectures.architectures.unet.PlainConvUNet",
+def _architecture(axes, residual):
+    blocks, name = (
+        ("n_blocks_per_stage", "ResidualEncoderUNet") if residual else ("n_conv_per_stage", "PlainConvUNet")
+    )
+    return {
+        "network_class_name": f"dynamic_network_architectures.architectures.unet.{name}",
         "arch_kwargs": {
             "n_stages": 2,
             "features_per_stage": [8, 16],
-            "conv_op": "torch.nn.Conv3d",
-            "kernel_sizes": [[3, 3, 3]] * 2,
-            "strides": [[1, 1, 1], [2, 2, 2]],
-            "n_conv_per_stage": [1, 1],
+            "conv_op": f"torch.nn.Conv{axes}d",
+            "kernel_sizes": [[3] * axes] * 2,
+            "strides": [[1] * axes, [2] * axes],
+            blocks: [1, 1],
             "n_conv_per_stage_decoder": [1],
             "conv_bias": True,
-            "norm_op": "torch.nn.InstanceNorm3d",
+            "norm_op": f"torch.nn.InstanceNorm{axes}d",
             "norm_op_kwargs": {"eps": 1e-5, "affine": True},
             "dropout_op": None,
             "dropout_op_kwargs": None,
@@ -97,34 +89,86 @@ def write_nnunet_folder(folder, folds=2, classes=4):
         },
         "_kw_requires_import": ["conv_op", "norm_op", "dropout_op", "nonlin"],
     }
+
+
+def _as_in_old_plans(architecture):
+    arguments = architecture["arch_kwargs"]
+    return {
+        "UNet_class_name": "PlainConvUNet",
+        "UNet_base_num_features": 8,
+        "unet_max_num_features": 16,
+        "n_conv_per_stage_encoder": arguments["n_conv_per_stage"],
+        "n_conv_per_stage_decoder": arguments["n_conv_per_stage_decoder"],
+        "pool_op_kernel_sizes": arguments["strides"],
+        "conv_kernel_sizes": arguments["kernel_sizes"],
+        "num_pool_per_axis": [1] * len(arguments["strides"][0]),
+    }
+
+
+def write_nnunet_folder(
+    folder,
+    folds=2,
+    patch=PATCH,
+    mirror=(0, 1, 2),
+    residual=False,
+    old_plans=False,
+    configuration=(),
+    plans=(),
+    dataset=(),
+):
+    """As nnU-Net's training leaves it, with random weights. The last three override parts of its files."""
+    from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
+    from nnunetv2.utilities.label_handling.label_handling import determine_num_input_channels
+    from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+    resampling = {
+        f"resampling_fn_{what}{part}": value
+        for what, is_seg, order in (("data", False, 3), ("seg", True, 1), ("probabilities", False, 1))
+        for part, value in (
+            ("", "resample_data_or_seg_to_shape"),
+            ("_kwargs", {"is_seg": is_seg, "order": order, "order_z": 0, "force_separate_z": None}),
+        )
+    }
+    architecture = _architecture(len(patch), residual)
     configuration = {
         "preprocessor_name": "DefaultPreprocessor",
-        "patch_size": PATCH,
-        "spacing": [1.0, 1.0, 1.0],
+        "patch_size": patch,
+        "spacing": [1.0] * len(patch),
         "normalization_schemes": ["ZScoreNormalization"],
         "use_mask_for_norm": [False],
-        "architecture": architecture,
+        **(_as_in_old_plans(architecture) if old_plans else {"architecture": architecture}),
         **resampling,
+        **dict(configuration),
     }
+    channels = [str(channel) for channel in range(len(configuration["use_mask_for_norm"]))]
     plans = {
         "dataset_name": "Dataset001_Noise",
         "plans_name": "nnUNetPlans",
         "image_reader_writer": "NibabelIO",
         "transpose_forward": [0, 1, 2],
         "transpose_backward": [0, 1, 2],
-        "foreground_intensity_properties_per_channel": {"0": {}},
-        "configurations": {"3d_fullres": configuration},
+        "foreground_intensity_properties_per_channel": {channel: {} for channel in channels},
+        "configurations": {"base": configuration, "trained": {"inherits_from": "base"}},
+        **dict(plans),
     }
-    labels = {"background": 0, **{f"organ{i}": i for i in range(1, classes)}}
+    dataset = {
+        "channel_names": dict.fromkeys(channels, "CT"),
+        "labels": {"background": 0, **{f"organ{i}": i for i in range(1, 4)}},
+        "file_ending": ".nii.gz",
+        **dict(dataset),
+    }
+    Path(folder).mkdir()
+    Path(folder, "plans.json").write_text(json.dumps(plans))
+    Path(folder, "dataset.json").write_text(json.dumps(dataset))
+    manager = PlansManager(str(Path(folder, "plans.json")))
+    inputs = determine_num_input_channels(manager, "trained", dataset)
+    heads = manager.get_label_manager(dataset).num_segmentation_heads
     for fold in range(folds):
-        Path(folder, f"fold_{fold}").mkdir(parents=True)
+        Path(folder, f"fold_{fold}").mkdir()
         checkpoint = {
             "trainer_name": "nnUNetTrainer",
-            "init_args": {"configuration": "3d_fullres"},
-            "inference_allowed_mirroring_axes": (0, 1, 2),
-            "network_weights": get_network_from_plans(*architecture.values(), 1, classes).state_dict(),
+            "init_args": {"configuration": "trained"},
+            "inference_allowed_mirroring_axes": mirror,
+            "network_weights": get_network_from_plans(*architecture.values(), inputs, heads).state_dict(),
         }
         torch.save(checkpoint, Path(folder, f"fold_{fold}", "checkpoint_final.pth"))
-    Path(folder, "plans.json").write_text(json.dumps(plans))
-    dataset = {"channel_names": {"0": "CT"}, "labels": labels, "file_ending": ".nii.gz"}
-    Path(folder, "dataset.json").write_text(json.dumps(dataset))

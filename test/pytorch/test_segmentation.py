@@ -1,8 +1,11 @@
 """Windows against MONAI's and nnU-Net's own inferers, and the examples in docs/segmentation.md."""
 
+import copy
+import json
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -47,7 +50,7 @@ class Guide(TorchBench):
             elif language == "c":
                 Path("segment.c").write_text(code)
             else:
-                self.shell(f"set -e\n{code}")
+                self.shell(f"set -e\nPATH={Path(sys.executable).parent}:$PATH\n{code}")
         return names
 
     def assert_same_labels(self, labels, logits):
@@ -74,6 +77,43 @@ class Monai(Guide):
                 volume = torch.randn(2, 1, *shape)
                 self.assert_close(fast(volume), sliding_window_inference(volume, window, 4, net, **theirs))
         self.assertEqual(self.commands.call_count, 3)
+
+    def test_padding_modes(self):
+        net, volume = small_network(2), torch.randn(2, 1, 7, 21)
+        for mode, value in [("reflect", 0), ("replicate", 0), ("circular", 0), ("constant", -3)]:
+            fast = kiln.torch.compile(
+                net, window="monai", window_size=(16, 8), padding=mode, padding_value=value
+            )
+            expected = sliding_window_inference(volume, (16, 8), 4, net, padding_mode=mode, cval=value)
+            self.assert_close(fast(volume), expected)
+
+    def test_several_inputs_and_outputs_at_other_scales(self):
+        class Heads(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body = small_network(2)
+
+            def forward(self, age, image, prior):
+                y = self.body(age[:, :, None, None] * image) + prior
+                finer = torch.nn.functional.interpolate(y[:, :2], scale_factor=(2, 3))
+                return {"full": y, "half": torch.nn.functional.avg_pool2d(y, 2), "zoomed": finer}
+
+        net, options = Heads().eval(), {"overlap": 0.4}
+        fast = kiln.torch.compile(net, window="monai", window_size=(12, 8), blend="gaussian", **options)
+        for shape in [(31, 13), (5, 40), (10, 3)]:
+            age, both = torch.randn(2, 1), torch.randn(2, 5, *shape)
+            found = fast(age, both[:, :1], both[:, 1:])
+            for i in range(2):
+                expected = sliding_window_inference(
+                    both[i, None],
+                    (12, 8),
+                    1,
+                    lambda x, age=age[i, None]: net(age, x[:, :1], x[:, 1:]),
+                    mode="gaussian",
+                    **options,
+                )
+                for name, scores in expected.items():
+                    self.assert_close(found[name][i, None], scores)
 
     def test_the_guide(self):
         net = UNet(3, 1, 4, channels=(8, 16), strides=(2,), num_res_units=1).eval()
@@ -134,19 +174,25 @@ class NnUnet(Guide):
         write_nnunet_folder("model")
         image, properties = noise(1, 21, 12, 30), {"spacing": [1.0, 1.0, 1.0]}
         volume = torch.from_numpy(image)
-        names = self.follow("nnU-Net", folder="model", image=image, properties=properties, volume=volume)
+        names = self.follow("Inside nnU-Net's predictor", folder="model", image=image, properties=properties)
         stock = self.stock_predictor()
         self.assertGreaterEqual(
             np.mean(names["segmentation"] == stock.predict_single_npy_array(image, properties)), 0.999
         )
-        self.check(names["logits"], stock, volume)
-        self.assertEqual(self.commands.call_count, 3)  # Each fold, and the ensemble.
         self.assert_close(
             names["predictor"].predict_logits_from_preprocessed_data(volume),
             stock.predict_logits_from_preprocessed_data(volume),
             1e-3,
         )
-        self.assertEqual(self.commands.call_count, 3)
+        self.assertEqual(self.commands.call_count, 2)  # Once for each fold.
+
+        folds = [copy.deepcopy(stock.network).eval() for _ in stock.list_of_parameters]
+        for fold, weights in zip(folds, stock.list_of_parameters, strict=True):
+            fold.load_state_dict(weights)
+        whole = kiln.torch.compile(
+            folds[0], ensemble=folds[1:], window="nnunet", window_size=PATCH, mirror=(0, 1, 2)
+        )
+        self.check(whole(volume[None])[0], stock, volume)
 
 
 class KillOneWorker(distributed.WorkerPlugin):
@@ -162,30 +208,24 @@ class KillOneWorker(distributed.WorkerPlugin):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+def labels_in(path):
+    return np.asanyarray(nibabel.load(path).dataobj).T
+
+
 class OneModule(Guide):
     def test_the_guide(self):
-        net = small_network()
-        self.follow("Exporting", net=net, patch=PATCH)
-        affine = np.diag([1.5, 1.5, 3, 1])
-        scans = [Path(f"scans/{i}.nii.gz").absolute() for i in range(6)]
-        scans[0].parent.mkdir()
-        expected = []
+        write_nnunet_folder("model", folds=1, mirror=(0,))
+        Path("images").mkdir()
+        scans = [noise(20, 30, 40, seed=i) for i in range(6)]
         for i, scan in enumerate(scans):
-            ct = (noise(20, 18 + i, 60, seed=i) * 500).astype(np.int16)
-            nibabel.save(nibabel.Nifti1Image(ct, affine), scan)
-            volume = torch.from_numpy(ct.clip(-1000, 1000) / np.float32(1000))[None, None]
-            expected.append(sliding_window_inference(volume, PATCH, 4, net)[0])
-
-        def check(path, logits):
-            image = nibabel.load(path)
-            np.testing.assert_array_equal(image.affine, affine)
-            self.assertEqual(image.get_data_dtype(), np.uint8)
-            self.assert_same_labels(np.asanyarray(image.dataobj), logits)
-
-        with self.subTest("NIfTI"):
-            Path("ct.nii.gz").write_bytes(scans[0].read_bytes())
-            segment = self.follow("NIfTI")["segment"]
-            check("labels.nii.gz", expected[0])
+            nibabel.save(
+                nibabel.Nifti1Image(scan.T, np.diag([0.75, 0.75, 2.5, 1])), f"images/{i}_0000.nii.gz"
+            )
+        self.follow("From an nnU-Net folder")
+        expected = [labels_in(f"labels/{i}.nii.gz") for i in range(6)]
+        volumes = json.loads(Path("labels/5.volumes.json").read_text())
+        self.assertEqual(volumes["organ2"]["voxels"], np.sum(expected[5] == 2))
+        self.assertGreater(len(np.unique(expected)), 2)
 
         with self.subTest("Dask"):
             cluster = distributed.LocalCluster(
@@ -197,14 +237,20 @@ class OneModule(Guide):
             )
             with cluster, distributed.Client(cluster) as client:
                 client.register_plugin(KillOneWorker(Path("killed").absolute()))
-                self.follow("A cohort on Dask", client=client, segment=segment)
+                self.follow("A cohort on Dask", client=client)
             self.assertTrue(Path("killed").exists())
-            for scan, logits in zip(scans, expected, strict=True):
-                check(f"labels/{scan.name}", logits)
+            np.testing.assert_array_equal([labels_in(f"cohort/{i}.nii.gz") for i in range(6)], expected)
 
         with self.subTest("C"):
-            volume = noise(1, 1, 20, 30, 40)
-            volume.tofile("ct.raw")
+            scans[0].tofile("ct.raw")
             self.follow("From C")
-            labels = np.fromfile("labels.raw", np.uint8).reshape(1, 20, 30, 40)
-            self.assert_same_labels(labels, sliding_window_inference(torch.from_numpy(volume), PATCH, 4, net))
+            np.testing.assert_array_equal(np.fromfile("labels.raw", np.uint8), expected[0].ravel())
+
+    def test_any_network(self):
+        net, ct = small_network(), (noise(60, 18, 20) * 500).astype(np.int16)
+        nibabel.save(nibabel.Nifti1Image(ct.T, np.diag([1.5, 1.5, 3, 1])), "ct.nii.gz")
+        self.follow("Any network as a segmenter", net=net, patch=PATCH)
+        volume = torch.from_numpy(ct.clip(-1000, 1000) / np.float32(1000))[None, None]
+        self.assert_same_labels(
+            labels_in("labels.nii.gz"), sliding_window_inference(volume, PATCH, 4, net)[0]
+        )

@@ -215,11 +215,9 @@ class Refusals(Workbench):
             "classes": network((8, 8), classes=1),
             "pairs": network((8, 8), batch=2),
             "free": network(("h", "w")),
-            "halves": parse("(float[1, 2, 8, 8] x) => (float[1, 2, 4, 4] y) "
-                            "{ y = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x) }"),
-            "deep": parse("(float[1, 2, 8, 8] x) => (float[1, 2, 8, 8] y, float[1, 2, 8, 8] z) "
-                          "{ y = Relu(x)  z = Neg(x) }"),
-        }  # fmt: skip
+            "pooled": parse("(float[1, 2, 8, 8] x) => (float[1, 128] y) { y = Flatten(x) }"),
+            "mask": parse("(float[1, 2, 8, 8] x) => (bool[1, 2, 8, 8] y) { y = IsNaN(x) }"),
+        }
         for name, model in models.items():
             onnx.save(model, f"{name}.onnx")
         for words, cause in [
@@ -235,8 +233,9 @@ class Refusals(Workbench):
             ("net.onnx --target cortex-m7", "firmware needs fixed shapes; leave it out"),
             ("pairs.onnx", "a batch of 1"),
             ("free.onnx", "--input-shape ct=1x"),
-            ("halves.onnx", "at each input position"),
-            ("deep.onnx", "without deep supervision"),
+            ("pooled.onnx", "the window's spatial axes"),
+            ("mask.onnx", "floating-point scores"),
+            ("net.onnx --padding reflect --padding-value 1", "only to --padding constant"),
             ("model.onnx", "two or three spatial axes"),
         ]:
             with self.subTest(words):

@@ -8,8 +8,8 @@
 #include "lib/module/inputs.h"
 #include "lib/module/module.h"
 #include "lib/support/temporary_folder.h"
-#include "passes/graph/slide_windows.h"
-#include "passes/graph/window_rules.h"
+#include "passes/graph/windows/slide_windows.h"
+#include "passes/graph/windows/window_rules.h"
 #include "test/harness/harness.h"
 
 namespace kiln::test {
@@ -56,10 +56,6 @@ int copiesIn(const Case& c, const CompileOptions& options = {}) {
   int copies = 0;
   walk(compilation.plan.steps, [&](const Step& step) { copies += std::holds_alternative<step::Copy>(step); });
   return copies;
-}
-
-Val box(Val x, const Exprs& starts, const Shape& shape) {
-  return slice(x, starts, Exprs(x.rank(), 1), shape);
 }
 
 TEST(Overlay, AddsAConvsResultToABoxInPlace) {

@@ -63,7 +63,8 @@ Sources::Sources(const CompileArguments& arguments)
     : model(arguments.model),
       ensemble(arguments.flags.windows.ensemble.begin(), arguments.flags.windows.ensemble.end()),
       constants(constantFiles(arguments.flags)),
-      records(arguments.records.path) {}
+      records(arguments.records.path),
+      scan(arguments.flags.windows.scan) {}
 
 std::string depfileFor(const std::string& module, const Sources& sources) {
   std::vector<std::string> files;
@@ -75,6 +76,7 @@ std::string depfileFor(const std::string& module, const Sources& sources) {
   std::ranges::for_each(sources.ensemble, add);
   for (const auto& [input, file] : sources.constants) files.push_back(file);
   if (!sources.records.empty()) files.push_back(sources.records);
+  if (!sources.scan.empty()) files.push_back(sources.scan);
   return fmt::format("{}: {}\n", escapedForMake(module), join(files, " \\\n  ", escapedForMake));
 }
 

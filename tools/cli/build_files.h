@@ -21,7 +21,7 @@ struct Sources {
   ModelFiles model;
   std::vector<ModelFiles> ensemble;
   std::map<std::string, std::string> constants;  ///< By input.
-  std::string records;                           ///< Or empty.
+  std::string records, scan;                     ///< Or empty.
 };
 
 /// One rule in Make's syntax.

@@ -87,6 +87,15 @@ void declareWindowFlags(CLI::App& command, WindowFlags& flags) {
       ->needs(window);
   command.add_flag("--argmax", flags.argmax, "Return each position's label, in place of its logits")
       ->needs(window);
+  command.add_option("--padding", flags.padding, "What fills a window past the volume (default: constant)")
+      ->check(CLI::IsMember({"constant", "reflect", "replicate", "circular"}))
+      ->needs(window);
+  command.add_option("--padding-value", flags.paddingValue, "The constant (default: 0)")->needs(window);
+  command
+      .add_option("--scan", flags.scan,
+                  "Take a scan and its spacing, prepare it as this file says, and return labels on its grid")
+      ->type_name("FILE.json")
+      ->needs(window);
 }
 
 void declareRecordFlags(CLI::App& command, RecordFlags& flags) {

@@ -17,6 +17,9 @@ struct WindowFlags {
   std::vector<int64_t> mirroredAxes;
   std::vector<std::string> ensemble;
   bool argmax = false;
+  std::string padding;
+  std::optional<double> paddingValue;
+  std::string scan;  ///< A JSON file, or empty.
 };
 
 /// What `compile`, `verify` and `tune` share.

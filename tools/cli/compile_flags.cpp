@@ -10,6 +10,7 @@
 #include "lib/module/tensor_files.h"
 #include "lib/support/error.h"
 #include "lib/support/text.h"
+#include "tools/cli/scan_file.h"
 #include "tools/cli/tvm_spellings.h"
 
 namespace kiln::cli {
@@ -61,14 +62,20 @@ ImportOptions importOptions(const CompileFlags& flags) {
 
 std::optional<WindowOptions> windowOptions(const WindowFlags& flags) {
   using enum WindowOptions::Package;
-  using enum WindowOptions::Blend;
+  using Blend = WindowOptions::Blend;
+  using Padding = WindowOptions::Padding;
   if (flags.package.empty()) return std::nullopt;
   WindowOptions options{.package = flags.package == "nnunet" ? NnUnet : Monai,
                         .overlap = flags.overlap,
                         .mirroredAxes = flags.mirroredAxes,
                         .ensemble = flags.ensemble,
-                        .argmax = flags.argmax};
-  if (!flags.blend.empty()) options.blend = flags.blend == "gaussian" ? Gaussian : Constant;
+                        .argmax = flags.argmax,
+                        .paddingValue = flags.paddingValue.value_or(0)};
+  if (!flags.blend.empty()) options.blend = flags.blend == "gaussian" ? Blend::Gaussian : Blend::Constant;
+  if (flags.padding == "reflect") options.padding = Padding::Reflect;
+  if (flags.padding == "replicate") options.padding = Padding::Replicate;
+  if (flags.padding == "circular") options.padding = Padding::Circular;
+  if (!flags.scan.empty()) options.scan = ScanFile(flags.scan).options;
   return options;
 }
 
@@ -95,6 +102,9 @@ std::vector<std::pair<std::string, std::string>> recordOf(const CompileFlags& fl
   if (!windows.mirroredAxes.empty()) record.emplace_back("--mirror", join(windows.mirroredAxes, ","));
   record.insert(record.end(), windows.ensemble.size(), {"--ensemble", ""});
   if (windows.argmax) record.emplace_back("--argmax", "");
+  if (!windows.padding.empty()) record.emplace_back("--padding", windows.padding);
+  if (windows.paddingValue) record.emplace_back("--padding-value", fmt::format("{}", *windows.paddingValue));
+  if (!windows.scan.empty()) record.emplace_back("--scan", ScanFile(windows.scan).text);
   return record;
 }
 

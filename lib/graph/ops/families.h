@@ -14,6 +14,7 @@ OpDefs movementOps();
 OpDefs indexingOps();
 OpDefs rowOps();
 OpDefs sequentialOps();
+OpDefs gridOps();
 OpDefs contractionOps();
 OpDefs attentionOps();
 OpDefs packedOps();

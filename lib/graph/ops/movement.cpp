@@ -323,9 +323,12 @@ Val slice(Val x, Exprs starts, Exprs steps, Shape shape) {
       {{"starts", std::move(starts)}, {"steps", std::move(steps)}, {"shape", std::move(shape)}});
 }
 
+Val box(Val x, Exprs starts, Shape shape) {
+  return slice(x, std::move(starts), Exprs(x.rank(), 1), std::move(shape));
+}
+
 Val sliceAxis(Val x, int64_t axis, Expr start, Expr size) {
-  return slice(x, withDim(Exprs(x.rank(), 0), axis, start), Exprs(x.rank(), 1),
-               withDim(x.shape(), axis, size));
+  return box(x, withDim(Exprs(x.rank(), 0), axis, start), withDim(x.shape(), axis, size));
 }
 
 Val broadcast(Val x, Shape shape) {

@@ -7,6 +7,7 @@ from kiln._compiler import compile
 from kiln._decoder import Decoder
 from kiln._errors import CompileError, InputError, KilnError, OutOfMemoryError, UnavailableError
 from kiln._module import Binding, Module, Port, load
+from kiln._segment import segment
 from kiln._session import InferenceSession
 
 __all__ = [
@@ -22,11 +23,12 @@ __all__ = [
     "UnavailableError",
     "compile",
     "load",
+    "segment",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
-    """PyTorch is optional and slow to import, so `kiln.torch` is loaded when it is first named."""
-    if name == "torch":
-        return importlib.import_module("kiln.torch")
+    """PyTorch is optional and slow to import, so these are loaded when they are first named."""
+    if name in ("nnunet", "torch"):
+        return importlib.import_module(f"kiln.{name}")
     raise AttributeError(f"module 'kiln' has no attribute {name!r}")

@@ -26,15 +26,15 @@ class ModelProto(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
-def find_program() -> Path:
+def find_program(name: str = "kiln") -> Path:
     package = Path(__file__).resolve().parent
     # In a wheel, and from PREFIX/lib/python3/dist-packages.
-    for program in (package / "bin/kiln", package / "../../../../bin/kiln"):
+    for program in (package / "bin" / name, package / "../../../../bin" / name):
         if program.is_file():
             return program
-    if found := shutil.which("kiln"):
+    if found := shutil.which(name):
         return Path(found)
-    raise UnavailableError("the `kiln` command is not installed; put it on PATH (it runs on Linux and WSL)")
+    raise UnavailableError(f"the `{name}` command is not installed; put it on PATH (it runs on Linux and WSL)")
 
 
 def _run(words: Sequence[str]) -> None:
@@ -89,6 +89,9 @@ def compile(
     mirror: Sequence[int] = (),
     ensemble: Sequence[File] = (),
     argmax: bool = False,
+    padding: str | None = None,
+    padding_value: float | None = None,
+    scan: File | None = None,
     flags: Sequence[str] = (),
 ) -> Path:
     """Writes a module and its header as `kiln compile` does, and returns the module's path.
@@ -98,7 +101,7 @@ def compile(
         A name that ends in .dll compiles for Windows.
     dims: for each symbol a size, or its least, typical and greatest.
     window: "nnunet" or "monai", to slide the model over a volume. See docs/segmentation.md for it and for
-        overlap, blend, mirror, ensemble and argmax.
+        overlap, blend, mirror, ensemble, argmax, padding, padding_value and scan.
     flags: any other words for the command, such as ["-O", "2"].
     """
     if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview | ModelProto):
@@ -113,6 +116,9 @@ def compile(
         "overlap": overlap,
         "blend": blend,
         "mirror": ",".join(map(str, mirror)) or None,
+        "padding": padding,
+        "padding-value": padding_value,
+        "scan": None if scan is None else os.fspath(scan),
     }
     words += [f"--{name}={value}" for name, value in windows.items() if value is not None]
     words += [f"--ensemble={os.fspath(member)}" for member in ensemble] + ["--argmax"] * argmax

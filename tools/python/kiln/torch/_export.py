@@ -79,13 +79,19 @@ def _as_tensor(value: Any) -> Tensor:
     )
 
 
+def _traced(
+    network: torch.nn.Module, examples: Any, dynamic_shapes: Any = None
+) -> torch.export.ExportedProgram:
+    try:
+        return torch.export.export(network, examples, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        raise CompileError(f"torch.export cannot trace the network: {error}") from error
+
+
 def _trace(function: _PureFunction, call: Call) -> torch.export.ExportedProgram:
     examples = tuple(torch.empty_like(x.as_subclass(Tensor)) for x in call.inputs.values())
     axes = [dict.fromkeys(call.graph.varying_axes[place], torch.export.Dim.AUTO) for place in call.inputs]
-    try:
-        return torch.export.export(function, examples, dynamic_shapes=(tuple(axes),) if any(axes) else None)
-    except Exception as error:
-        raise CompileError(f"torch.export cannot trace the network: {error}") from error
+    return _traced(function, examples, (tuple(axes),) if any(axes) else None)
 
 
 def _guards_of(program: torch.export.ExportedProgram, call: Call) -> str:
@@ -166,6 +172,27 @@ def _describe(graph: Any, call: Call, guards: list[str]) -> Exported:
     return Exported(guards, dims, narrow.pop() if len(narrow) == 1 else None, wide)
 
 
+def _write(program: torch.export.ExportedProgram, path: Path) -> torch.onnx.ONNXProgram:
+    _refuse_what_onnx_would_change(program)
+    _exporter_gaps.rewrite(program)
+    try:
+        # The compiler does what the exporter's optimiser would, in less time.
+        converted = torch.onnx.export(
+            program, verbose=False, optimize=False, custom_translation_table=_exporter_gaps.TRANSLATIONS
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise CompileError(f"PyTorch cannot write the network as ONNX: {error.__cause__}") from error
+    _refuse_effects(converted)
+    converted.save(path)
+    return converted
+
+
+def export_network(network: torch.nn.Module, example: Tensor, path: Path) -> None:
+    """For inputs of the example's shape."""
+    with torch.no_grad(), _quiet_exporter():
+        _write(_traced(network, (example,)), path)
+
+
 def export(call: Call, path: Path, widens: bool) -> Exported:
     """widens: makes the outputs f32 at least."""
     # Tracing changes the state of the process, as Dynamo's does.
@@ -175,19 +202,6 @@ def export(call: Call, path: Path, widens: bool) -> Exported:
             for kind, _ in function.autocast:
                 stack.enter_context(torch.autocast(kind, enabled=False))
             program = _trace(function, call)
-            _refuse_what_onnx_would_change(program)
-            _exporter_gaps.rewrite(program)
-            try:
-                # The compiler does what the exporter's optimiser would, in less time.
-                converted = torch.onnx.export(
-                    program,
-                    verbose=False,
-                    optimize=False,
-                    custom_translation_table=_exporter_gaps.TRANSLATIONS,
-                )
-            except torch.onnx.OnnxExporterError as error:
-                raise CompileError(f"PyTorch cannot write the network as ONNX: {error.__cause__}") from error
-    _refuse_effects(converted)
-    converted.save(path)
+            converted = _write(program, path)
     guards = dict.fromkeys(_guards_of(each, call) for each in (program, converted.exported_program))
     return _describe(converted.model.graph, call, list(guards))

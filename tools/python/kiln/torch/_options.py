@@ -12,7 +12,7 @@ from kiln._cache import DEFAULT_BYTES
 from kiln._errors import CompileError
 from kiln._watcher import ProgressFunction
 
-_OF_WINDOWS = ("window", "overlap", "blend", "mirror", "ensemble", "argmax")
+_OF_WINDOWS = ("window", "overlap", "blend", "mirror", "ensemble", "argmax", "padding", "padding_value")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Options:
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Options":
         own = {each.name for each in fields(Options)} - {"compiler"}
-        of_files = {"model", "output", "input_shapes", "dims", "constants"}
+        of_files = {"model", "output", "input_shapes", "dims", "constants", "scan"}
         known = own | (set(inspect.signature(_compiler.compile).parameters) - of_files)
         if unknown := sorted(set(given) - known):
             raise CompileError(

@@ -1,8 +1,8 @@
 """Slides a network over a volume. Dynamo traces it on one window, whose graph is taken and never run."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,23 +17,38 @@ from kiln.torch._options import Options
 from kiln.torch._products import EagerOps, products_of
 
 _NOT_ONE_GRAPH = (
-    "windows need a network that is one graph from its input to one tensor, with no branch on data, no "
+    "windows need a network that is one graph from its inputs to its outputs, with no branch on data, no "
     "random numbers and no hook that keeps a tensor; give kiln.torch.compile(net) to an inferer instead"
 )
 
 
+def _places(tensors: Iterable[Tensor], among: Sequence[Tensor]) -> list[int]:
+    """Of those that are there."""
+    return [place for x in tensors for place, other in enumerate(among) if x is other]
+
+
 @dataclass
 class _Capture:
-    """Neither the window nor the result has any values."""
+    """Neither the windows nor the results have any values."""
 
-    window: Tensor
-    result: Tensor = field(default_factory=lambda: torch.empty(0))
+    windows: Sequence[Tensor]
+    results: Sequence[Tensor] = ()
     call: Call | None = None
 
     def run_eagerly(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if any(x is self.window or x is self.result for x in tensors_in((args, kwargs))):
+        if _places(tensors_in((args, kwargs)), [*self.windows, *self.results]):
             raise CompileError(_NOT_ONE_GRAPH)
         return op(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Traced:
+    call: Call
+    nest: Any
+    inputs: list[int]
+    """The caller's tensor for each input of the call."""
+    outputs: list[int]
+    """The call's output for each tensor in the nest."""
 
 
 class _Current(threading.local):
@@ -60,33 +75,35 @@ class CapturingBackend:
         if not products_of(module):
             return module.forward  # type: ignore[no-any-return]
         placeholders = module.graph.find_nodes(op="placeholder")
-        of_window = {
-            node for node, x in zip(placeholders, example_inputs, strict=True) if x is _current.capture.window
-        }
+        of_window = {placeholders[place] for place in _places(_current.capture.windows, example_inputs)}
         for node in module.graph.nodes:
             of_window |= {node} if of_window.intersection(node.all_input_nodes) else set()
         results = module.graph.output_node().args[0]
         logits = [node for node in results if node in of_window]
-        if len(logits) != 1 or any("random_value" in node.name for node in placeholders):
+        if not logits or any("random_value" in node.name for node in placeholders):
             return raising(CompileError(_NOT_ONE_GRAPH))
         graph = CapturedGraph(_with_results(module, logits), example_inputs)
         # A hook may keep what it computes from the weights alone, as weight_norm's does.
         others = _with_results(module, [node for node in results if node not in of_window])
         others.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
         others.recompile()
-        dtype, place = example_of(logits[0]).dtype, results.index(logits[0])
+        dtypes, is_logits = (
+            [example_of(node).dtype for node in logits],
+            [node in of_window for node in results],
+        )
 
         def take(*arguments: Any) -> list[Any]:
             capture = _current.capture
-            weights = [each for each in graph.tensors if arguments[each] is not capture.window]
+            weights = [each for each in graph.tensors if not _places([arguments[each]], capture.windows)]
             call = graph.call(arguments, weights)
-            if capture.call or len(call.inputs) != 1 or set(graph.written) & set(weights):
+            has_sizes = len(_places(call.inputs.values(), capture.windows)) != len(call.inputs)
+            if capture.call or has_sizes or set(graph.written) & set(weights):
                 raise CompileError(_NOT_ONE_GRAPH)
             if graph.written:
                 raise CompileError("the network writes to its input, which windows share; work on a clone")
-            capture.call, capture.result = call, torch.empty(0, dtype=dtype)
-            values = others(*arguments)
-            return [*values[:place], capture.result, *values[place:]]
+            capture.call, capture.results = call, [torch.empty(0, dtype=dtype) for dtype in dtypes]
+            stand_ins, values = iter(capture.results), iter(others(*arguments))
+            return [next(stand_ins if flag else values) for flag in is_logits]
 
         return take
 
@@ -98,30 +115,54 @@ class Windows:
     def run(
         self, trace: Callable[..., Any], network: Callable[..., Any], args: Sequence[Any], kwargs: Any
     ) -> Any:
+        tensors, structure = pytree.tree_flatten((args, kwargs))
+        volumes = tensors_in(tensors)
+        windows = self._windows_of(volumes)
+        remaining = iter(windows)
+        arguments = structure.unflatten([next(remaining) if isinstance(x, Tensor) else x for x in tensors])
+        members = [
+            self._trace(trace, each, windows, *arguments) for each in (network, *self._options.ensemble)
+        ]
+        first = members[0]
+        if any((each.inputs, each.outputs) != (first.inputs, first.outputs) for each in members):
+            raise CompileError("the members of an ensemble must use their inputs and outputs in one order")
+        results = self._modules.run([each.call for each in members], [volumes[i] for i in first.inputs])
+        in_order = iter(results[i] for i in first.outputs)
+        is_labels = self._options.compiler.get("argmax")
+        return pytree.tree_map_only(
+            Tensor, lambda like: next(in_order) if is_labels else next(in_order).to(like.dtype), first.nest
+        )
+
+    def _windows_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """One sample of each, and one window of those that are as large as the volume."""
         size = self._options.window_size or ()
-        volumes = tensors_in((args, kwargs))
-        if len(volumes) != 1:
-            raise InputError(f"windows slide over one tensor, and not over {len(volumes)}")
-        (volume,) = volumes
+        if not tensors:
+            raise InputError("windows slide over a tensor, and there is none")
+        volume = max(tensors, key=Tensor.dim)
         if volume.dim() != len(size) + 2:
             raise InputError(
                 f"the volume has shape {list(volume.shape)}, but a window of {list(size)} needs "
                 f"{len(size) + 2} axes: a batch, channels and {len(size)} spatial ones"
             )
-        window = volume.new_empty(1, volume.shape[1], *size).requires_grad_(volume.requires_grad)
-        arguments = pytree.tree_map_only(Tensor, lambda _: window, (args, kwargs))
-        captures = [
-            self._capture(trace, member, window, *arguments) for member in (network, *self._options.ensemble)
-        ]
-        calls, nests = zip(*captures, strict=True)
-        (y,) = self._modules.run(calls, [volume])
-        is_labels = self._options.compiler.get("argmax")
-        return pytree.tree_map_only(Tensor, lambda result: y if is_labels else y.to(result.dtype), nests[0])
+        windows = []
+        for x in tensors:
+            if x.dim() == 0 or len(x) != len(volume):
+                raise InputError(
+                    f"a tensor of shape {list(x.shape)} lacks the volume's batch of {len(volume)}"
+                )
+            shape = (x.shape[1], *size) if x.shape[2:] == volume.shape[2:] else x.shape[1:]
+            windows.append(x.new_empty(1, *shape).requires_grad_(x.requires_grad))
+        return windows
 
-    def _capture(
-        self, trace: Callable[..., Any], network: Callable[..., Any], window: Tensor, args: Any, kwargs: Any
-    ) -> tuple[Call, Any]:
-        capture = _current.capture = _Capture(window)
+    def _trace(
+        self,
+        trace: Callable[..., Any],
+        network: Callable[..., Any],
+        windows: Sequence[Tensor],
+        args: Any,
+        kwargs: Any,
+    ) -> _Traced:
+        capture = _current.capture = _Capture(windows)
         try:
             with EagerOps(capture.run_eagerly):
                 nest = trace(network, args, kwargs)
@@ -129,6 +170,8 @@ class Windows:
             raise CompileError(f"PyTorch cannot trace the network on a window: {error}") from error
         finally:
             del _current.capture
-        if capture.call is None or [x is capture.result for x in tensors_in(nest)] != [True]:
+        outputs = _places(tensors_in(nest), capture.results)
+        is_whole = len(outputs) == len(tensors_in(nest)) and len(set(outputs)) == len(capture.results)
+        if capture.call is None or not is_whole:
             raise CompileError(_NOT_ONE_GRAPH)
-        return capture.call, nest
+        return _Traced(capture.call, nest, _places(capture.call.inputs.values(), windows), outputs)

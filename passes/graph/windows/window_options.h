@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/support/tensor.h"
+#include "passes/graph/windows/scan_options.h"
 
 namespace kiln {
 
@@ -13,6 +13,8 @@ struct WindowOptions {
   /// The package whose windows, weights and defaults are followed.
   enum class Package : uint8_t { NnUnet, Monai };
   enum class Blend : uint8_t { Gaussian, Constant };
+  /// What fills a window along an axis of the volume that is shorter than it.
+  enum class Padding : uint8_t { Constant, Reflect, Replicate, Circular };
 
   Package package = Package::NnUnet;
   std::optional<double> overlap;
@@ -20,6 +22,9 @@ struct WindowOptions {
   Ints mirroredAxes;                  ///< Counted among the spatial axes.
   std::vector<std::string> ensemble;  ///< The ONNX files of the other networks.
   bool argmax = false;
+  Padding padding = Padding::Constant;
+  double paddingValue = 0;
+  std::optional<ScanOptions> scan;
 };
 
 }  // namespace kiln
