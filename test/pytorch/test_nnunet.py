@@ -61,7 +61,7 @@ class Pipelines(TorchBench):
             name = first.name.removesuffix("_0000.nii.gz")
             with self.subTest(name), mock.patch("torch.half", torch.float32):
                 files = sorted(map(str, Path("images").glob(f"{name}_????.nii.gz")))
-                scan, properties = predictor.plans_manager.image_reader_writer_class()().read_images(files)
+                scan, properties = predictor.plans_manager.image_reader_writer_class().read_images(files)
                 predictor.predict_single_npy_array(scan, properties, None, "stock")
                 expected, found = (nibabel.load(path) for path in ("stock.nii.gz", f"labels/{name}.nii.gz"))
                 np.testing.assert_array_equal(found.affine, nibabel.load(first).affine)

@@ -44,7 +44,18 @@ def _refuse_negative_indices(node: fx.Node) -> None:
         node.update_arg(place, graph.call_function(aten.masked_fill.Scalar, (indices, is_negative, largest)))
 
 
+def _give_bias(node: fx.Node) -> None:
+    """The exporter makes up a bias of the wrong shape for a 3-D conv that has none."""
+    x, weight, *rest = node.args
+    if rest and rest[0] is not None:
+        return
+    with node.graph.inserting_before(node):
+        zeros = node.graph.call_function(aten.new_zeros.default, (weight, [weight.meta["val"].shape[0]]))
+    node.args = (x, weight, zeros, *rest[1:])
+
+
 _REWRITES = {
+    aten.conv3d.default: _give_bias,
     **dict.fromkeys(
         (aten.embedding.default, aten.index_select.default, aten.gather.default), _refuse_negative_indices
     ),
