@@ -3,6 +3,7 @@
 set(common api.cpp context.cpp interpreter.cpp tensors.cpp error.cpp cpu_features.cpp progress.cpp weights.cpp
            weights_places.cpp parallel_checksum.cpp)
 set(cpu_sources cpu_device.cpp thread_pool.cpp)
+set(cpu_flags -DKILN_NO_DRIVERS)
 set(cuda_sources cuda_device.cpp cuda_gpu.cpp cuda_queue.cpp)
 set(opencl_sources opencl_device.cpp opencl_gpu.cpp)
 
@@ -20,7 +21,7 @@ function(kiln_runtime_platform name)
     set(sources ${common} ${${device}_sources} ${ARG_SOURCES})
     list(TRANSFORM sources PREPEND --include= OUTPUT_VARIABLE includes)
     add_custom_command(OUTPUT ${object}
-      COMMAND ${KILN_CLANGXX} ${flags} ${ARG_FLAGS} ${includes} -x c++ -c /dev/null -o ${object}
+      COMMAND ${KILN_CLANGXX} ${flags} ${${device}_flags} ${ARG_FLAGS} ${includes} -x c++ -c /dev/null -o ${object}
       DEPENDS ${sources} ${headers}
       WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR} COMMAND_EXPAND_LISTS VERBATIM)
     list(APPEND objects ${object})

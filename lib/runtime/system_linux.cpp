@@ -51,7 +51,7 @@ constexpr long kCloseOnExec = 02000000;
 constexpr int64_t kHugePage = 2 << 20;
 constexpr int64_t kLargestPage = 64 << 10;
 
-constexpr int kBindNow = 2;
+[[maybe_unused]] constexpr int kBindNow = 2;
 constexpr int kMonotonicClock = 1, kCoarseMonotonicClock = 6;
 
 int64_t readClock(int clock) {
@@ -199,6 +199,8 @@ bool resolveLinks(const char* path, PathText& resolved) { return realpath(path, 
 
 bool isPathSeparator(char character) { return character == '/'; }
 
+// glibc makes the linker warn a static program that so much as names dlopen.
+#ifndef KILN_NO_DRIVERS
 DriverLibrary openCudaDriver() {
   if (void* library = dlopen("libcuda.so.1", kBindNow)) return {library};
   return {.problem = "cannot load libcuda.so.1; install NVIDIA's driver, or compile for --target cpu"};
@@ -220,5 +222,6 @@ DriverLibrary openOpenClDriver() {
 }
 
 void* findSymbol(DriverLibrary library, const char* name) { return dlsym(library.handle, name); }
+#endif
 
 }  // namespace kiln::runtime
