@@ -1,6 +1,6 @@
 // Runs a module from C# through P/Invoke, on a float input of ones, and prints the sum of its output.
 //
-//   kiln compile model.onnx -o model.dll    # or model.so, on Linux
+//   kiln compile model.onnx -o model.dll    # or libmodel.so, on Linux
 //   mcs -unsafe RunModule.cs && mono RunModule.exe 1 3 224 224
 //
 // The structs follow kiln/module.h, up to the last field that is used here.
