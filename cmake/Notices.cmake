@@ -18,8 +18,11 @@ function(kiln_install_notice package)
   endforeach()
 endfunction()
 
-# Every build links these in, or compiles their headers.
-foreach(package llvm-19-dev liblld-19-dev libonnx-dev libprotobuf-dev libfmt-dev libcli11-dev nlohmann-json3-dev
-                libnifti2-dev zlib1g-dev)
+# Every build for Linux links these in, or compiles their headers.
+if(NOT DEFINED packages)
+  set(packages llvm-19-dev liblld-19-dev libonnx-dev libprotobuf-dev libfmt-dev libcli11-dev nlohmann-json3-dev
+               libnifti2-dev zlib1g-dev)
+endif()
+foreach(package IN LISTS packages)
   kiln_install_notice(${package})
 endforeach()

@@ -37,7 +37,11 @@ class ProgressLine {
   }
 
   void show(double fraction) {
-    if (errorsGoToTerminal()) width_ = std::fprintf(stderr, "\r%s: %3.0f%%", title_.c_str(), 100 * fraction);
+    if (!errorsGoToTerminal()) return;
+    // Unlike printf, fmt shows UTF-8 on Windows's console.
+    const std::string line = fmt::format("\r{}: {:3.0f}%", title_, 100 * fraction);
+    fmt::print(stderr, "{}", line);
+    width_ = static_cast<int>(line.size());
   }
 
  private:
@@ -132,7 +136,8 @@ int run(int argc, char** argv) {
   app.add_option("--device", arguments.options.device, "The number of the GPU");
   app.add_option("--platform", arguments.options.platform, "The number of the OpenCL platform");
   try {
-    app.parse(argc, argv);
+    const std::vector<std::string> words = argumentsInUtf8(argc, argv);
+    app.parse(std::vector<std::string>(words.rbegin(), words.rend()));  // CLI11 takes them from the back.
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageStatus;
   }
@@ -147,7 +152,7 @@ int main(int argc, char** argv) {
   try {
     return kiln::segment::run(argc, argv);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "error: %s\n", error.what());
+    fmt::print(stderr, "error: {}\n", error.what());
     return 1;
   }
 }

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <cstring>
+#include <fstream>
 #include <map>
 
 #include "tools/segment/system.h"
@@ -12,7 +13,19 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
+// A system's own loader says only that the file is bad.
+void requireThisSystem(const fs::path& module) {
+  std::string start(4, '\0');
+  std::ifstream(module, std::ios::binary).read(start.data(), std::ssize(start));
+  const std::string_view needed = start.starts_with("MZ") ? "Windows" : start == "\177ELF" ? "Linux" : "";
+  if (!needed.empty() && needed != systemName()) {
+    fail("the module is for {}, and this machine runs {}; compile it with -o NAME.{}", needed, systemName(),
+         needed == "Linux" ? "dll" : "so");
+  }
+}
+
 const KilnApi* loadApi(const fs::path& module) {
+  requireThisSystem(module);
   const KilnApi* api =
       reinterpret_cast<KilnEntryPoint>(loadFunction(module, KILN_ENTRY_POINT))(KILN_ABI_VERSION);
   if (api == nullptr)

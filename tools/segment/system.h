@@ -5,8 +5,15 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
+#include <vector>
 
 namespace kiln::segment {
+
+std::string_view systemName();
+
+/// Takes main's, and leaves out the program's name.
+std::vector<std::string> argumentsInUtf8(int count, char** arguments);
 
 /// Loads a module for the rest of the process, and returns the address of one of its functions.
 void* loadFunction(const std::filesystem::path& module, const char* name);

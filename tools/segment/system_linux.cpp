@@ -21,6 +21,12 @@ void reportCutModule(int /*signal*/) {
 
 }  // namespace
 
+std::string_view systemName() { return "Linux"; }
+
+std::vector<std::string> argumentsInUtf8(int count, char** arguments) {
+  return {arguments + 1, arguments + count};
+}
+
 void* loadFunction(const std::filesystem::path& module, const char* name) {
   std::signal(SIGBUS, reportCutModule);
   void* library = dlopen(std::filesystem::absolute(module).c_str(), RTLD_NOW);
