@@ -7,8 +7,7 @@
 
 #include "kiln/module.h"
 
-#define REQUIRE(condition) \
-  ((condition) ? (void)0 : (printf("line %d: %s\n", __LINE__, #condition), exit(2)))
+#define REQUIRE(condition) ((condition) ? (void)0 : (printf("line %d: %s\n", __LINE__, #condition), exit(2)))
 
 static inline const KilnApi* api_of(HMODULE library) {
   REQUIRE(library != NULL);

@@ -20,9 +20,11 @@ constexpr bool kCalledAlike<A(As...), B(Bs...)> = kPassedAlike<A, B> && (kPassed
 #define KILN_COMPARE(Result, name, ...) static_assert(kCalledAlike<Result(__VA_ARGS__), decltype(name)>);
 KILN_KERNEL32_FUNCTIONS(KILN_COMPARE)
 
-static_assert(sizeof(GroupMask) == sizeof(GROUP_AFFINITY) && offsetof(GroupMask, group) == offsetof(GROUP_AFFINITY, Group));
+static_assert(sizeof(GroupMask) == sizeof(GROUP_AFFINITY) &&
+              offsetof(GroupMask, group) == offsetof(GROUP_AFFINITY, Group));
 static_assert(offsetof(CoreRecord, bytes) == offsetof(SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX, Size));
-static_assert(offsetof(CoreRecord, mask) == offsetof(SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX, Processor.GroupMask));
+static_assert(offsetof(CoreRecord, mask) ==
+              offsetof(SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX, Processor.GroupMask));
 static_assert(sizeof(SRWLOCK) == sizeof(void*) && sizeof(CONDITION_VARIABLE) == sizeof(void*));
 
 static_assert(kZeroMemory == HEAP_ZERO_MEMORY && kCommitAndReserve == (MEM_COMMIT | MEM_RESERVE));

@@ -47,8 +47,10 @@ static void print_resources(void) {
   for (PROCESS_HEAP_ENTRY block = {0}; HeapWalk(GetProcessHeap(), &block);)
     heap += block.wFlags & PROCESS_HEAP_ENTRY_BUSY ? block.cbData : 0;
   DWORD flags;
-  for (uintptr_t handle = 4; handle < 4096; handle += 4) handles += GetHandleInformation((HANDLE)handle, &flags);
-  printf("%lld bytes mapped, %lld on the heap, %lld handles, %d threads\n", mapped, heap, handles, count_threads());
+  for (uintptr_t handle = 4; handle < 4096; handle += 4)
+    handles += GetHandleInformation((HANDLE)handle, &flags);
+  printf("%lld bytes mapped, %lld on the heap, %lld handles, %d threads\n", mapped, heap, handles,
+         count_threads());
 }
 
 /* The first cycles fill Windows's own pools. */
@@ -138,7 +140,7 @@ static void unwind(void) {
 
 static void keep_registers(void) {
   open_module((KilnOptions){.threads = 1});
-#define SET(n)                                \
+#define SET(n)                               \
   register double kept##n asm("xmm" #n) = n; \
   asm volatile("" : "+x"(kept##n));
 #define PRINT(n)                    \
@@ -153,7 +155,8 @@ int wmain(int argc, wchar_t** argv) {
   static const struct {
     const wchar_t* name;
     void (*play)(void);
-  } scenarios[] = {{L"cycle", cycle},   {L"teams", teams},   {L"stop", stop}, {L"check-again", check_again},
+  } scenarios[] = {{L"cycle", cycle},   {L"teams", teams},
+                   {L"stop", stop},     {L"check-again", check_again},
                    {L"unwind", unwind}, {L"keep-registers", keep_registers}};
   REQUIRE(argc == 3);
   path = argv[2];

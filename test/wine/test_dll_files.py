@@ -30,7 +30,9 @@ class DllFiles(Workbench):
         self.shell(f"kiln compile model.onnx {ONE_CPU} -o net.dll --name net --manifest net.json")
         tables = self.shell("llvm-objdump-19 --private-headers net.dll")
         self.assertEqual(re.findall(r"DLL [Nn]ame: (.*)", tables), ["kernel32.dll", "net.dll"])
-        self.assertEqual(tables.partition("Ordinal      RVA  Name")[2].split()[2::3], ["kiln_module_api", "net_api"])
+        self.assertEqual(
+            tables.partition("Ordinal      RVA  Name")[2].split()[2::3], ["kiln_module_api", "net_api"]
+        )
         for flag in ("HIGH_ENTROPY_VA", "DYNAMIC_BASE", "NX_COMPAT"):
             self.assertIn(flag, tables)
         needs = json.loads(Path("net.json").read_text())["requirements"]
@@ -49,7 +51,9 @@ class DllFiles(Workbench):
         self.assertLess(max(map(int, re.findall(r"subq\t\$(\d+), %rsp", code))), 4096)
 
     def test_damage_and_cuts_show(self) -> None:
-        self.shell(f"kiln compile model.onnx {ONE_CPU} -o good.dll && kiln compile model.onnx {ONE_CPU} -o s.lib")
+        self.shell(
+            f"kiln compile model.onnx {ONE_CPU} -o good.dll && kiln compile model.onnx {ONE_CPU} -o s.lib"
+        )
         self.shell("llvm-strip-19 good.dll -o stripped.dll && kiln verify good.dll stripped.dll s.lib")
         whole = Path("good.dll").read_bytes()
         for part, offset in (("code", 5000), ("weights", whole.index(self.layer.w[5, 5].tobytes()))):

@@ -11,7 +11,8 @@ SUMS = f"-I. '{SOURCE}/test/harness/print_sums.c' -o sums.exe"
 # There is no Microsoft SDK here, so these stand for the little of it that print_sums.c uses.
 STAND_INS = {
     "stdio.h": "int printf(const char*, ...), puts(const char*);",
-    "start.c": "int _fltused, main(int, char**); void exit(int); void mainCRTStartup(void) { exit(main(1, 0)); }",
+    "start.c": "int _fltused, main(int, char**); void exit(int);"
+    "void mainCRTStartup(void) { exit(main(1, 0)); }",
     "msvcrt.def": "LIBRARY msvcrt.dll\nEXPORTS\nprintf\nputs\nexit\nmemset",
 }
 
@@ -32,8 +33,8 @@ class Linking(WineBench):
             Path("sdk", name).write_text(text)
         self.shell("llvm-dlltool-19 -m i386:x86-64 -d sdk/msvcrt.def -l sdk/msvcrt.lib")
         clang = (
-            "clang-19 --target=x86_64-pc-windows-msvc -ffreestanding -nostdlib -fuse-ld=lld -Isdk sdk/start.c "
-            "sdk/msvcrt.lib /usr/x86_64-w64-mingw32/lib/libkernel32.a -Wl,-opt:ref,-opt:icf"
+            "clang-19 --target=x86_64-pc-windows-msvc -ffreestanding -nostdlib -fuse-ld=lld -Isdk "
+            "sdk/start.c sdk/msvcrt.lib /usr/x86_64-w64-mingw32/lib/libkernel32.a -Wl,-opt:ref,-opt:icf"
         )
         for extension in ("dll", "lib"):
             self.compile_both(extension)
@@ -41,7 +42,9 @@ class Linking(WineBench):
                 self.shell(f"{compiler} {SUMS} first.lib second.lib")
                 check_sums(self.shell(f"{WINE} sums.exe"), *self.layers)
             if extension == "dll":
-                check_sums(self.shell(f"{MINGW} {SUMS} first.dll second.dll && {WINE} sums.exe"), *self.layers)
+                check_sums(
+                    self.shell(f"{MINGW} {SUMS} first.dll second.dll && {WINE} sums.exe"), *self.layers
+                )
                 self.shell("rm first.dll second.dll")
 
     def test_cmake_makes_them_for_a_windows_project(self) -> None:

@@ -45,7 +45,9 @@ class Weights(WineBench):
         far = Path("ж" * 100, "b" * 100, "c" * 100, "вес")
         far.parent.mkdir(parents=True)
         shutil.move(folder / "réseau.weights", far)
-        self.assert_refused(self.command_to_run(dll, self.layer.x), f"{folder}\\réseau.weights'; put the file")
+        self.assert_refused(
+            self.command_to_run(dll, self.layer.x), f"{folder}\\réseau.weights'; put the file"
+        )
         self.layer.check(self.run_dll(dll, self.layer.x, str(far)))
         far.write_bytes(far.read_bytes()[1:])
         self.assert_refused(self.command_to_run(dll, self.layer.x, str(far)), "cut short")
@@ -56,9 +58,13 @@ class Weights(WineBench):
         # The message is among the constants, which the checksum of the code covers.
         for part in (self.layer.w[5, 5].tobytes(), b"there is no output"):
             Path("bad.dll").write_bytes(whole.replace(part, bytes(len(part))))
-            self.assert_refused(self.command_to_run("bad.dll", self.layer.x), "status 7: the module does not match")
+            self.assert_refused(
+                self.command_to_run("bad.dll", self.layer.x), "status 7: the module does not match"
+            )
 
-    @unittest.skipUnless(os.environ.get("KILN_LARGE_TESTS"), "needs KILN_LARGE_TESTS=1, and 10 GB of disk and of memory")
+    @unittest.skipUnless(
+        os.environ.get("KILN_LARGE_TESTS"), "needs KILN_LARGE_TESTS=1, and 10 GB of disk and of memory"
+    )
     def test_weights_may_pass_four_gigabytes(self) -> None:
         for rows, flags in ((9_000_000, []), (17_000_000, ["--separate-weights"])):
             last = noise(1, 64)
@@ -122,7 +128,9 @@ class Drivers(WineBench):
         self.shell("kiln compile model.onnx --target cuda --arch sm_80 -O1 -o model.dll")
         Path("old.c").write_text("int cuDriverGetVersion(int* version) { *version = 10020; return 0; }")
         self.shell(f"{MINGW} -shared old.c -o nvcuda.dll && cp '{PROGRAMS}/run_tensors.exe' .")
-        beside_the_program = self.command_to_run("model.dll", self.layer.x).replace(f"{PROGRAMS}/run_t", "run_t")
+        beside_the_program = self.command_to_run("model.dll", self.layer.x).replace(
+            f"{PROGRAMS}/run_t", "run_t"
+        )
         self.assert_refused(beside_the_program, "status 4: cannot load nvcuda.dll")
         installed = Path(shutil.move("nvcuda.dll", PROGRAMS / "prefix/drive_c/windows/system32"))
         self.addCleanup(installed.unlink)

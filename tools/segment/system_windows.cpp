@@ -32,12 +32,14 @@ std::vector<std::string> argumentsInUtf8(int count, char** /*arguments*/) {
 void* loadFunction(const fs::path& module, const char* name) {
   SetErrorMode(SEM_FAILCRITICALERRORS);  // Or a damaged file opens a dialog, on which a batch would wait.
   // The loader adds ".dll" to a name with no dot.
-  const HMODULE library = LoadLibraryW(fs::absolute(module).concat(module.has_extension() ? "" : ".").c_str());
+  const HMODULE library =
+      LoadLibraryW(fs::absolute(module).concat(module.has_extension() ? "" : ".").c_str());
   const FARPROC function = library != nullptr ? GetProcAddress(library, name) : nullptr;
   if (function != nullptr) return reinterpret_cast<void*>(function);
   const DWORD error = GetLastError();
   if (!fs::exists(module)) fail("there is no such file");
-  if (error == ERROR_BAD_EXE_FORMAT) fail("it is no DLL, or is cut short or damaged; copy or compile it again");
+  if (error == ERROR_BAD_EXE_FORMAT)
+    fail("it is no DLL, or is cut short or damaged; copy or compile it again");
   fail("cannot load it as a Kiln module for Windows: {}", describe(error));
 }
 

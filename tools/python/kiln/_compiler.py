@@ -34,7 +34,9 @@ def find_program(name: str = "kiln") -> Path:
             return program
     if found := shutil.which(name):
         return Path(found)
-    raise UnavailableError(f"the `{name}` command is not installed; put it on PATH (it runs on Linux and WSL)")
+    raise UnavailableError(
+        f"the `{name}` command is not installed; put it on PATH (it runs on Linux and WSL)"
+    )
 
 
 def _run(words: Sequence[str]) -> None:

@@ -17,7 +17,9 @@ def _require_this_machine(path: Path, triple: str) -> None:
             f"compile it with --os {system.NAME.lower()}"
         )
     if (processor := triple.partition("-")[0]) != system.processor():
-        raise UnavailableError(f"{path}: the module is for {processor}, and this machine is {system.processor()}")
+        raise UnavailableError(
+            f"{path}: the module is for {processor}, and this machine is {system.processor()}"
+        )
 
 
 class Library:
@@ -29,7 +31,9 @@ class Library:
             raise KilnError(f"cannot load the module: {error}") from error
         if not hasattr(self._library, "kiln_module_api"):
             self.unload()
-            raise KilnError(f"{path}: this is not a shared Kiln module, but a library that links a static one")
+            raise KilnError(
+                f"{path}: this is not a shared Kiln module, but a library that links a static one"
+            )
         entry_point = self._library.kiln_module_api
         entry_point.restype = ctypes.POINTER(_abi.Api)
         table = entry_point(_abi.VERSION)

@@ -126,7 +126,8 @@ class Module:
         # A CUDA module has chosen its plan only now.
         self.metadata = json.loads(self._api.metadata())
         if self.metadata["requirements"].get("weights_file") and weights is not None:
-            self._files.append(resources.enter_context(Path(os.fsdecode(weights)).open("rb")))
+            weights_file = Path(os.fsdecode(weights))
+            self._files.append(resources.enter_context(weights_file.open("rb")))
         self._queue = CudaStream(self._stream, options.device) if only_queues else None
         if self._queue is not None:
             resources.callback(self._queue.close)

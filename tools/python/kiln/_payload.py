@@ -34,7 +34,7 @@ def _payload_bytes(header: bytes) -> int:
 
 
 def read_requirements(path: Path) -> dict[str, Any]:
-    """Loading a cut library ends in a signal, and loading a foreign one runs its code, so both are refused."""
+    """Loading a cut library ends in a signal, and loading a foreign one runs its code: both are refused."""
     foreign = f"{path}: this is not a shared Kiln module"
     remedy = "kiln.compile makes one from an ONNX model"
     damaged = KilnError(f"{path}: the module is cut short or damaged; copy or compile it again")
