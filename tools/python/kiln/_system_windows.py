@@ -16,8 +16,8 @@ def processor() -> str:
 
 
 def load_library(path: Path) -> ctypes.CDLL:
-    # The loader adds ".dll" to a name with no dot.
-    return ctypes.CDLL(f"{path.absolute()}{'' if path.suffix else '.'}")
+    # The loader adds ".dll" to a name with no dot. Given no mode, ctypes would drop the final one.
+    return ctypes.CDLL(f"{path.absolute()}{'' if path.suffix else '.'}", winmode=_SEARCH_SYSTEM32)
 
 
 def unload_library(library: ctypes.CDLL) -> None:
