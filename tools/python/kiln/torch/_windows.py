@@ -101,7 +101,7 @@ class CapturingBackend:
                 raise CompileError(_NOT_ONE_GRAPH)
             if graph.written:
                 raise CompileError("the network writes to its input, which windows share; work on a clone")
-            capture.call, capture.results = call, [torch.empty(0, dtype=dtype) for dtype in dtypes]
+            capture.call, capture.results = call, [torch.empty((), dtype=dtype) for dtype in dtypes]
             stand_ins, values = iter(capture.results), iter(others(*arguments))
             return [next(stand_ins if flag else values) for flag in is_logits]
 
