@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
+#include <thread>
 
 #include "lib/graph/op.h"
 #include "lib/support/file.h"
@@ -137,7 +139,9 @@ class DotWriter {
 
 std::string toDot(const Model& model, const GraphText& text) { return DotWriter(text).write(model); }
 
-std::optional<std::string> drawSvg(const std::string& dot) {
+Drawing draw(const std::string& dot, std::chrono::steady_clock::time_point deadline) {
+  const auto isLate = [&] { return std::chrono::steady_clock::now() >= deadline; };
+  if (isLate()) return {.ranOutOfTime = true};
   const TemporaryFolder folder;
   std::string program = "dot";
   std::string format = "-Tsvg";
@@ -152,9 +156,17 @@ std::optional<std::string> drawSvg(const std::string& dot) {
   pid_t child = 0;
   const bool started = posix_spawnp(&child, words[0], &quiet, nullptr, words.data(), environ) == 0;
   posix_spawn_file_actions_destroy(&quiet);
+  if (!started) return {};
   int status = 0;
-  if (!started || waitpid(child, &status, 0) != child || status != 0) return std::nullopt;
-  return readFile(folder.file("graph.svg"));
+  pid_t ended = 0;
+  while ((ended = waitpid(child, &status, WNOHANG)) == 0 && !isLate())
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  if (ended == 0) {
+    kill(child, SIGKILL);
+    waitpid(child, &status, 0);
+    return {.ranOutOfTime = true};
+  }
+  return {ended == child && status == 0 ? readFile(folder.file("graph.svg")) : ""};
 }
 
 }  // namespace kiln

@@ -1,7 +1,7 @@
 // The graph for Graphviz.
 #pragma once
 
-#include <optional>
+#include <chrono>
 
 #include "lib/graph/text.h"
 
@@ -11,7 +11,13 @@ namespace kiln {
 /// `text` has the id "n" and its number.
 std::string toDot(const Model& model, const GraphText& text);
 
-/// Has Graphviz's `dot` lay a graph out as SVG. Empty if that is not installed, or fails.
-std::optional<std::string> drawSvg(const std::string& dot);
+struct Drawing {
+  std::string svg;
+  bool ranOutOfTime = false;
+};
+
+/// Has Graphviz's `dot` lay a graph out. There is no SVG if that is not installed, fails, or is still at work
+/// at the deadline: its time depends on the lengths of the edges, and can be minutes for 1,000 nodes.
+Drawing draw(const std::string& dot, std::chrono::steady_clock::time_point deadline);
 
 }  // namespace kiln

@@ -1,7 +1,14 @@
 #include "lib/dump/report.h"
 
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+
 #include "lib/dump/dot.h"
 #include "lib/dump/json.h"
+#include "lib/support/error.h"
 #include "lib/support/parallel.h"
 #include "lib/support/text.h"
 
@@ -21,6 +28,32 @@ std::string objectOf(const Map& map, ToJson valueOf) {
          "}";
 }
 
+std::chrono::seconds timeForDrawings() {
+  const char* text = std::getenv("KILN_DRAWING_SECONDS");
+  if (text == nullptr) return std::chrono::seconds(10);
+  int seconds = 0;
+  const char* end = text + std::strlen(text);
+  const auto [stop, error] = std::from_chars(text, end, seconds);
+  if (error != std::errc() || stop != end || seconds < 0)
+    fail("KILN_DRAWING_SECONDS is '{}', but must be a whole number of seconds", text);
+  return std::chrono::seconds(seconds);
+}
+
+// The smallest go first, so that one large graph does not use up the time of all the others.
+std::vector<Drawing> drawAll(const std::vector<std::string>& graphs) {
+  std::vector<size_t> order(graphs.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](size_t i) { return std::ranges::count(graphs[i], '\n'); });
+  const auto deadline = std::chrono::steady_clock::now() + timeForDrawings();
+  std::vector<Drawing> drawings(graphs.size());
+  parallelFor(std::ssize(order), [&](int64_t i) { drawings[order[i]] = draw(graphs[order[i]], deadline); });
+  return drawings;
+}
+
+std::string jsonOf(const Drawing& drawing) {
+  return fmt::format(R"({{"svg":{},"ranOutOfTime":{}}})", toJson(drawing.svg), drawing.ranOutOfTime);
+}
+
 }  // namespace
 
 std::string toHtml(const Report& report) {
@@ -30,12 +63,9 @@ std::string toHtml(const Report& report) {
     if (graphs.empty() || graphs.back() != stage.dot) graphs.push_back(stage.dot);
     return fmt::format(R"({{"drawing":{},"dump":{}}})", graphs.size() - 1, stage.json);
   });
-  std::vector<std::string> drawings(graphs.size());
-  parallelFor(std::ssize(graphs), [&](int64_t i) { drawings[i] = toJson(drawSvg(graphs[i]).value_or("")); });
-
   const std::string data = fmt::format(
       R"({{"stages":[{}],"drawings":[{}],"plan":{},"sources":{},"milliseconds":{},"failure":{}}})", stages,
-      join(drawings, ","), report.plan,
+      join(drawAll(graphs), ",", jsonOf), report.plan,
       objectOf(report.sources, [](const std::string& text) { return toJson(text); }),
       objectOf(report.milliseconds, [](double time) { return fmt::format("{}", time); }),
       toJson(report.failure));

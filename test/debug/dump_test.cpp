@@ -12,6 +12,10 @@ using testing::_;
 constexpr std::string_view kAwkward = "q\" \\N &amp; */ </script><b>\nINJECTED";
 
 struct Dumps : Workbench {
+  Outcome kilnWith(const std::string& variables, const std::string& words) const {
+    return shell(fmt::format("{} timeout 600 '{}' {}", variables, KILN_PROGRAM, words));
+  }
+
   void writeAwkwardModel() const {
     write("m.txt", fmt::format(R"(symbol {0} from 1 to 64 typically 8
       graph(%{0}: f32[{0}, 8], %w: f32[8, 8]) {{
@@ -126,13 +130,24 @@ TEST_F(Report, ShowsAwkwardNamesAsText) {
               HasSubstr("bold=0 panel=true box=true"));
 }
 
+TEST_F(Report, ListsAGraphThatTakesTooLongToDraw) {
+  write("m.onnx", serialize(kLayers));
+  write("dot", "#!/bin/sh\nexec sleep 700\n");
+  ASSERT_EQ(shell("chmod +x dot").status, 0);
+  ASSERT_EQ(kilnWith("PATH=$PWD:$PATH KILN_DRAWING_SECONDS=1", "compile m.onnx --dump-dir d").status, 0);
+  EXPECT_THAT(browse(R"(return `${one("#notice").textContent} ${one("#canvas").textContent}`;)"),
+              AllOf(HasSubstr("Graphviz ran out of time"), HasSubstr("MatMul_4")));
+  EXPECT_THAT(kilnWith("KILN_DRAWING_SECONDS=soon", "compile m.onnx --dump-dir d"),
+              FieldsAre(1, _, HasSubstr("whole number of seconds")));
+}
+
 TEST_F(Report, DrawsAndSearchesTwoThousandNodes) {
   std::string text = "graph(%v0: f32[8], %v1: f32[8]) {\n";
   for (int i = 2; i < 2002; ++i)
     text +=
         fmt::format("%v{0} = add(%v{1}, %v{2}) from \"layer{0}\"\n", i, i - 1, i - i % 4 - (i % 4 ? 0 : 4));
   write("m.txt", text + "return %v2001\n}\noutputs \"y\"");
-  ASSERT_EQ(kiln("compile m.txt --dump-dir d --stop-after import").status, 0);
+  ASSERT_EQ(kilnWith("KILN_DRAWING_SECONDS=600", "compile m.txt --dump-dir d --stop-after import").status, 0);
   EXPECT_THAT(browse(R"(
     type("layer1999");
     const { top, bottom } = one(".selected").getBoundingClientRect();

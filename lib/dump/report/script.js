@@ -61,7 +61,8 @@ function analyseStages() {
     }
     const removed = [...before.values()].flat();
     before = after;
-    return { number, pass: dump.pass, drawing: data.drawings[drawing], nodes, changed, removed };
+    const { svg, ranOutOfTime } = data.drawings[drawing];
+    return { number, pass: dump.pass, drawing: svg, ranOutOfTime, nodes, changed, removed };
   });
 }
 
@@ -260,7 +261,12 @@ function showStage(number) {
   const followed = state.selected?.origins ?? [];
   const stage = (state.stage = stages[number]);
   [...$("passes").children].forEach((button, i) => button.classList.toggle("current", i === number));
-  const notices = [data.failure, stage.drawing ? "" : "Graphviz's dot is missing or failed, so the graph is only listed."];
+  const notices = [data.failure];
+  if (stage.ranOutOfTime) {
+    notices.push("Graphviz ran out of time, so this graph is only listed. To allow more, set KILN_DRAWING_SECONDS.");
+  } else if (!stage.drawing) {
+    notices.push("Graphviz's dot is missing or failed, so the graph is only listed.");
+  }
   if (Object.keys(data.milliseconds).length && timed.length < kernels.length) {
     notices.push("The profile lacks some of these kernels. Was its module built with the same flags?");
   }
