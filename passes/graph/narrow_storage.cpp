@@ -35,11 +35,11 @@ bool readsSingleFloats(const Node& product) {
          (product.inputs[0]->shape()[1] < kFewChannels) == true;
 }
 
-// What feeds a pole or a comparison has been marked as exact, where that matters.
+// What feeds a pole or a comparison has been marked as exact, where that matters. A weight is asked apart.
 bool magnifiesRounding(const std::unique_ptr<Node>& member) {
   for (int i = 0; i < std::ssize(member->inputs); ++i) {
     const Response response = responseOf(*member, i);
-    if (response != Response::Smooth && response != Response::Pole) return true;
+    if (i != member->op->weight && response != Response::Smooth && response != Response::Pole) return true;
   }
   return false;
 }
@@ -105,7 +105,8 @@ class Analysis {
       // Such as attention's mask.
       if (isOperand(group, input, factors, ownOperandCount(anchor))) return false;
       if (isOperand(group, input, 0, 1)) return !readsSingleFloats(anchor);
-      if (isOperand(group, input, 1, 2)) return true;
+      if (isOperand(group, input, 1, 2))
+        return !anchor.op->weight || responseOf(anchor, 1) == Response::Smooth;
     }
     // Any other input passes through the group's further members, towards a result that is rough anyway.
     return std::ranges::none_of(group.regions[0].nodes, magnifiesRounding) &&

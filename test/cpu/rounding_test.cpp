@@ -223,6 +223,13 @@ TEST(RoundedNetwork, MayTransformItsWeightsAtLoad) {
   EXPECT_EQ(c.kernelsUsing("winograd.int16"), 1);
 }
 
+TEST(RoundedNetwork, KeepsAllBitsOfWinogradWeightsThatARunTransforms) {
+  Case c;
+  c.output(convolve(c.input({1, 16, 8, 8, 8}), c.input({16, 16, 3, 3, 3})));
+  EXPECT_TRUE(c.matches(rounding("winograd:tile0=4,tile1=4,tile2=4"), 5e-4));
+  EXPECT_EQ(c.kernelsUsing("winograd.f4x4x4"), 1);
+}
+
 TEST(RoundedNetwork, LeavesExactWhatIsKeptInFp32) {
   Case c;
   const Val x = c.input({64, 256});

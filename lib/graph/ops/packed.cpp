@@ -75,7 +75,7 @@ Val cutIntoPanels(Val x, int axis, int64_t panel) {
 }
 
 // An integer product has its zero point as a third operand. One of rounded floats has its gains and steps.
-OpDef packedProduct(OpName name, bool isConv) {
+OpDef packedProduct(OpName name, bool isConv, Response toWeight = Response::Smooth) {
   return {.name = name,
           .pattern = Pattern::Anchor,
           .operands = {2, 4},
@@ -83,6 +83,7 @@ OpDef packedProduct(OpName name, bool isConv) {
           .rules = isConv ? checkConvWindow : nullptr,
           .flops = isConv ? convFlops : matmulFlops,
           .weight = 1,
+          .response = [=](const Node&, int operand) { return operand == 1 ? toWeight : Response::Smooth; },
           .inputBox = isConv ? boxUnderWindow : nullptr};
 }
 
@@ -102,7 +103,8 @@ OpDefs packedOps() {
        .element = weightTransformElement,
        .rules = checkWeightTransform,
        .fold = transformWinogradWeight},
-      packedProduct("winograd_conv", /*isConv=*/true),
+      // The output transform cancels large terms, and leaves their rounding.
+      packedProduct("winograd_conv", /*isConv=*/true, /*toWeight=*/Response::Magnifies),
       packedProduct("packed_conv", /*isConv=*/true),
       packedProduct("packed_matmul", /*isConv=*/false),
       // Inputs: x; the blocks [count, panel]; their input channels; each panel's first block, then the count.
