@@ -7,6 +7,7 @@
 #include "lib/graph/ops.h"
 #include "lib/graph/real_taps.h"
 #include "lib/graph/rewrite.h"
+#include "passes/graph/outlier_flow.h"
 #include "passes/graph/phases.h"
 #include "passes/graph/selection.h"
 
@@ -268,7 +269,7 @@ void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOption
   rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
     if (!node.is("conv") || node.inputs[1]->constant() == nullptr || node.output()->dtype() != DType::F32 ||
         node.output()->type.size() == 0 || !node.choice.impl.empty() || node.marks.isExact ||
-        isDecided(node, backend, options))
+        hasWindowsInPadding(node) || isDecided(node, backend, options))
       return {};
     for (const auto form : forms) {
       const size_t first = g.graph().nodes.size();

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "lib/graph/op.h"
+#include "lib/graph/window.h"
 #include "passes/graph/divisors.h"
 
 namespace kiln {
@@ -27,11 +28,41 @@ bool makesOutliers(const Node& node) {
   return true;
 }
 
+// Whether the node's result has places, along the spatial axes, that do not depend on all of its operands.
+bool addsPlaces(const Node& node) {
+  if (node.is("conv")) return hasWindowsInPadding(node);
+  if (!node.is("pad") && !node.is("concat")) return false;
+  const Shape &from = node.inputs[0]->shape(), &to = node.output()->shape();
+  const auto isOther = [&](const Value* input) { return behindViews(input) != behindViews(node.inputs[0]); };
+  return to.size() > 2 && !std::equal(to.begin() + 2, to.end(), from.begin() + 2) &&
+         std::ranges::any_of(node.inputs, isOther);
+}
+
 }  // namespace
+
+bool hasWindowsInPadding(const Node& conv) {
+  const Window window = Window::of(conv);
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    const Expr extent = conv.inputs[0]->shape()[axis + 2];
+    // At other sizes than the typical, the last window may start up to a stride later.
+    const int64_t slack = extent.isConst() ? 0 : window.strides[axis] - 1;
+    if (typicalValue(window.source(axis, 0, window.filter[axis] - 1)) < 0 ||
+        typicalValue(window.source(axis, window.size[axis] - 1, 0)) + slack >= typicalValue(extent))
+      return true;
+  }
+  return false;
+}
 
 OutlierFlow::OutlierFlow(const Graph& graph) : exposed_(graph.results.begin(), graph.results.end()) {
   for (const auto& node : graph.nodes) {
     if (node->is("conv")) convRank_ = std::max(convRank_, node->output()->rank());
+  }
+  for (auto at = graph.nodes.rbegin(); at != graph.nodes.rend(); ++at) {
+    const Node& node = **at;
+    const bool leadsOn = std::ranges::any_of(
+        node.outputs, [&](const auto& output) { return beforeNewPlaces_.contains(output.get()); });
+    if (addsPlaces(node) || (leadsOn && !normalizesVolume(node) && !summarizesRows(node)))
+      beforeNewPlaces_.insert(node.inputs.begin(), node.inputs.end());
   }
   for (const auto& param : graph.params) origins_[param.get()] = Origin::Fresh;
   for (const auto& node : graph.nodes) {
@@ -51,7 +82,7 @@ OutlierFlow::Origin OutlierFlow::originOf(const Value* value) const {
 
 OutlierFlow::Origin OutlierFlow::originAfter(const Node& node) const {
   if (!node.regions.empty()) return Origin::Fresh;
-  if (normalizesVolume(node)) return Origin::None;
+  if (normalizesVolume(node) && !beforeNewPlaces_.contains(node.output())) return Origin::None;
   Origin origin = Origin::None;
   for (int i = 0; i < std::ssize(node.inputs); ++i) {
     const Tensor* constant = node.inputs[i]->constant();

@@ -8,6 +8,9 @@
 
 namespace kiln {
 
+/// Whether some of the conv's outputs read nothing but padding.
+bool hasWindowsInPadding(const Node& conv);
+
 /// Of one graph, without its regions. Its parameters may hold anything, and its results are seen.
 class OutlierFlow {
  public:
@@ -36,6 +39,9 @@ class OutlierFlow {
   int convRank_ = 0;  ///< The highest of any conv's operands.
   std::unordered_map<const Value*, Origin> origins_;
   std::unordered_set<const Value*> exposed_;
+  /// What later gets places beside it that do not depend on it, such as padding. A product must not spread
+  /// into those the NaNs with which a norm has filled the volume.
+  std::unordered_set<const Value*> beforeNewPlaces_;
 };
 
 }  // namespace kiln
