@@ -46,6 +46,8 @@ class Implementation {
   /// Whether it takes up the offer of --precision, and rounds operands that the model has not.
   virtual bool roundsOperands(const Node&) const { return false; }
   virtual Hazard hazard() const { return Hazard::None; }
+  /// Whether a sum's operands are rounded to one scale, which an outlier under a zero tap then sets too.
+  virtual bool sharesScales() const { return false; }
 
   /// Asked by alter-op-layout: the node rewritten to take prepared weights, or no value to leave it.
   virtual Val alter(GraphBuilder&, const Node&, const Target&) const { return {}; }

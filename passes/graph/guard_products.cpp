@@ -17,6 +17,8 @@ using Origin = OutlierFlow::Origin;
 
 // A larger value may overflow in the products after it.
 constexpr double kLargestSafe = 1e30;
+// In f16 a larger value is infinite. Where no ratio is checked, the products after it need some room too.
+constexpr double kLargestHalf = 65504, kRoomInHalves = 8;
 // Winograd's error is up to 2e-7 of the largest value in a tile. Up to this ratio between that and ordinary
 // values, it stays within 1e-4 of those.
 constexpr double kMostRatio = 256;
@@ -35,11 +37,16 @@ Val reduceAll(Val x, Reducer reducer) {
                  {});
 }
 
+double largestSafe(Val x, Hazard hazard, const Target& target) {
+  if (x.dtype() != DType::F16 && halfType(target) != DType::F16) return kLargestSafe;
+  return hazard == Hazard::Outliers ? kLargestHalf : kLargestHalf / kRoomInHalves;
+}
+
 // Compares the largest magnitude with the mean of those that are well below it, however few they are. Zeros
 // say nothing of the data's scale, so they count only if there is nothing else, and then as ones.
-Val isOrdinary(Val x, Hazard hazard) {
+Val isOrdinary(Val x, Hazard hazard, const Target& target) {
   const Val largest = reduceAll(abs(cast(x, DType::F32)), Reducer::Max);
-  const Val isSafe = largest < kLargestSafe;
+  const Val isSafe = largest < largestSafe(x, hazard, target);
   if (hazard != Hazard::Outliers) return isSafe;
   constexpr double kWeightOfZero = 0x1p-60;
   // Spelled apart from the first pass's, or the two would share one stored tensor.
@@ -50,7 +57,7 @@ Val isOrdinary(Val x, Hazard hazard) {
 
 class Guard {
  public:
-  Guard(const Graph& graph, const Backend& backend) {
+  Guard(const Graph& graph, const Backend& backend) : target_(backend.target) {
     const OutlierFlow flow(graph);
     std::unordered_map<const Value*, Hazard> feared;
     const auto fear = [&](const Value* value, Hazard hazard) {
@@ -81,7 +88,7 @@ class Guard {
       Value* x = node.inputs[operand];
       if (checked_[x] >= hazard) continue;
       checked_[x] = hazard;
-      const Val passes = isOrdinary(g.wrap(x), hazard);
+      const Val passes = isOrdinary(g.wrap(x), hazard, target_);
       allClear_ = allClear_ == nullptr ? passes.value() : (passes & g.wrap(allClear_)).value();
     }
     if (!guarded_.contains(&node)) return;
@@ -93,10 +100,12 @@ class Guard {
   static Hazard hazardOf(const Node& node, const Backend& backend) {
     if (!node.op->weight || !isFloat(node.output()->dtype())) return Hazard::None;
     const Implementation* impl = backend.implementationOf(node);
-    return std::max(impl != nullptr ? impl->hazard() : Hazard::None,
-                    node.marks.realTaps.empty() ? Hazard::None : Hazard::NonFinite);
+    const Hazard own = impl != nullptr ? impl->hazard() : Hazard::None;
+    if (node.marks.realTaps.empty()) return own;
+    return impl != nullptr && impl->sharesScales() ? Hazard::Outliers : std::max(own, Hazard::NonFinite);
   }
 
+  const Target& target_;
   std::unordered_set<const Node*> guarded_;
   /// The operands to check before each product, and for what.
   std::unordered_map<const Node*, std::vector<std::pair<int, Hazard>>> checks_;

@@ -105,6 +105,34 @@ class Outliers(unittest.TestCase):
         model = network(x, nodes, gain=noise(4), w=filters(4, 4, 2, 2))
         np.testing.assert_array_equal(Compiled(model)(x), directly(model, x))
 
+    def test_an_output_that_reads_only_padding_stays_zero_after_a_norm(self) -> None:
+        x = spoiled(noise(1, 4, 24, 24), np.s_[0, 0, 3, 3], np.nan)
+        weights = {"gain": noise(4), "w": filters(4, 4, 3, 3), "pads": np.int64([0, 0, 3, 0, 0, 0, 0, 3])}
+        for nodes in (
+            "y = Conv<pads = [3, 1, 1, 1]>(a, w)",
+            "y = Conv<pads = [1, 1, 1, 3]>(a, w)",
+            "b = Pad(a, pads)  c = Tanh(b)  y = Conv(c, w)",
+            "b = Concat<axis = 3>(a, beside)  y = Conv(b, w)",
+        ):
+            nodes = f"a = InstanceNormalization(x, gain, gain)  {nodes}"
+            model = network(x, nodes, beside=np.zeros((1, 4, 24, 3), np.float32), **weights)
+            with self.subTest(nodes):
+                wanted = directly(model, x)
+                self.assertTrue((wanted == 0).any())
+                np.testing.assert_array_equal(Compiled(model, flags=WINOGRAD)(x), wanted)
+
+    def test_zero_taps_in_sixteen_bits(self) -> None:
+        transposed = "y = ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1]>(a, w)"
+        x = noise(1, 32, 9, 9)
+        model = network(x, f"a = Conv(x, u)  {transposed}", u=filters(32, 32, 1, 1), w=filters(32, 16, 3, 3))
+        for target in targets():
+            run = Compiled(model, precision="fp16", flags=["--max-weight-growth", "1"], **target)
+            self.check(model, run, x, np.s_[0, 0, 3, 3], bound=1e-2)
+            # Far from overflowing, but enough to take the digits of whatever shares a scale with it.
+            apart = ~np.isnan(directly(model, spoiled(x, np.s_[0, 0, 3, 3], np.nan)))
+            got, wanted = run(spoiled(x / 64, np.s_[0, 0, 3, 3], 4000)), directly(model, x / 64)
+            np.testing.assert_allclose(got[apart], wanted[apart], rtol=0, atol=1e-2 * np.abs(wanted).max())
+
     def test_a_sparse_product_passes_on_what_a_dense_one_does(self) -> None:
         x, weight = noise(9, 100), noise(100, 70, seed=1)
         weight[np.arange(100) % 10 != 0] = 0

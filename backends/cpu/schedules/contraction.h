@@ -65,6 +65,7 @@ class ContractionImplementation : public Implementation {
   std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override;
   std::string variant(const Config& config) const override;
   bool roundsOperands(const Node&) const override { return operand_.has_value(); }
+  bool sharesScales() const override { return operand_.has_value(); }
   void schedule(Kernel& kernel) const override;
 
  protected:

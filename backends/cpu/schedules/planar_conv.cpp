@@ -232,6 +232,7 @@ class PlanarConv : public Implementation {
     return input == 0 ? Prologue::Elementwise : Prologue::Views;
   }
   bool roundsOperands(const Node&) const override { return rounds_; }
+  bool sharesScales() const override { return rounds_; }
   void schedule(Kernel& kernel) const override { PlanarSchedule(kernel).emit(); }
 
  private:
