@@ -148,6 +148,9 @@ typedef struct {
   /* Takes all inputs and all outputs, in order: dense, row-major, aligned to their element, on the host or on
    * the context's device. No output may overlap another tensor. `options` may be null.
    *
+   * The exception is an output that `continues` an input, by the metadata, as a cache does. The two may share
+   * their `data`, and have the strides of a buffer with room to spare along the axis that grows.
+   *
    * An output whose `data` is null becomes a view of the context's own memory, valid until the next run, to
    * which it may be passed again as that output. The view is on the host unless `device` names the GPU. An
    * output that depends on data must be passed this way.
