@@ -58,10 +58,10 @@ def build_model(network: Network, seed: int) -> nn.Module:
 
 
 def write_model(
-    model: nn.Module, example: Tensor, symbols: dict[int, str], path: Path, options: argparse.Namespace
+    model: nn.Module, example: Tensor, symbols: dict[int, str], path: Path, exporter: str, opset: int | None
 ) -> None:
     settings: dict[str, object]
-    if options.exporter == "dynamo":
+    if exporter == "dynamo":
         if symbols and example.shape[0] == 1:
             # torch.export takes a size of one for a constant.
             example = torch.cat([example, example])
@@ -74,7 +74,7 @@ def write_model(
         str(path),
         input_names=[INPUT_NAME],
         output_names=[OUTPUT_NAME],
-        opset_version=options.opset or DEFAULT_OPSETS[options.exporter],
+        opset_version=opset or DEFAULT_OPSETS[exporter],
         verbose=False,
         **settings,
     )
@@ -93,7 +93,7 @@ def convolve_by_slabs(conv: nn.Conv3d, x: Tensor) -> Tensor:
 
 def answer_in_float64(model: nn.Module, example: Tensor) -> Tensor:
     for module in model.modules():
-        if isinstance(module, nn.Conv3d):
+        if type(module) is nn.Conv3d:  # A subclass may pad in its own way.
             module.forward = partial(convolve_by_slabs, module)
     with torch.no_grad():
         return model.double()(example.double())
@@ -112,7 +112,8 @@ def export_case(name: str, options: argparse.Namespace) -> None:
     case = options.out / name
     data = case / "test_data_set_0"
     data.mkdir(parents=True, exist_ok=True)
-    write_model(model, example, symbols if options.dynamic else {}, case / "model.onnx", options)
+    exporter, opset = options.exporter or network.exporter, options.opset or network.opset
+    write_model(model, example, symbols if options.dynamic else {}, case / "model.onnx", exporter, opset)
     expected = answer_in_float64(model, example)
     write_tensor(example, INPUT_NAME, data / "input_0.pb")
     write_tensor(expected.to(getattr(torch, options.output_dtype)), OUTPUT_NAME, data / "output_0.pb")
@@ -133,7 +134,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--out", type=Path, default=Path(__file__).parent / "generated", help="default: models/generated"
     )
-    parser.add_argument("--exporter", choices=list(DEFAULT_OPSETS), default="torchscript")
+    parser.add_argument("--exporter", choices=list(DEFAULT_OPSETS), help="default: torchscript, where it works")
     parser.add_argument("--opset", type=int, help="default: 17 for torchscript, 18 for dynamo")
     parser.add_argument("--dynamic", action="store_true", help="symbolic batch, spatial and sequence sizes")
     parser.add_argument("--input-shape", type=parse_shape, help="such as 8x3x160x160")

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import torch
 import volumetric
+from layers import CONVS
 from torch import Tensor, nn
 from torchvision import models
 
@@ -200,6 +201,9 @@ class Network:
     input_shape: tuple[int, ...]
     # The names of the input axes that may be symbolic; None where the network fixes the size.
     symbolic_axes: tuple[str | None, ...]
+    # What it needs, unless the command line says otherwise.
+    exporter: str = "torchscript"
+    opset: int | None = None
 
 
 CLIP = (1, 3, 16, 112, 112)
@@ -222,6 +226,11 @@ SUITE = {
     "segresnet": Network(volumetric.segresnet, (1, 4, 96, 96, 96), VOLUME_AXES),
     "swin_unetr": Network(volumetric.swin_unetr, SCAN, FIXED_VOLUME),
     "video_vae": Network(partial(volumetric.video_decoder, (256, 128, 64)), LATENT, VOLUME_AXES),
+    "resenc": Network(volumetric.resenc, (1, 1, 40, 96, 80), VOLUME_AXES),
+    "wan_vae": Network(volumetric.WanDecoder, (1, 16, 2, 8, 12), FIXED_VOLUME, exporter="dynamo"),
+    "resnet3d_50": Network(volumetric.resnet3d_50, (1, 1, 96, 96, 96), VOLUME_AXES),
+    "mednext": Network(volumetric.mednext, (1, 1, 48, 64, 64), VOLUME_AXES),
+    "voxelmorph": Network(volumetric.Registration, (1, 2, 64, 80, 64), FIXED_VOLUME, opset=20),
     "resnet50": Network(models.resnet50, IMAGE, IMAGE_AXES),
     "mobilenet_v2": Network(models.mobilenet_v2, IMAGE, IMAGE_AXES),
     "efficientnet_b0": Network(models.efficientnet_b0, IMAGE, IMAGE_AXES),
@@ -253,7 +262,6 @@ VOLUMES = {
     "highresnet": Network(volumetric.highresnet, (1, 1, 40, 40, 40), VOLUME_AXES),
     "unetr": Network(volumetric.unetr, SCAN, FIXED_VOLUME),
     "densenet3d": Network(volumetric.densenet3d, SCAN, VOLUME_AXES),
-    "mednext": Network(volumetric.mednext, SCAN, VOLUME_AXES),
     "autoencoder_kl": Network(volumetric.autoencoder_kl, (1, 3, 12, 12, 12), VOLUME_AXES),
     "video_vae_rms": Network(
         partial(volumetric.video_decoder, (192, 96, 48), True, "replicate"), LATENT, VOLUME_AXES
@@ -262,10 +270,13 @@ VOLUMES = {
     "s3d": Network(models.video.s3d, (1, 3, 16, 224, 224), FIXED_VOLUME),
 }
 
-# Single layers, to compare a schedule with the generic kernel.
+# Single layers, to compare a schedule with a peer or with the generic kernel.
 LAYERS = {
     "dense512": Network(partial(nn.Linear, 512, 512), (512, 512), ("batch", None)),
-    "conv128": Network(partial(nn.Conv2d, 128, 128, 3, padding=1), (1, 128, 28, 28), IMAGE_AXES),
+    **{
+        name: Network(conv.build, (1, conv.inputs, *conv.size), VOLUME_AXES[: 2 + len(conv.size)])
+        for name, conv in CONVS.items()
+    },
 }
 
 NETWORKS = {**SUITE, **EXTRAS, **VOLUMES, **LAYERS, "demo3d": Network(demo3d, (1, 3, 8, 24, 24), VOLUME_AXES)}

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
+from diffusers import AutoencoderKLWan
+from dynamic_network_architectures.architectures.unet import ResidualEncoderUNet
 from monai.networks import nets
 from torch import Tensor, nn
 
@@ -41,34 +43,53 @@ def video_decoder(widths: Sequence[int], rms: bool = False, padding: str = "cons
     return nn.Sequential(*layers, CausalConv(widths[-1], 3, rms, padding))
 
 
-class MedNextBlock(nn.Module):
-    """A large depthwise conv, a norm for each channel, and an inverted bottleneck."""
+class WanDecoder(nn.Module):
+    """The decoder of Wan's video autoencoder, which takes one latent frame at a time."""
 
-    def __init__(self, channels: int, size: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.branch = nn.Sequential(
-            nn.Conv3d(channels, channels, size, padding=size // 2, groups=channels),
-            nn.GroupNorm(channels, channels),
-            nn.Conv3d(channels, 2 * channels, 1),
-            nn.GELU(),
-            nn.Conv3d(2 * channels, channels, 1),
-        )
+        self.autoencoder = AutoencoderKLWan()
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.branch(x)
+    def forward(self, latent: Tensor) -> Tensor:
+        return self.autoencoder.decode(latent).sample
+
+
+class Registration(nn.Module):
+    """VoxelMorph, with the moving and the fixed image as the input's two channels."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.network = nets.VoxelMorph()
+
+    def forward(self, pair: Tensor) -> Tensor:
+        return self.network(pair[:, :1], pair[:, 1:])[0]
+
+
+def resenc() -> nn.Module:
+    """nnU-Net's residual encoder preset."""
+    return ResidualEncoderUNet(
+        input_channels=1,
+        n_stages=5,
+        features_per_stage=(32, 64, 128, 256, 320),
+        conv_op=nn.Conv3d,
+        kernel_sizes=3,
+        strides=(1, 2, 2, 2, (1, 2, 2)),
+        n_blocks_per_stage=(1, 3, 4, 6, 6),
+        num_classes=16,
+        n_conv_per_stage_decoder=1,
+        conv_bias=True,
+        norm_op=nn.InstanceNorm3d,
+        norm_op_kwargs={"affine": True},
+        nonlin=nn.LeakyReLU,
+    )
+
+
+def resnet3d_50() -> nn.Module:
+    return nets.resnet50(spatial_dims=3, n_input_channels=1, num_classes=2, conv1_t_stride=2)
 
 
 def mednext() -> nn.Module:
-    return nn.Sequential(
-        nn.Conv3d(1, 32, 1),
-        *(MedNextBlock(32, size) for size in (3, 5)),
-        nn.Conv3d(32, 64, 2, 2),
-        *(MedNextBlock(64, size) for size in (3, 5)),
-        nn.ConvTranspose3d(64, 32, 2, 2),
-        MedNextBlock(32, 3),
-        nn.Conv3d(32, 14, 1),
-        nn.Softmax(1),
-    )
+    return nets.MedNeXt(init_filters=24, in_channels=1, out_channels=14)
 
 
 def segresnet() -> nn.Module:
