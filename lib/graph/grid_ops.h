@@ -1,4 +1,4 @@
-// The core ops that work on the grid of an image or a volume, one axis at a time.
+// The core ops that work on the grid of an image or a volume.
 #pragma once
 
 #include "lib/graph/builder.h"
@@ -11,6 +11,10 @@ namespace kiln::ops {
 ///
 /// `first` is I32 [size], and `weights` is [taps, size]. Beyond its ends, `x` repeats its edges.
 Val resample(Val x, int64_t axis, Val first, Val weights);
+
+/// "sample": `x`, which is [N, C, spatial...], interpolated linearly at one position for each spatial axis.
+/// Positions count in elements, and have one shape, [N, 1, size...]. Outside `x` lie zeros.
+Val sample(Val x, const Vals& positions);
 
 /// The states of a cell in `flood`.
 enum class Cell : uint8_t { Wall, Dry, Wet };

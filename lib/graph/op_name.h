@@ -17,7 +17,7 @@ inline constexpr std::string_view kOpNames[] = {
     // rows.cpp, sequential.cpp
     "reduce", "arg_reduce", "softmax", "normalize", "moments", "cumulate", "arg_sort", "suppress",
     // grid.cpp
-    "resample", "flood",
+    "resample", "sample", "flood",
     // contraction.cpp, attention.cpp, quantized.cpp
     "conv", "conv_transpose", "integer_conv", "pool", "matmul", "integer_matmul", "attention", "quantize",
     "dequantize",

@@ -1,5 +1,6 @@
-// Resampling and flooding along one axis.
+// Interpolating and flooding on a grid.
 #include <algorithm>
+#include <cmath>
 
 #include "lib/graph/grid_ops.h"
 #include "lib/reference/routines.h"
@@ -33,6 +34,35 @@ Tensors resample(const Call& call) {
   return {result};
 }
 
+// The part of `x` that starts at `offset` and has the axes from `axis` on, at a position along each of them.
+double interpolated(const Tensor& x, int64_t offset, size_t axis, const std::vector<double>& position) {
+  if (axis == x.shape().size()) return x.getDouble(offset);
+  const double at = position[axis - 2], low = std::floor(at);
+  double sum = 0;
+  for (const double tap : {low, low + 1}) {
+    if (tap < 0 || tap >= static_cast<double>(x.shape()[axis])) continue;
+    sum += (1 - std::abs(at - tap)) *
+           interpolated(x, offset * x.shape()[axis] + static_cast<int64_t>(tap), axis + 1, position);
+  }
+  return sum;
+}
+
+Tensors sample(const Call& call) {
+  const Ints shape = call.shape();
+  Tensor result(DType::F64, shape);
+  const int64_t places = elementCount({shape.begin() + 2, shape.end()});
+  std::vector<double> position(shape.size() - 2);
+  for (int64_t i = 0; i < result.size(); ++i) {
+    const int64_t plane = i / places;
+    for (size_t axis = 0; axis < position.size(); ++axis)
+      position[axis] = call.inputs[axis + 1].getDouble(plane / shape[1] * places + i % places);
+    result.setDouble(i, std::ranges::any_of(position, isNanValue<double>)
+                            ? NAN
+                            : interpolated(call.inputs[0], plane, 2, position));
+  }
+  return {result};
+}
+
 Tensors flood(const Call& call) {
   using enum ops::Cell;
   const int64_t axis = call.node.integer("axis");
@@ -53,6 +83,6 @@ Tensors flood(const Call& call) {
 
 }  // namespace
 
-Routines gridRoutines() { return {{"resample", resample}, {"flood", flood}}; }
+Routines gridRoutines() { return {{"resample", resample}, {"sample", sample}, {"flood", flood}}; }
 
 }  // namespace kiln::reference

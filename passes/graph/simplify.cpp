@@ -26,6 +26,38 @@ Val mergeTransposes(GraphBuilder& g, const Node& node) {
   return transpose(g.wrap(inner->inputs[0]), permuted(inner->get<Ints>("perm"), node.get<Ints>("perm")));
 }
 
+// slice(slice(x)) => slice(x), and slice(concat(..., x, ...)) => slice(x) where it lies within that part
+Val sliceOfSource(Val x, Exprs starts, Exprs steps, const Shape& shape) {
+  GraphBuilder& g = x.builder();
+  if (const Node* inner = x->producedBy("slice")) {
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      const Expr step = inner->get<Exprs>("steps")[axis];
+      starts[axis] = abbreviated(inner->get<Exprs>("starts")[axis] + starts[axis] * step);
+      steps[axis] = shape[axis] == 1 ? 1 : abbreviated(steps[axis] * step);
+    }
+    return sliceOfSource(g.wrap(inner->inputs[0]), starts, steps, shape);
+  }
+  if (const Node* whole = x->producedBy("concat")) {
+    const int64_t axis = whole->integer("axis");
+    Expr first = starts[axis];
+    for (Value* part : whole->inputs) {
+      const Expr extent = part->shape()[axis], last = first + (shape[axis] - 1) * steps[axis];
+      if (!first.isConst() || !extent.isConst()) break;
+      if ((min(first, last) >= 0 && max(first, last) < extent) == true)
+        return sliceOfSource(g.wrap(part), withDim(starts, axis, first), steps, shape);
+      first = first - extent;
+    }
+  }
+  return slice(x, starts, steps, shape);
+}
+
+Val shortenSlice(GraphBuilder& g, const Node& node) {
+  const Value* x = node.inputs[0];
+  if (x->producedBy("slice") == nullptr && x->producedBy("concat") == nullptr) return {};
+  return sliceOfSource(g.wrap(node.inputs[0]), node.get<Exprs>("starts"), node.get<Exprs>("steps"),
+                       node.output()->shape());
+}
+
 // x * 1 => x
 Val dropUnitFactor(GraphBuilder& g, const Node& node) {
   const auto product = matchWithConstant(node.output(), "mul");
@@ -102,8 +134,8 @@ struct Identity {
 };
 
 constexpr Identity kIdentities[] = {
-    {"reshape", mergeReshapes}, {"transpose", mergeTransposes}, {"mul", dropUnitFactor},
-    {"pow", expandPower},       {"conv", absorbPadding},        {"pool", separatePool},
+    {"reshape", mergeReshapes}, {"transpose", mergeTransposes}, {"mul", dropUnitFactor}, {"pow", expandPower},
+    {"conv", absorbPadding},    {"pool", separatePool},         {"slice", shortenSlice},
 };
 
 // concat(a, b, c) => concat(concat(a, b), c) where concat(a, b) exists, so a dense block grows in place.

@@ -1,4 +1,4 @@
-// The ops that resample and flood a grid, and the taps of a scan's axis.
+// The ops that interpolate and flood a grid, and the taps of a scan's axis.
 #include <fmt/core.h>
 
 #include <cmath>
@@ -23,6 +23,20 @@ TEST(Resample, SumsTapsAlongEachAxisAndRepeatsTheEdges) {
   }
   EXPECT_TRUE(c.matches());
   EXPECT_TRUE(c.matches({.target = "opencl"}));
+}
+
+TEST(Sample, IsOneKernelThatReadsZerosOutsideAndPassesOnNans) {
+  Case c;
+  const Val x = c.input({2, 3, 4, c.symbol("height", 5), 6});
+  Vals positions;
+  for (int axis = 0; axis < 3; ++axis) positions.push_back(c.input({2, 1, 3, 2, 19}) * 3 + 2);
+  const double odd[] = {NAN, INFINITY, -INFINITY, 1e30, -1, 1};
+  for (size_t i = 0; i < std::size(odd); ++i) c.inputs[1 + i % 3].setDouble(7 * i, odd[i]);
+  c.output(sample(x, positions) + 1);
+  for (const char* target : {"cpu", "opencl"}) {
+    EXPECT_TRUE(c.matches({.target = target}));
+    EXPECT_EQ(c.impls.size(), 1);
+  }
 }
 
 TEST(Flood, RunsFromTheEndsAndFromWetCellsToTheWalls) {

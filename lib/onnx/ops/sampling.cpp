@@ -1,6 +1,7 @@
 // Ops that read an image at positions that they compute: a few taps on each axis, blended.
 #include <cmath>
 
+#include "lib/graph/grid_ops.h"
 #include "lib/onnx/ops/families.h"
 #include "lib/reference/strided.h"
 
@@ -54,26 +55,35 @@ Val blend(Val x, Ints from, const Vals& indices, const std::vector<Taps>& taps, 
   return total;
 }
 
-Taps gridTaps(Val coordinate, Expr extent, const std::string& mode, const std::string& padding,
-              bool alignCorners) {
-  const Val size = number(coordinate.builder(), extent, coordinate.dtype());
-  const auto padded = [&](Val position) {
-    if (padding == "zeros") return position;
+// One axis of GridSample's image.
+struct GridAxis {
+  GridAxis(Call& call, Val coordinate, Expr extent)
+      : padding(call.choice("padding_mode", {"zeros", "border", "reflection"})),
+        alignCorners(call.flag("align_corners")),
+        size(number(call.g, extent, coordinate.dtype())),
+        position(alignCorners ? (coordinate + 1) / 2 * (size - 1) : ((coordinate + 1) * size - 1) / 2) {}
+
+  Val padded(Val at) const {
+    if (padding == "zeros") return at;
     if (padding == "reflection") {
       const double margin = alignCorners ? 0 : 0.5;
       const Val span = size - (1 - 2 * margin);
-      position = span - abs(abs(position + margin) % max(span * 2, 1) - span) - margin;
+      at = span - abs(abs(at + margin) % max(span * 2, 1) - span) - margin;
     }
-    return clamp(position, 0, size - 1);
-  };
-  const Val position = alignCorners ? (coordinate + 1) / 2 * (size - 1) : ((coordinate + 1) * size - 1) / 2;
-  if (mode == "nearest")
-    return {{round(padded(position)), coordinate.builder().scalar(coordinate.dtype(), 1)}};
-  if (mode.ends_with("linear")) return linearTaps(padded(position));
-  Taps taps = cubicTaps(position);
-  for (Tap& tap : taps) tap.position = padded(tap.position);
-  return taps;
-}
+    return clamp(at, 0, size - 1);
+  }
+
+  Taps nearest() const { return {{round(padded(position)), size.builder().scalar(size.dtype(), 1)}}; }
+  Taps cubic() const {
+    Taps taps = cubicTaps(position);
+    for (Tap& tap : taps) tap.position = padded(tap.position);
+    return taps;
+  }
+
+  std::string padding;
+  bool alignCorners;
+  Val size, position;
+};
 
 Outputs gridSample(Call& call) {
   const Val given = call.inputOfRank(0, 3, 2 + kMaxSampledAxes);
@@ -83,16 +93,20 @@ Outputs gridSample(Call& call) {
   const Val grid =
       cast(expectShape(call.input(1), joined(joined({x.dim(0)}, size), {rank}), "the grid"), x.dtype());
   const std::string mode = call.choice("mode", {"linear", "bilinear", "nearest", "cubic", "bicubic"});
-  const std::string padding = call.choice("padding_mode", {"zeros", "border", "reflection"});
-  const auto sample = [&] {
+  const auto interpolate = [&] {
+    Vals positions;
     std::vector<Taps> taps;
     for (int axis = 0; axis < rank; ++axis) {
-      const Val coordinate = unsqueeze(pick(grid, rank + 1, rank - 1 - axis), 1);
-      taps.push_back(gridTaps(coordinate, x.dim(axis + 2), mode, padding, call.flag("align_corners")));
+      const GridAxis along(call, unsqueeze(pick(grid, rank + 1, rank - 1 - axis), 1), x.dim(axis + 2));
+      if (mode.ends_with("linear")) {
+        positions.push_back(along.padded(along.position));
+      } else {
+        taps.push_back(mode == "nearest" ? along.nearest() : along.cubic());
+      }
     }
-    return blend(x, {0, 1}, {}, taps, joined(dimsOf(x, 0, 2), size));
+    return taps.empty() ? sample(x, positions) : blend(x, {0, 1}, {}, taps, joined(dimsOf(x, 0, 2), size));
   };
-  return cast(mode == "nearest" ? sample() : continuous(call.g, sample), given.dtype());
+  return cast(mode == "nearest" ? interpolate() : continuous(call.g, interpolate), given.dtype());
 }
 
 Outputs affineGrid(Call& call) {
