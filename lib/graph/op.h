@@ -64,6 +64,8 @@ class Procedure {
   virtual void fill(const std::function<Expr(Operands&, const Exprs&)>& element) = 0;
   /// Runs `body` at each index of `extents`. Different indices must touch different elements.
   virtual void forEach(const Shape& extents, const std::function<void(Task&, const Exprs&)>& body) = 0;
+  /// The same for a body that only writes, and whose index may have lanes as that of an `element` may.
+  virtual void forEachVector(const Shape& extents, const std::function<void(Task&, const Exprs&)>& body) = 0;
 };
 
 /// What fusion needs to know of an op.

@@ -16,7 +16,7 @@ Val packConvWeight(Val weight, int64_t groups, int64_t panel, int64_t depth = 1)
 /// Matrices [batch..., K, N] as [batch..., panels, K / depth, panel * depth]. A batch of one is left out.
 Val packMatrix(Val matrix, int64_t panel, int64_t depth = 1);
 /// "winograd_weight_transform" {tile, strides, panel}: [O, C, filter...] to [panels, points, taps * C,
-/// panel].
+/// panel]. It may also have "sums", the type to compute in.
 Val winogradWeightTransform(Val weight, Ints tile, Ints strides, int64_t panel);
 
 /// [..., K, panel] as [..., K / depth, panel * depth].

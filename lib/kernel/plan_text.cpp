@@ -25,7 +25,7 @@ std::string placeOf(const Storage& storage) {
   if (storage.image)
     return fmt::format("{}x{} of image {}", storage.image->width, storage.image->height, storage.imageSlot);
   if (storage.slot) return fmt::format("slot {}", *storage.slot);
-  constexpr std::array kKinds = {"input", "output", "constant", "temporary", "faults"};
+  constexpr std::array kKinds = {"input", "output", "constant", "temporary", "prepared", "faults"};
   return kKinds[static_cast<size_t>(storage.kind)];
 }
 

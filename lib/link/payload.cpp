@@ -27,6 +27,12 @@ struct PayloadEncoder {
   ShapeKnowledge shapes{plan};
 
   /// The fault words follow the plan's arena.
+  int64_t preparedBytesBefore(size_t index) const {
+    int64_t bytes = 0;
+    for (const Storage& storage : std::span(plan.storages).first(index))
+      bytes += storage.kind == Storage::Kind::Prepared ? alignStorage(storage.bytes.value()) : 0;
+    return bytes;
+  }
   int64_t faultsOffset() const { return alignStorage(plan.arenaBytes); }
   int64_t faultsBytes() const { return std::ssize(plan.faults) * int64_t{sizeof(int32_t)}; }
 
@@ -83,6 +89,8 @@ struct PayloadEncoder {
       case Storage::Kind::Input: return placeAtPort(Place::Input, plan.inputs, index);
       case Storage::Kind::Output: return placeAtPort(Place::Output, plan.outputs, index);
       case Storage::Kind::Faults: return {Place::Arena, faultsOffset(), faultsBytes()};
+      case Storage::Kind::Prepared:
+        return {Place::Prepared, preparedBytesBefore(index), storage.bytes.value()};
       case Storage::Kind::Constant:
         return {Place::Weights, weights.offsetOf(storage.constant), storage.constant.byteSize()};
       default:

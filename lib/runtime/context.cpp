@@ -34,7 +34,14 @@ bool allocateTables(Context& context) {
   return true;
 }
 
-void placeFixedStorages(Context& context) {
+int64_t preparedBytes(const format::Header& plan) {
+  int64_t bytes = 0;
+  for (const format::Storage& storage : view(plan.storages))
+    bytes = storage.place == Place::Prepared ? max(bytes, storage.where + storage.bytes) : bytes;
+  return bytes;
+}
+
+void placeFixedStorages(Context& context, const void* prepared) {
   for (int64_t i = 0; i < context.regions.count; ++i) {
     const format::Storage& storage = view(context.plan().storages)[i];
     if (storage.place == Place::Texture)
@@ -42,7 +49,25 @@ void placeFixedStorages(Context& context) {
     if (storage.place == Place::Weights) context.regions[i] = {context.device->weights(i), storage.bytes};
     if (storage.place == Place::Arena)
       context.regions[i] = {context.arena.memory + storage.where, storage.bytes};
+    if (storage.place == Place::Prepared)
+      context.regions[i] = {{reinterpret_cast<uintptr_t>(prepared), storage.where}, storage.bytes};
   }
+}
+
+bool setUp(Context& context, const void* prepared) {
+  placeFixedStorages(context, prepared);
+  if (context.plan().setupProgram.count == 0) return true;
+  const bool ran = interpret(context, context.plan().setupProgram, {});
+  return context.device->finish(true) && ran;
+}
+
+/// Only the first context runs a setup whose results can be shared.
+bool setUpOrShare(Context& context, const KilnOptions& options) {
+  const int64_t bytes = preparedBytes(context.plan());
+  if (bytes == 0) return setUp(context, nullptr);
+  if (!context.prepared.acquire(options.skip_checksums != 0, context.error, &context, bytes)) return false;
+  placeFixedStorages(context, context.prepared->start);
+  return true;
 }
 
 /// An observer must not reach memory that the last run has given back.
@@ -72,6 +97,12 @@ Memory faultWords(const Context& context) { return context.arena.memory + contex
 
 }  // namespace
 
+bool PreparedWeights::open(Key, Error& error, Context* maker, int64_t size) {
+  if ((start = mapMemory(size)) == nullptr) return error.outOfMemory();
+  bytes = size;
+  return setUp(*maker, start);
+}
+
 Context::~Context() {
   if (arena.capacity > 0 && device->enter()) {
     forEachAllocation(*this, [&](const Allocation& allocation) {
@@ -88,12 +119,7 @@ bool Context::open(const KilnOptions& options) {
   if ((device = createDevice(error)) == nullptr) return error.outOfMemory();
   if (!device->open(options) || !allocateTables(*this) || !device->enter()) return false;
   frame[0] = device->threads();
-  isOpen = grow(arena, plan().arenaBytes);
-  placeFixedStorages(*this);
-  if (isOpen && plan().setupProgram.count > 0) {
-    const bool ran = interpret(*this, plan().setupProgram, {});
-    isOpen = device->finish(true) && ran;
-  }
+  isOpen = grow(arena, plan().arenaBytes) && setUpOrShare(*this, options);
   device->leave();
   return isOpen;
 }

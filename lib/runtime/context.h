@@ -39,9 +39,22 @@ struct PortState {
   bool inPlace;              ///< Kernels use the caller's memory.
 };
 
+struct Context;
+
+/// Weights that the setup program has transformed, in the host's memory.
+struct PreparedWeights {
+  using Key = bool;  ///< Whether the weights that they came from went unchecked.
+  bool open(Key, Error& error, Context* maker, int64_t size);
+  ~PreparedWeights() { unmapMemory(start, bytes); }
+
+  void* start = nullptr;
+  int64_t bytes = 0;
+};
+
 struct Context {
   Error error;
   HeldWeights weights;
+  Shared<PreparedWeights> prepared;
   Device* device = nullptr;
   bool isOpen = false, hasShapes = false, isObserved = false;
 

@@ -78,12 +78,12 @@ struct Launch {
   int32_t workBefore, workAfter;  ///< The estimated share of kWholeRun that is done by then, in a first trip.
 };
 
-enum class Place : int64_t { Input, Output, Weights, Arena, Slot, Texture };
+enum class Place : int64_t { Input, Output, Weights, Arena, Slot, Texture, Prepared };
 
 struct Storage {
   Place place;
-  int64_t where;  ///< The number of the port, slot or texture, or an offset into the weights or the arena.
-  int64_t bytes;  ///< In the weights or the arena, or of a texture's texels as floats.
+  int64_t where;            ///< The number of the port, slot or texture, or an offset into any other place.
+  int64_t bytes;            ///< From that offset, or of a texture's texels as floats.
   int64_t texelsInRow = 0;  ///< It may take only the top left corner of its texture.
 };
 

@@ -1,4 +1,7 @@
 // Contractions whose weights come prepared, and the preparing.
+#include <algorithm>
+#include <utility>
+
 #include "lib/graph/integer_ops.h"
 #include "lib/graph/ops/families.h"
 #include "lib/graph/packed_ops.h"
@@ -12,7 +15,9 @@ void checkWeightTransform(const Node& node) {
             isStatic(node.inputs[0]->shape()) && node.integer("panel") >= 1 &&
                 lengthOf<Ints>(node, "tile") == axes && lengthOf<Ints>(node, "strides") == axes,
             "a fixed weight, a panel, and a tile and a stride for each spatial axis");
-  for (const WinogradAxis& axis : WinogradTiling::ofWeightTransform(node).axes)
+  const WinogradTiling tiling = WinogradTiling::ofWeightTransform(node);
+  requireOf(node, std::ranges::any_of(tiling.axes, &WinogradAxis::isTransformed), "an axis to transform");
+  for (const WinogradAxis& axis : tiling.axes)
     requireOf(node, axis.filter >= 1 && axis.exists(), "a tile that Winograd has");
 }
 
@@ -25,41 +30,72 @@ Types inferWeightTransform(const Node& node) {
             panel}}};
 }
 
-Expr weightCoefficient(const WinogradAxis& axis, Expr point, Expr tap, DType dtype) {
+Expr weightCoefficient(const WinogradAxis& axis, Expr point, int64_t tap, DType dtype) {
   const Matrix& matrix = axis.matrices(dtype).weight;
   Expr coefficient = constant(dtype, 0);
-  for (int64_t p = 0; p < axis.points(); ++p) {
-    for (int64_t t = 0; t < axis.filter; ++t) {
-      coefficient = select(eq(point, p) && eq(tap, t), constant(dtype, matrix[p][t]), coefficient);
-    }
-  }
+  for (int64_t p = 0; p < axis.points(); ++p)
+    coefficient = select(eq(point, p), constant(dtype, matrix[p][tap]), coefficient);
   return coefficient;
 }
 
-// Runs only for a weight that is an input; constant folding has a fast routine of its own.
-Expr weightTransformElement(const Node& node, Operands& in, const Exprs& index) {
-  const Shape& weight = node.inputs[0]->shape();
+// `values` lie row-major in `extents`, which gain an entry along `axis` for each row of `matrix`.
+Exprs transformAlong(const Exprs& values, Shape& extents, size_t axis, const std::vector<Exprs>& matrix) {
+  const Shape before = std::exchange(extents, withDim(extents, axis, matrix.size()));
+  Exprs results;
+  for (int64_t i = 0; i < product(extents).value(); ++i) {
+    const Exprs place = unflatten(i, extents);
+    Expr sum;
+    for (int64_t tap = 0; tap < before[axis].value(); ++tap) {
+      const Expr factor = matrix[place[axis].value()][tap];
+      const Expr value = values[flatten(withDim(place, axis, tap), before).value()];
+      if (factor != constant(factor->dtype, 0))
+        sum = sum.defined() ? fma(factor, value, sum) : factor * value;
+    }
+    results.push_back(sum.defined() ? sum : constant(values[0]->dtype, 0));
+  }
+  return results;
+}
+
+// For a weight that is an input, or is transformed at load; constant folding has a routine of its own. The
+// points of the first transformed axis are a loop, which keeps the code short.
+void weightTransformProcedure(const Node& node, Procedure& procedure) {
+  const Shape &weight = node.inputs[0]->shape(), &result = node.output()->shape();
   const WinogradTiling tiling = WinogradTiling::ofWeightTransform(node);
-  const DType dtype = computeType(node.output()->dtype());
-  const Exprs point = unflatten(index[1], toShape(tiling.points()));
-  const Exprs ownTap = unflatten(index[2] / weight[1], toShape(tiling.taps()));
-  const Expr channel = index[0] * node.integer("panel") + index[3];
+  const DType stored = computeType(node.output()->dtype());
+  const DType dtype = node.attrs.contains("sums") ? node.get<DType>("sums") : stored;
+  const size_t outer = std::ranges::find_if(tiling.axes, &WinogradAxis::isTransformed) - tiling.axes.begin();
   Shape summed;
   for (const WinogradAxis& axis : tiling.axes) summed.emplace_back(axis.filter / axis.taps());
 
-  const Register total = in.code.declare("total", constant(dtype, 0), lanesOf(index));
-  in.code.loops("tap", summed, [&](const Exprs& tap) {
-    Exprs source = {channel, index[2] % weight[1]};
-    Expr coefficient = constant(dtype, 1);
-    for (size_t i = 0; i < tap.size(); ++i) {
-      source.push_back(tap[i] + ownTap[i]);
-      if (tiling.axes[i].isTransformed())
-        coefficient = coefficient * weightCoefficient(tiling.axes[i], point[i], tap[i], dtype);
+  procedure.forEachVector({result[0], result[2], result[3]}, [&](Procedure::Task& task, const Exprs& index) {
+    const Expr channel = index[0] * result[3] + index[2];
+    const Exprs ownTap = unflatten(index[1] / weight[1], toShape(tiling.taps()));
+    Exprs filter;
+    for (int64_t i = 0; i < product(summed).value(); ++i) {
+      Exprs tap = unflatten(i, summed);
+      std::ranges::transform(tap, ownTap, tap.begin(), std::plus());
+      const Expr value = task.load(0, joined({channel, index[1] % weight[1]}, tap), channel < weight[0]);
+      filter.push_back(task.code.let("tap", cast(dtype, select(channel < weight[0], value, 0))));
     }
-    const Expr value = select(channel < weight[0], in.load(0, source, channel < weight[0]), 0);
-    in.code.assign(total, fma(coefficient, value, in.code.read(total)));
+    task.code.loop("point", tiling.axes[outer].points(), [&](Expr outerPoint) {
+      Exprs values = filter;
+      Shape extents = summed;
+      for (size_t axis = outer; axis < extents.size(); ++axis) {
+        const WinogradAxis& along = tiling.axes[axis];
+        if (!along.isTransformed()) continue;
+        std::vector<Exprs> matrix(axis == outer ? 1 : along.points());
+        for (size_t point = 0; point < matrix.size(); ++point) {
+          for (int64_t tap = 0; tap < along.filter; ++tap)
+            matrix[point].push_back(weightCoefficient(along, axis == outer ? outerPoint : point, tap, dtype));
+        }
+        values = transformAlong(values, extents, axis, matrix);
+      }
+      for (int64_t i = 0; i < std::ssize(values); ++i) {
+        const Expr point = outerPoint * std::ssize(values) + i;
+        task.writeOutput({index[0], point, index[1], index[2]}, cast(stored, values[i]));
+      }
+    });
   });
-  return in.code.read(total);
 }
 
 Types inferPackedProduct(const Node& node) { return {{sumTypeOf(node), node.get<Exprs>("shape")}}; }
@@ -97,10 +133,10 @@ double sparseFlops(const Node& node) {
 OpDefs packedOps() {
   return {
       {.name = "winograd_weight_transform",
-       .pattern = Pattern::Anchor,
+       .pattern = Pattern::Procedure,
        .operands = 1,
        .infer = inferWeightTransform,
-       .element = weightTransformElement,
+       .procedure = weightTransformProcedure,
        .rules = checkWeightTransform,
        .fold = transformWinogradWeight},
       // The output transform cancels large terms, and leaves their rounding.
