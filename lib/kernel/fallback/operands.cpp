@@ -65,17 +65,19 @@ Values recipeFor(GraphBuilder& g, const Node& transform) {
           g.constant(Tensor::ofDoubles(DType::F32, {std::ssize(factors)}, factors)).value()};
 }
 
-// Whether halves hold each output's weights about as well as a 16-bit schedule does.
+// Whether halves hold the weights of each output and of each input channel about as well as a 16-bit schedule
+// does. A channel's small weights may meet huge data.
 bool fitsInHalves(const Tensor& weight) {
   constexpr double kLeastLargest = 0x1p-10, kLargestHalf = 65504;
-  const int64_t length = weight.size() / weight.shape()[0];
-  for (int64_t first = 0; first < weight.size(); first += length) {
-    double largest = 0;
-    for (int64_t i = first; i < first + length; ++i)
-      largest = std::max(largest, std::abs(weight.getDouble(i)));
-    if (largest > kLargestHalf || (largest > 0 && largest < kLeastLargest)) return false;
+  const int64_t outputs = weight.shape()[0], channels = weight.shape()[1];
+  const int64_t taps = weight.size() / outputs / channels;
+  std::vector<double> largest(outputs + channels);
+  for (int64_t i = 0; i < weight.size(); ++i) {
+    for (const int64_t line : {i / taps / channels, outputs + i / taps % channels})
+      largest[line] = std::max(largest[line], std::abs(weight.getDouble(i)));
   }
-  return true;
+  return std::ranges::all_of(
+      largest, [](double each) { return each == 0 || (each >= kLeastLargest && each <= kLargestHalf); });
 }
 
 }  // namespace
