@@ -72,7 +72,8 @@ double sparseSeconds(const SparseProblem& problem, const SparseTiling& t, const 
     // Before its first trip, a thread waits a whole latency for its panel's bounds.
     const double clocks = std::hypot(real(divideUp(warps, card.multiprocessors)) * issue,
                                      trips * kClocksPerTrip + kLoadLatencyClocks);
-    return std::hypot(kLaunchSeconds + clocks / card.clocksPerSecond, kiln::streamSeconds({bytes}, card));
+    return kLaunchSeconds +
+           std::hypot(clocks / card.clocksPerSecond, kiln::streamSeconds({bytes}, card) - kLaunchSeconds);
   });
 }
 
