@@ -1,5 +1,6 @@
 #include "backends/cpu/cpu_backend.h"
 
+#include "backends/cpu/chain_kernels.h"
 #include "backends/cpu/codegen/compile.h"
 #include "backends/cpu/schedules/costs.h"
 #include "backends/cpu/schedules/schedules.h"
@@ -30,6 +31,7 @@ class CpuBackend : public Backend {
     offer(cpu::directConv("cpu.conv.direct", "conv"));
     if (hasRoom) offer(cpu::winogradConv("cpu.conv.winograd", "conv"));
     offer(cpu::depthwiseConv("cpu.conv.depthwise", "conv"));
+    offer(cpu::depthwiseConv("cpu.conv.depthwise.transposed", "conv_transpose"));
     offer(cpu::packedMatmul("cpu.matmul.packed", "matmul"));
     offer(cpu::directConv("cpu.conv.direct.int8", "integer_conv"));
     offer(cpu::depthwiseConv("cpu.conv.depthwise.int8", "integer_conv"));
@@ -49,8 +51,21 @@ class CpuBackend : public Backend {
                                         : offerRounded("fp16", DType::F16);
   }
 
+  std::vector<Pass> passes() const override {
+    return {
+        {"chain-kernels", 3, [this](Graph& graph) { cpu::chainKernels(graph, *this); }, traits.hasCaches}};
+  }
+
   void finishPlan(Plan& plan) const override {
-    if (target.cpu.isBareMetal()) requireFixedMemory(plan);
+    if (target.cpu.isBareMetal()) return requireFixedMemory(plan);
+    walk(plan.setup, [&](const Step& step) {
+      const auto* launch = std::get_if<step::Launch>(&step);
+      if (launch == nullptr) return;
+      for (const Address& address : launch->buffers) {
+        Storage::Kind& kind = plan.storages[address.storage].kind;
+        if (kind == Storage::Kind::Temporary) kind = Storage::Kind::Prepared;
+      }
+    });
   }
 
   void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const MapBody& body) const override {

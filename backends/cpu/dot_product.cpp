@@ -44,6 +44,10 @@ double DotProduct::perCycle(const CpuSpec& cpu) const {
   return 1.0 / (productsPerLane() * (isFloat(sum) ? 2 : 1));
 }
 
+double DotProduct::timeBesideFloats(const CpuSpec& cpu) const {
+  return floatDot().perCycle(cpu) / (perCycle(cpu) * productsPerLane());
+}
+
 Expr DotProduct::multiplyAdd(LoopBuilder& code, Expr total, Expr left, Expr right) const {
   if (this == &floatDot()) return fma(left, right, total);
   right = toStorage(right, this->right);  // A port widens the halves that it loads.
@@ -60,6 +64,10 @@ Expr DotProduct::loadTile(LoopBuilder& code, const Access& first, Expr stride, i
   return result;
 }
 
+void DotProduct::storeTile(LoopBuilder& code, const Access& to, Expr sums) const {
+  code.emit(stmt::Intrinsic{.name = std::string(kTilePrefix) += name, .args = {sums}, .writes = {to}});
+}
+
 const DotProduct& dotOf(const Config& config) {
   const auto found =
       std::ranges::find(dotProducts(), config.contains("dot") ? config.at("dot") : 0, &DotProduct::knob);
@@ -70,19 +78,20 @@ const DotProduct& dotOf(const Config& config) {
 std::vector<const DotProduct*> dotsOf(DType operand, int64_t channels) {
   std::vector<const DotProduct*> dots;
   for (const DotProduct& dot : dotProducts()) {
-    if (dot.left == operand && dot.right == operand && channels % (int64_t{dot.depth} * dot.tiles.steps) == 0)
+    if (dot.left == operand && dot.right == operand && (dot.takesTiles() || channels % dot.depth == 0))
       dots.push_back(&dot);
   }
   return dots;
 }
 
 const DotProduct& byteDot(const CpuSpec& cpu, int64_t rows) {
-  return fastest(cpu, rows, [&](const DotProduct& dot) { return !isFloat(dot.sum); });
+  return fastest(cpu, rows, [&](const DotProduct& dot) { return !isFloat(dot.sum) && !dot.takesTiles(); });
 }
 
 const DotProduct& fastestDot(DType operand, int64_t channels, const CpuSpec& cpu) {
-  const std::vector<const DotProduct*> dots = dotsOf(operand, channels);
-  return fastest(cpu, kManyRows, [&](const DotProduct& dot) { return std::ranges::count(dots, &dot) > 0; });
+  return fastest(cpu, kManyRows, [&](const DotProduct& dot) {
+    return dot.left == operand && dot.right == operand && channels % dot.channels() == 0;
+  });
 }
 
 }  // namespace kiln::cpu

@@ -45,6 +45,8 @@ struct DotProduct {
   Tiles tiles;
 
   bool takesTiles() const { return tiles.registers > 0; }
+  /// The channels that one instruction takes.
+  int64_t channels() const { return int64_t{depth} * tiles.steps; }
   /// The vectors of sums in one of its registers.
   int vectorsOfSums() const { return takesTiles() ? rows : 1; }
   /// The products that it adds to each lane of a vector, over all of its vectors.
@@ -59,23 +61,26 @@ struct DotProduct {
   const Native* nativeOn(const CpuSpec& cpu) const;
   /// How many of them a core starts in a cycle.
   double perCycle(const CpuSpec& cpu) const;
+  /// The time of one multiplication, over that in f32.
+  double timeBesideFloats(const CpuSpec& cpu) const;
 
   /// `left` is one row for all lanes or one for each, in whatever integer type has the bits; or `rows` rows.
   Expr multiplyAdd(LoopBuilder& code, Expr total, Expr left, Expr right) const;
   /// An operand of one that takes tiles: `count` rows that lie `stride` apart, of which `first` is the first.
   Expr loadTile(LoopBuilder& code, const Access& first, Expr stride, int count) const;
+  void storeTile(LoopBuilder& code, const Access& to, Expr sums) const;
 };
 
 std::span<const DotProduct> dotProducts();
 /// The one that a config names. f32's needs no knob.
 const DotProduct& dotOf(const Config& config);
 inline const DotProduct& floatDot() { return dotOf({}); }
-/// Those of two `operand`s that can take this many channels with none left over.
+/// Those of two `operand`s that can take this many channels with none left over, or that pad them to tiles.
 std::vector<const DotProduct*> dotsOf(DType operand, int64_t channels);
 
-/// The best one for a product of bytes in which each weight meets `rows` inputs.
+/// The best one that takes no tiles, for a product of bytes in which each weight meets `rows` inputs.
 const DotProduct& byteDot(const CpuSpec& cpu, int64_t rows);
-/// The best of `dotsOf`.
+/// The best of `dotsOf` that leaves no channel over.
 const DotProduct& fastestDot(DType operand, int64_t channels, const CpuSpec& cpu);
 inline const DotProduct& halfwordDot(const CpuSpec& cpu) { return fastestDot(DType::I16, 2, cpu); }
 

@@ -8,7 +8,7 @@
 namespace kiln::cpu {
 
 constexpr const char* kPrefetch = "prefetch";
-/// Followed by the name of a DotProduct: that product, and a load of one of its tiles.
+/// Followed by the name of a DotProduct: that product, and a load or a store of one of its tiles.
 constexpr std::string_view kDotPrefix = "dot.", kTilePrefix = "tile.";
 
 /// The values are LLVM's degrees of locality.

@@ -28,6 +28,7 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       // Then the graph is brought to the forms that the later patterns look for.
       {"fold-constants", 1, foldConstants},
       {"fold-requantization", 1, foldRequantization},
+      {"raise-slices", 1, raiseSlices},
       {"simplify", 1, simplify},
       {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},
       {"raise-norms", 1, raiseNorms},
@@ -40,7 +41,7 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
          if (std::ranges::count(selection.forced, "generic") == 0) raiseAttention(graph, backend);
        }},
       {"fold-scales", 1, foldScales},
-      {"expand-transposed-convs", 2, expandTransposedConvs},
+      {"expand-transposed-convs", 2, [&](Graph& graph) { expandTransposedConvs(graph, backend); }},
       // A strategy asks whether a weight is constant, so the arithmetic on weights must be done by now.
       {"fold-constants", 1, foldConstants},
       // Before anything chooses arithmetic, and while a norm's divisor is still in sight of its statistics.
@@ -53,6 +54,9 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       {"split-long-rows", 1, splitLongRows},
       // Once it is known which products have a hazard.
       {"guard-products", 2, [&](Graph& graph) { guardProducts(graph, backend); }},
+      // Once it is known which convs have a prologue. A GPU's convs would repeat it for each tile of outputs.
+      {"delay-activations", 2, [&](Graph& graph) { delayActivations(graph, backend); },
+       backend.traits.hasCaches},
       {"alter-op-layout", 0, [&](Graph& graph) { alterOpLayout(graph, backend); }},
       // Before the transforms would be folded.
       {"defer-weight-transforms", 0, [&](Graph& graph) { deferWeightTransforms(graph, backend); },

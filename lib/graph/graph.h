@@ -79,6 +79,8 @@ struct Marks {
   bool isInPlace = false;        ///< A concat whose parts are written straight into its result.
   bool runsAtLoad = false;       ///< It never folds, and runs once when a context is created.
   bool reportsProgress = false;  ///< A loop whose trips count in a run's progress.
+  bool isChained = false;        ///< A group whose result lies only in the scratch of the next one's tasks.
+  Ints taskBox;                  ///< Of the group that ends such a chain: what one task computes.
   /// A concat or scatter whose result may lie where input 0 does: the room that the caller left after it.
   Expr spare;
   int firstFallback = 0;  ///< Of a guarded product's inputs: see fallback_operands.h.

@@ -32,6 +32,7 @@ std::string spellBound(int64_t bound) {
 
 void forEachMark(auto& marks, const auto& visit) {
   visit("at_load", marks.runsAtLoad);
+  visit("chained", marks.isChained);
   visit("continuous", marks.isContinuous);
   visit("exact", marks.isExact);
   visit("fallback", marks.firstFallback);
@@ -39,6 +40,7 @@ void forEachMark(auto& marks, const auto& visit) {
   visit("norm_scaling", marks.isNormScaling);
   visit("real_taps", marks.realTaps);
   visit("spare", marks.spare);
+  visit("task_box", marks.taskBox);
   visit("watched", marks.reportsProgress);
 }
 

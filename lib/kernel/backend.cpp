@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/graph/fallback_operands.h"
+#include "lib/kernel/fallback.h"
 #include "lib/support/error.h"
 
 namespace kiln {
@@ -10,17 +10,19 @@ namespace {
 
 class PortTask : public Procedure::Task {
  public:
-  PortTask(Ports& ports, LoopBuilder& code) : Task(code), ports_(ports), operands_(ports.operands(code)) {}
+  PortTask(Ports& ports, LoopBuilder& code, Expr mask = true)
+      : Task(code), ports_(ports), mask_(mask), operands_(ports.operands(code, mask)) {}
 
   Expr load(int input, const Exprs& index, Expr mask) override { return operands_->load(input, index, mask); }
   void faultIf(Expr condition, std::string message) override {
     operands_->faultIf(condition, std::move(message));
   }
   Expr readOutput(const Exprs& index) override { return ports_.loadOutput(code, index); }
-  void writeOutput(const Exprs& index, Expr value) override { ports_.store(code, index, value); }
+  void writeOutput(const Exprs& index, Expr value) override { ports_.store(code, index, value, mask_); }
 
  private:
   Ports& ports_;
+  const Expr mask_;
   std::unique_ptr<Operands> operands_;
 };
 
@@ -42,6 +44,14 @@ class MappedProcedure : public Procedure {
                      [&](LoopBuilder& code, const Exprs& index, Expr mask) {
                        PortTask task(kernel_.ports, code);
                        code.when(mask, [&] { body(task, index); });
+                     });
+  }
+
+  void forEachVector(const Shape& extents, const std::function<void(Task&, const Exprs&)>& body) override {
+    backend_.emitMap(kernel_, {.shape = extents}, true,
+                     [&](LoopBuilder& code, const Exprs& index, Expr mask) {
+                       PortTask task(kernel_.ports, code, mask);
+                       body(task, index);
                      });
   }
 
@@ -67,6 +77,14 @@ std::string Backend::describe(const Node& anchor) const {
   return fmt::format("{}.generic.{}", target.name, hasLoops(anchor) ? anchor.op->name.text() : "map");
 }
 
+double Backend::peakFlopsOf(const Node& group) const {
+  const Node& anchor = anchorOf(group);
+  const Implementation* impl = implementationOf(anchor);
+  const double flops = flopsOf(anchor);
+  if (flops == 0 || impl == nullptr) return flopsOf(group);
+  return flopsOf(group) - flops * (1 - impl->arithmeticShare(anchor, target));
+}
+
 void Backend::schedule(Kernel& kernel) const {
   const OpDef& op = *kernel.node.op;
   if (const Implementation* impl = implementationOf(kernel.node)) {
@@ -86,18 +104,19 @@ void Backend::schedule(Kernel& kernel) const {
   }
 }
 
-void Backend::scheduleBox(Kernel& host, LoopBuilder& task, Ports ports, const Box& box) const {
-  Graph nodes;
-  ports.crop(box, nodes);
+void Backend::scheduleBox(Kernel& host, LoopBuilder& task, Ports& ports, const Box& box) const {
+  ports.crop(box);
   Kernel kernel(ports, target, traits);
   kernel.threads = 1;
   schedule(kernel);
-  KILN_CHECK(kernel.workspaces.empty() && ports.moments() == nullptr && !isGuarded(kernel.node));
+  addFallback(kernel);
+  KILN_CHECK(kernel.workspaces.empty() && ports.moments() == nullptr);
   host.parameters.merge(kernel.parameters);
   for (Kernel::Stage& stage : kernel.stages) {
     KILN_CHECK(stage.function.threadsPerBlock == 1);
     task.loop(stage.function.name, stage.blocks, [&](Expr block) {
       task.emit(stmt::Let{stage.function.block, block});
+      task.emit(stmt::Let{stage.function.thread, 0});
       for (const Stmt& statement : stage.function.body) task.emit(statement);
     });
   }

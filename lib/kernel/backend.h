@@ -50,11 +50,13 @@ class Backend {
   const Implementation* implementationOf(const Node& node) const;
   /// The name that `inspect` shows for a group with this anchor.
   std::string describe(const Node& anchor) const;
+  /// See KernelSummary::peakFlops.
+  double peakFlopsOf(const Node& group) const;
   /// Writes the stages of a group, by its anchor's schedule or by the generic emitters.
   void schedule(Kernel& kernel) const;
   /// On a CPU: computes `box` of a conv's or a pool's group within one task of `host`, which decides how work
-  /// is cut. The schedule must need no workspace, gather no moments and have no fallback.
-  void scheduleBox(Kernel& host, LoopBuilder& task, Ports ports, const Box& box) const;
+  /// is cut. The schedule must need no workspace and gather no moments.
+  void scheduleBox(Kernel& host, LoopBuilder& task, Ports& ports, const Box& box) const;
 
   const Target target;
   const DeviceTraits traits;

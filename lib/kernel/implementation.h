@@ -61,6 +61,13 @@ class Implementation {
   /// Whether the schedule can find the `moments` of each channel of what it stores: see Ports::moments.
   virtual bool gathersMoments(const Node&) const { return false; }
 
+  // Asked of the node once it is altered.
+
+  /// The time that the chosen config keeps a CPU's multipliers busy, over that of a direct product in f32.
+  virtual double arithmeticShare(const Node&, const Target&) const { return 1; }
+  /// Whether the schedule keeps data from stage to stage, and so cannot run within another kernel's task.
+  virtual bool needsWorkspace(const Node&) const { return false; }
+
   virtual void schedule(Kernel& kernel) const = 0;
 
   /// Stable and dotted, such as "cpu.conv.winograd".

@@ -37,7 +37,8 @@ struct Storage {
     Output,
     Constant,
     Temporary,
-    Faults,  ///< One int32 for each of Plan::faults, zero when a run starts.
+    Prepared,  ///< The setup writes it, and the steps only read it. All contexts of a module share it.
+    Faults,    ///< One int32 for each of Plan::faults, zero when a run starts.
   };
   Kind kind;
   std::string name;
@@ -135,6 +136,7 @@ struct KernelSummary {
   std::string config;              ///< Its knobs, as "name=value,name=value".
   std::vector<std::string> nodes;  ///< The ONNX nodes that it computes.
   double flops = 0;                ///< Of the direct algorithm, at typical sizes.
+  double peakFlops = 0;            ///< The f32 operations that its multiplications take as long as.
   double bytes = 0;                ///< Of its operands and results, at typical sizes.
   bool flushesDenormals = false;   ///< Whether it may take them for zero.
   bool isRounded = false;          ///< Whether its operands or tensors have only the bits of --precision.

@@ -136,8 +136,8 @@ void Ports::holdInScratch(const Value* tensor, Buffer scratch, const Box& box) {
   held_[tensor] = box;
 }
 
-void Ports::crop(const Box& box, Graph& nodes) {
-  GraphBuilder g(nodes);
+void Ports::crop(const Box& box) {
+  GraphBuilder g(cropped_);
   anchor_ = ops::cropped(g, *uncropped_, box)->producer;
   anchor_->output()->type.layout.order = uncropped_->output()->type.layout.order;
   corner_ = box.start;

@@ -44,8 +44,8 @@ class Ports {
 
   /// Has `scratch` stand for a parameter or a result of the group's body, of which it holds only `box`.
   void holdInScratch(const Value* tensor, Buffer scratch, const Box& box);
-  /// Makes the anchor a smaller one, whose whole result is `box` of the group's anchor's. `nodes` keeps it.
-  void crop(const Box& box, Graph& nodes);
+  /// Makes the anchor a smaller one, whose whole result is `box` of the group's anchor's.
+  void crop(const Box& box);
 
   /// One int32, set when the run must fail with `faultMessage`, which is empty if that cannot happen.
   const Buffer& faultBuffer() const { return faultBuffer_; }
@@ -67,6 +67,7 @@ class Ports {
   std::unordered_map<const Value*, Buffer> buffers_;
   std::unordered_map<const Value*, Box> held_;
   const Node* uncropped_ = anchor_;
+  Graph cropped_;
   Exprs corner_;  ///< Where a cropped anchor's result starts in that one's.
   Buffer faultBuffer_;
   std::string faultMessage_;

@@ -43,6 +43,7 @@ Json describeKernels(const Plan& plan, const Target& target) {
                    {"config", operation.config},
                    {"nodes", operation.nodes},
                    {"flops", operation.flops},
+                   {"peak_flops", operation.peakFlops},
                    {"bytes", operation.bytes}});
   }
   walk(plan.steps, [&](const Step& step) {

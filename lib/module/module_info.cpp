@@ -47,7 +47,8 @@ ModuleInfo parseFields(const Json& root) {
   for (const Json& kernel : root.at("kernels")) {
     info.kernels.push_back({kernel.at("name"), kernel.at("impl"), kernel.at("config"), kernel.at("nodes"),
                             kernel.at("flops"), kernel.at("bytes"),
-                            kernel.value("tasks", decltype(KernelInfo::tasks)())});
+                            kernel.value("tasks", decltype(KernelInfo::tasks)()),
+                            kernel.value("peak_flops", 0.0)});
   }
   for (const Json& option : root.at("options"))
     info.buildOptions.emplace_back(option.at("name"), option.at("value"));

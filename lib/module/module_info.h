@@ -28,6 +28,7 @@ struct KernelInfo {
   double flops = 0, bytes = 0;
   /// On a CPU: for some numbers of threads, the tasks of each launch at typical sizes.
   std::map<std::string, std::vector<int64_t>> tasks;
+  double peakFlops = 0;  ///< See KernelSummary. 0 if the module does not say.
 };
 
 struct ModuleInfo {

@@ -21,6 +21,7 @@ struct X86Feature {
 /// Sorted by name, as are Arm's.
 inline constexpr X86Feature kX86Features[] = {
     {"amx-bf16", 7, 0, X86Feature::kEdx, 22, X86Feature::kTiles},
+    {"amx-int8", 7, 0, X86Feature::kEdx, 25, X86Feature::kTiles},
     {"amx-tile", 7, 0, X86Feature::kEdx, 24, X86Feature::kTiles},
     {"avx", 1, 0, X86Feature::kEcx, 28, X86Feature::kYmm},
     {"avx2", 7, 0, X86Feature::kEbx, 5, X86Feature::kYmm},

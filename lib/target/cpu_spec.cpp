@@ -77,9 +77,11 @@ CpuSpec hostCpu(int threads) {
   CpuSpec spec = (kHostIsX86 ? x86Cpu : armCpu)(llvm::sys::getHostCPUName().str(), has);
   if (const int64_t bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE); bytes > 0) spec.l1Bytes = bytes;
   if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) spec.l2Bytes = bytes;
-  if (const int64_t bytes = sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0) spec.l3Bytes = bytes;
   static const Processors processors = machineProcessors();
   spec.threads = threads > 0 ? threads : processors.allowedCores;
+  // A virtual machine, or one die of many, reports the L3 of the whole socket. A Zen has 4 MB for each core.
+  const int64_t mostL3 = std::max(spec.l3Bytes, int64_t{spec.threads} << 22);
+  if (const int64_t bytes = sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0) spec.l3Bytes = std::min(bytes, mostL3);
   spec.threadsPerCore =
       (std::min(spec.threads, processors.threads) + processors.cores - 1) / processors.cores;
   return spec;

@@ -29,7 +29,7 @@ struct CpuSpec {
   int vectorRegisters = 16;
 
   // The machine that estimates plan for. A module runs on any number of threads all the same.
-  int threads = 2;
+  int threads = 8;         ///< A desktop's, where the machine is not known.
   int threadsPerCore = 1;  ///< Above 1, threads share a core's arithmetic, its L1 and its L2.
   int64_t l1Bytes = 32 << 10;
   int64_t l2Bytes = 512 << 10;

@@ -55,8 +55,10 @@ Tuner::Tuner(Model model, TuneOptions options)
     if (std::ranges::count(selection + 1, passes.end(), pass->name, &Pass::name) == 0)
       compile.disabledPasses.push_back(pass->name);
   }
-  // One check for outliers serves the whole network, so no variant should be charged for it.
-  compile.disabledPasses.emplace_back("guard-products");
+  // These make kernels that serve several workloads, for which no one variant should be charged.
+  for (const char* name : {"guard-products", "chain-kernels"}) {
+    if (std::ranges::count(passes, name, &Pass::name) > 0) compile.disabledPasses.emplace_back(name);
+  }
   compile.selection.forced.clear();
   compile.selection.recorded = nullptr;
   compile.module.writeHeader = false;

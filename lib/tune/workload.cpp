@@ -35,6 +35,7 @@ Fields lowBitFields(const Node& product) {
 // Stored records hold these words, so they stay as they are whatever the graph comes to call things.
 std::pair<std::string_view, Fields> wordsFor(const Node& node) {
   if (node.is("conv")) return {"conv", convFields(node)};
+  if (node.is("conv_transpose")) return {"conv_transpose", convFields(node)};
   if (node.is("integer_conv")) return {"integer_conv", convFields(node)};
   if (node.is("matmul")) return {"matmul", {}};
   if (node.is("integer_matmul")) return {"integer_matmul", {}};

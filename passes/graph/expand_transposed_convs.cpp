@@ -96,6 +96,7 @@ void noteZeroTaps(Val conv, const std::function<Val(Val)>& rewrite, const Shape&
 Val interleavePhases(Val phases, const Ints& strides, int64_t groups, const Exprs& crop, const Shape& size) {
   const Val whole = interleave(phases, strides, groups, phases.dim(1) / (groups * elementCount(strides)));
   const Val cropped = slice(whole, crop, Exprs(crop.size(), 1), joined({whole.dim(0), whole.dim(1)}, size));
+  if (cropped.shape() == phases.shape()) return cropped;
   // The conv's epilogue ends with this, and so puts each phase in its place.
   return copy(cropped, Layout::channelsLast(phases.rank()).order);
 }
@@ -116,9 +117,13 @@ Val convTransposeByPhases(Val x, Val weight, const Window& window, int64_t group
   return withUnreachedZero(interleavePhases(phases, window.strides, groups, crop, window.size), x, window);
 }
 
-void expandTransposedConvs(Graph& graph) {
-  rewrite(graph, [](GraphBuilder& g, Node& node) -> Vals {
+void expandTransposedConvs(Graph& graph, const Backend& backend) {
+  rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
     if (!node.is("conv_transpose") || !hasPhases(node)) return {};
+    const auto takesIt = [&](const Implementation* impl) {
+      return impl->op == node.op->name && impl->refusal(node, backend.target).empty();
+    };
+    if (std::ranges::any_of(backend.implementations(), takesIt)) return {};
     return {convTransposeByPhases(g.wrap(node.inputs[0]), g.wrap(node.inputs[1]), Window::of(node),
                                   node.integer("groups"))};
   });

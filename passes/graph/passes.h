@@ -26,6 +26,9 @@ void raiseQuantized(Graph& graph);
 /// Divides the scale of a `quantize` into the scales before it, and moves bytes where the model moves floats.
 void foldRequantization(Graph& graph);
 
+/// Turns gathers and scatters whose indices count evenly into slices and concats.
+void raiseSlices(Graph& graph);
+
 /// Applies algebraic identities, and drops movement that cancels out.
 void simplify(Graph& graph);
 
@@ -48,8 +51,9 @@ void raiseAttention(Graph& graph, const Backend& backend);
 /// Moves constant per-channel scales, such as batch norm's, into the weights of the conv or matmul before.
 void foldScales(Graph& graph);
 
-/// Rewrites a transposed conv as a plain one that computes all phases of the stride as extra channels.
-void expandTransposedConvs(Graph& graph);
+/// Rewrites a transposed conv as a plain one that computes all phases of the stride as extra channels, unless
+/// the backend has a schedule for it.
+void expandTransposedConvs(Graph& graph, const Backend& backend);
 
 /// Marks the nodes whose results feed an op that is not continuous: see Marks::isExact.
 void markExact(Graph& graph);
@@ -76,6 +80,9 @@ void selectImplementations(Graph& graph, const Backend& backend, const Selection
 /// Gives an all-clear to each product that would answer wrongly on outliers, where one could reach it and the
 /// error could show. See lib/kernel/fallback.h.
 void guardProducts(Graph& graph, const Backend& backend);
+
+/// Moves a skip connection's activation past the concat, so that it needs no kernel of its own.
+void delayActivations(Graph& graph, const Backend& backend);
 
 /// Reduces over a whole image or volume in two steps, which spreads over threads and reads memory once.
 void splitLongRows(Graph& graph);

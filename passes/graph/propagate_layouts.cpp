@@ -23,7 +23,7 @@ Layout inheritedLayout(const Node& node) {
       leader = input;
     if (node.op->pattern != Pattern::Elementwise && !node.is("concat")) break;
   }
-  return leader == nullptr ? Layout{} : Layout{leader->type.layout.order};
+  return leader == nullptr || leader->constant() != nullptr ? Layout{} : Layout{leader->type.layout.order};
 }
 
 // Whether a loop builds `value` by overlays, and so can do it wherever the result is wanted.
@@ -52,8 +52,13 @@ class Propagation {
       for (int i = 0; i < std::ssize(node.inputs); ++i) {
         const std::optional<Ints> order = impl->inputOrder(node, i);
         const TensorType& type = node.inputs[i]->type;
-        if (scrambled_.contains(node.inputs[i]) || (order && !type.liesInOrder(*order)))
+        if (!scrambled_.contains(node.inputs[i]) && (!order || type.liesInOrder(*order))) continue;
+        if (const Tensor* constant = node.inputs[i]->constant()) {
+          setInput(node, i, g.constant(*constant).value());
+          node.inputs[i]->type.layout = Layout::ordered(*order);
+        } else {
           relayout(g, node, i, order.value_or(type.layout.order));
+        }
       }
       for (const auto& output : node.outputs) output->type.layout = impl->outputLayout(node);
     } else if (pattern == Pattern::View) {

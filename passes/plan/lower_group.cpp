@@ -1,6 +1,7 @@
 // Schedules one fused group, and lists the launches of its kernel.
 #include <algorithm>
 
+#include "lib/kernel/chain.h"
 #include "lib/kernel/fallback.h"
 #include "lib/support/text.h"
 #include "passes/loop/passes.h"
@@ -38,6 +39,7 @@ KernelSummary describe(const Node& group, const Backend& backend, size_t number)
                           .config = toString(anchor.choice.config),
                           .nodes = group.origins,
                           .flops = flopsOf(group),
+                          .peakFlops = backend.peakFlopsOf(group),
                           .flushesDenormals = mayFlushDenormals(group),
                           .isRounded = impl != nullptr && impl->roundsOperands(anchor)};
   for (const Value* tensor : joined(group.inputs, group.regions[0].results)) {
@@ -52,6 +54,22 @@ KernelSummary describe(const Node& group, const Backend& backend, size_t number)
   return operation;
 }
 
+KernelSummary describe(const Chain& chain, const Backend& backend, size_t number) {
+  KernelSummary whole = describe(*chain[0], backend, number);
+  for (size_t i = 1; i < chain.size(); ++i) {
+    const KernelSummary next = describe(*chain[i], backend, number);
+    whole.impl += "+" + next.impl;
+    whole.config += "; " + next.config;
+    addOrigins(whole.nodes, next.nodes);
+    whole.flops += next.flops;
+    whole.peakFlops += next.peakFlops;
+    whole.bytes += next.bytes - 2 * typical(chain[i - 1]->output()->type.byteSize());
+    whole.flushesDenormals &= next.flushesDenormals;
+    whole.isRounded |= next.isRounded;
+  }
+  return whole;
+}
+
 }  // namespace
 
 Address PlanBuilder::faultWord(const std::string& message) {
@@ -62,15 +80,16 @@ Address PlanBuilder::faultWord(const std::string& message) {
   return word;
 }
 
-void PlanBuilder::lowerGroup(const Node& group) {
-  std::unordered_map<const BufferDecl*, Address> addresses;
-  std::vector<Buffer> buffers;  // The inputs, and then the outputs.
-  for (const Value* input : group.inputs)
-    addresses[buffers.emplace_back(bufferFor(input)).get()] = addressOf(input);
-  for (const auto& output : group.outputs) {
-    const Address address = addressOf(output.get());
-    addresses[buffers.emplace_back(bufferFor(output.get())).get()] = address;
-    if (!reserved_[address.storage]) reserve(address.storage);
+std::vector<Buffer> PlanBuilder::buffersFor(const Node& group, Addresses& addresses) {
+  Values tensors = group.inputs;
+  for (const auto& output : group.outputs) tensors.push_back(output.get());
+  std::vector<Buffer> buffers;
+  for (const Value* tensor : tensors) {
+    Buffer& buffer = buffers.emplace_back();
+    if (tensor->producer != nullptr && tensor->producer->marks.isChained) continue;
+    const Address address = addressOf(tensor);
+    addresses[(buffer = bufferFor(tensor)).get()] = address;
+    if (tensor->producer == &group && !reserved_[address.storage]) reserve(address.storage);
   }
   if (const std::optional<size_t> data = updatedInput(group)) {
     copy(group.output(), group.inputs[*data]);
@@ -78,19 +97,37 @@ void PlanBuilder::lowerGroup(const Node& group) {
     if (addressOf(group.inputs[*data]).storage == addressOf(group.output()).storage)
       buffers[*data] = buffers.back();
   }
+  return buffers;
+}
+
+void PlanBuilder::lowerGroup(const Node& group) {
+  if (group.marks.isChained) return;
+  const Chain chain = chainEndingIn(group);
+  Addresses addresses;
+  std::vector<Buffer> buffers;
+  std::vector<Ports> ports;
+  for (const Node* member : chain) {
+    buffers = buffersFor(*member, addresses);
+    const auto outputs = buffers.begin() + std::ssize(member->inputs);
+    ports.emplace_back(*member, std::vector(buffers.begin(), outputs), std::vector(outputs, buffers.end()));
+  }
   const Expr isEmpty = eq(group.output()->type.size(), 0);
   if (isEmpty == true) return;
 
-  const auto outputs = buffers.begin() + std::ssize(group.inputs);
-  Ports ports(group, {buffers.begin(), outputs}, {outputs, buffers.end()});
-  Kernel kernel(ports, backend.target, backend.traits);
-  backend.schedule(kernel);
-  addFallback(kernel);
+  Kernel kernel(ports.back(), backend.target, backend.traits);
+  if (chain.size() > 1) {
+    scheduleChain(backend, kernel, chain, ports);
+  } else {
+    backend.schedule(kernel);
+    addFallback(kernel);
+  }
   if (backend.traits.hasImages) prepareForImages(group, kernel, buffers);
-  plan.kernels.push_back(describe(group, backend, plan.kernels.size()));
+  plan.kernels.push_back(describe(chain, backend, plan.kernels.size()));
   sites.push_back({&group});
   for (const auto& output : group.outputs) sites.back().outputs.push_back(addressOf(output.get()));
-  if (!ports.faultMessage().empty()) addresses[ports.faultBuffer().get()] = faultWord(ports.faultMessage());
+  for (const Ports& each : ports) {
+    if (!each.faultMessage().empty()) addresses[each.faultBuffer().get()] = faultWord(each.faultMessage());
+  }
   for (const Buffer& workspace : kernel.workspaces) {
     const int storage =
         addStorage(Storage::Kind::Temporary, workspace->name,
@@ -116,8 +153,8 @@ void PlanBuilder::lowerGroup(const Node& group) {
   }
 }
 
-void PlanBuilder::launch(Kernel::Stage& stage, const Substitution& parameters,
-                         const std::unordered_map<const BufferDecl*, Address>& addresses, Expr isEmpty) {
+void PlanBuilder::launch(Kernel::Stage& stage, const Substitution& parameters, const Addresses& addresses,
+                         Expr isEmpty) {
   Function& function = stage.function;
   removeDeadCode(function);
   inferParameters(function);

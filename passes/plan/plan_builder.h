@@ -37,13 +37,16 @@ class PlanBuilder {
   const Backend& backend;
 
  private:
+  using Addresses = std::unordered_map<const BufferDecl*, Address>;
+
   void placeParts(const Graph& graph);
   void placeUpdates(const Graph& graph);
   bool runsAtLoad(const Node& group) const;
   void lowerGroup(const Node& group);
-  void launch(Kernel::Stage& stage, const Substitution& parameters,
-              const std::unordered_map<const BufferDecl*, Address>& addresses, Expr isEmpty);
+  void launch(Kernel::Stage& stage, const Substitution& parameters, const Addresses& addresses, Expr isEmpty);
   void prepareForImages(const Node& group, Kernel& kernel, const std::vector<Buffer>& buffers);
+  /// For the group's inputs and then its outputs; null for a tensor inside a chain.
+  std::vector<Buffer> buffersFor(const Node& group, Addresses& addresses);
   Buffer bufferFor(const Value* value);
   Address faultWord(const std::string& message);
 

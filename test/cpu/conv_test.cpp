@@ -57,6 +57,10 @@ const Layer kLayers[] = {
     {"WinogradTemporal", "winograd.f4x1x1:staged=0", {2, 45, 9, 7, 11}, {70, 45, 3, 1, 1}},
     {"WinogradTemporalInPlace", "winograd.f2x1x1:staged=0,vectors=2", {1, 20, 5, 13, 11}, {8, 20, 3, 1, 1}},
     {"WinogradOnePixel", "winograd.f4x4", {1, 1, 1, 1}, {1, 1, 3, 3}},
+    {"DepthwiseDoubling", "depthwise", {1, 21, 5, 11}, {42, 1, 3, 3}, {.groups = 21}},
+    {"GroupsWidening", "depthwise", {2, 15, 4, 9}, {20, 3, 3, 3}, {.groups = 5}},
+    {"GroupsNarrowing", "depthwise", {1, 44, 4, 9}, {22, 4, 3, 3}, {.groups = 11}},
+    {"GroupsOfWholeVectors", "depthwise", {1, 10, 4, 9}, {32, 5, 3, 3}, {.groups = 2}},
     {"DirectStrided", "direct", {2, 20, 9, 8, 7}, {90, 20, 3, 3, 3}, {.strides = {2, 2, 2}}},
     {"DirectDilatedGrouped", "direct", {1, 27, 13, 11}, {15, 9, 3, 2}, {.dilations = {2, 3}, .groups = 3}},
     {"DirectFewChannels", "direct", {1, 3, 23, 21}, {35, 3, 7, 7}, {.strides = {2, 2}}},
@@ -176,6 +180,25 @@ TEST(CpuConvTranspose, RunsAsAPlainConvOverPhases) {
     EXPECT_TRUE(c.matches());
     EXPECT_EQ(c.kernelsUsing("conv_transpose"), 0);
     EXPECT_TRUE(c.matches({.level = 0}));
+  }
+}
+
+TEST(CpuConvTranspose, IsAStencilIfDepthwise) {
+  const Window windows[] = {{{7, 7}, {2, 2}, {1, 1}, {3, 3}, {9, 37}},
+                            {{3, 4}, {2, 3}, {2, 2}, {1, 2}, {11, 59}},
+                            {{2, 1}, {1, 4}, {1, 1}, {0, -1}, {6, 78}}};
+  for (const Window& window : windows) {
+    for (const int64_t channels : {24, 13}) {
+      Case c;
+      const Val weight = c.weight({channels, 1, window.filter[0], window.filter[1]});
+      Window symbolic = window;
+      const Expr width = c.symbol("width", 19);
+      symbolic.size[1] = window.size[1] + (width - 19) * window.strides[1];
+      c.output(convTranspose(c.input({2, channels, 5, 19}), weight, window, channels) + 1);
+      c.output(convTranspose(c.input({1, channels, 5, width}), weight, symbolic, channels));
+      EXPECT_TRUE(c.matches());
+      EXPECT_EQ(c.kernelsUsing("depthwise.transposed"), 2);
+    }
   }
 }
 

@@ -42,6 +42,35 @@ TEST(Simplify, CancelsMovementAndAbsorbsPadding) {
   EXPECT_THAT(opsOf(c.model.graph), ElementsAre("conv"));
 }
 
+TEST(RaiseSlices, LeavesOnlyIndicesThatDoNotCountEvenly) {
+  Case c;
+  const Val x = c.input({4, 5, 6});
+  const auto indices = [&](const Ints& shape, const Ints& values) {
+    return c.g.constant(Tensor::ofInts(DType::I64, shape, values));
+  };
+  const Val rows = broadcast(indices({2, 1, 1}, {1, 2}), {2, 5, 3});
+  const Val patched =
+      scatter(x, c.input({2, 5, 3}), {rows, indices({3}, {3, 4, 5})}, {kIndexed, 1, kIndexed});
+  c.output(take(patched, indices({3}, {4, 2, 0}), 1));
+  c.output(take(x, indices({3}, {0, 1, 3}), 1));
+  c.output(take(x, indices({2}, {-1, 0}), 1));
+  c.output(scatter(x, c.input({4, 5, 2}), {indices({2}, {3, 3})}, {0, 1, kIndexed}));
+  EXPECT_TRUE(c.matches());
+  raiseSlices(c.model.graph);
+  const std::vector<std::string_view> names = opsOf(c.model.graph);
+  EXPECT_EQ(std::ranges::count(names, "gather"), 2);
+  EXPECT_EQ(std::ranges::count(names, "scatter"), 1);
+}
+
+TEST(Simplify, TakesASliceFromThePartThatHoldsIt) {
+  Case c;
+  const Val whole = concat({c.input({2, 3}), c.input({2, 7}), c.input({2, 2})}, 1);
+  c.output(sliceAxis(slice(whole, {0, 11}, {1, -2}, {2, 6}), 1, 1, 3));
+  EXPECT_TRUE(c.matches());
+  simplify(c.model.graph);
+  EXPECT_THAT(opsOf(c.model.graph), ElementsAre("slice"));
+}
+
 TEST(Simplify, SeparatesALargePool) {
   Case c;
   c.output(pool(c.input({1, 5, 4, 6, 7}),
@@ -89,6 +118,26 @@ TEST(SplitNorms, LeavesANormsTailToTheNextConv) {
   EXPECT_TRUE(c.matches(forcing("winograd")));
   EXPECT_EQ(c.kernelsUsing("moments"), 1);
   EXPECT_EQ(c.kernelsUsing("map"), 1);  // The scale of each channel.
+}
+
+TEST(DelayActivations, LeavesASkipConnectionNoPassOfItsOwn) {
+  Case c;
+  const Val raw = convolve(c.input({2, 8, 6, 10, 12}), c.weight({20, 8, 3, 3, 3}));
+  const Val scaled = normalize(raw, {2, 3, 4}, 1e-5) * c.weight({20, 1, 1, 1}) + c.weight({20, 1, 1, 1});
+  const Val skip = max(scaled, scaled * 0.1);
+  const Val deeper = convolve(skip, c.weight({12, 20, 3, 3, 3}));
+  c.output(convolve(concat({deeper, skip}, 1), c.weight({8, 32, 3, 3, 3})));
+  const auto largeMaps = [&](CompileOptions options) {
+    options.selection.forced = {"winograd.f2x2x2:staged=0"};
+    EXPECT_TRUE(c.matches(options));
+    const TemporaryFolder folder;
+    const Plan plan = compile({clone(c.model.graph), c.model.outputNames}, options, folder.file("m.so"));
+    return std::ranges::count_if(plan.kernels, [&](const KernelSummary& kernel) {
+      return kernel.impl == "cpu.generic.map" && kernel.bytes >= 2 * typical(raw->type.byteSize());
+    });
+  };
+  EXPECT_EQ(largeMaps({}), 0);
+  EXPECT_EQ(largeMaps({.disabledPasses = {"delay-activations"}}), 1);
 }
 
 TEST(Fuse, PutsAChainADiamondAndAResidualIntoTheMatmul) {

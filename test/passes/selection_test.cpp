@@ -39,6 +39,17 @@ TEST(ConvForms, ConvolveBeforeUpsampling) {
   }
 }
 
+TEST(ConvForms, ConvolveASkipConnectionApartFromAnUpsampling) {
+  for (const bool isSkipFirst : {false, true}) {
+    Case c;
+    const Val up = repeat(c.input({1, 48, 6, 7, 8}), {1, 1, 2, 2, 2}), skip = c.input({1, 8, 12, 14, 16});
+    c.output(convolve(concat(isSkipFirst ? Vals{skip, up} : Vals{up, skip}, 1), c.weight({16, 56, 3, 3, 3})) +
+             1);
+    EXPECT_TRUE(c.matches(kOptions));
+    EXPECT_EQ(c.kernelsUsing(".conv."), 2);
+  }
+}
+
 TEST(ConvForms, TakeADilatedConvToWinograd) {
   Case c;
   const Val y = convolve(c.input({2, 32, 15, 16, c.symbol("w", 17)}), c.weight({32, 32, 3, 3, 3}),
@@ -60,7 +71,7 @@ TEST(ConvForms, MultiplyByOnlyTheTapsThatAPhaseUses) {
     c.output(convTranspose(c.input({2, 256, 3, 2, width}), c.weight({256, 12, 3, 3, 3}), window) +
              c.weight({12, 1, 1, 1}));
     EXPECT_TRUE(c.matches(kOptions));
-    expandTransposedConvs(c.model.graph);
+    expandTransposedConvs(c.model.graph, *makeBackend(kOptions));
     foldConstants(c.model.graph);
     chooseConvForms(c.model.graph, *makeBackend(kOptions), {});
     EXPECT_EQ(convIn(c.model.graph).inputs[1]->shape(), (Shape{27 * 12, 256, 1, 1, 1}));
@@ -75,6 +86,19 @@ TEST(ConvForms, FillTheLanesOfAThinConv) {
   chooseConvForms(c.model.graph, *makeBackend(options), {});
   EXPECT_EQ(convIn(c.model.graph).output()->shape()[1], 16);
   EXPECT_TRUE(c.matches());
+}
+
+TEST(ConvForms, TakeAStridedStemAndSmallGroupsToWinograd) {
+  Case stem, groups;
+  stem.output(
+      convolve(stem.input({1, 1, 25, 24, 27}), stem.weight({32, 1, 7, 7, 7}), {.strides = {2, 2, 2}}));
+  groups.output(convolve(groups.input({1, 56, 9, 12, 13}), groups.weight({104, 7, 3, 3, 3}), {.groups = 8}));
+  for (const auto& [c, convs] : {std::pair(&stem, 1), {&groups, 4}}) {
+    EXPECT_TRUE(c->matches(kOptions));
+    EXPECT_EQ(c->kernelsUsing("winograd"), convs);
+    c->inputs[0].setDouble(5000, NAN);
+    EXPECT_TRUE(c->matches(kOptions));
+  }
 }
 
 TEST(ConvForms, YieldOnlyToAFlagThatConcernsTheConv) {
@@ -178,9 +202,13 @@ TEST(PlainWeights, GiveTheSameAnswerFromASmallerFile) {
     EXPECT_LT(relativeError(c.run(options)[0], folded), 1e-6);
     const TemporaryFolder folder;
     compile(std::move(c.model), options, folder.file("m.so"));
+    std::optional<Module> first(folder.file("m.so"));
     Module module(folder.file("m.so"));
     EXPECT_LT(module.info().weightBytes, 1.2 * (70 + 60) * 64 * 27 * sizeof(float));
-    module.run(c.inputs);
+    first->run(c.inputs);
+    // The transformed weights belong to neither context, and outlive the one that made them.
+    EXPECT_LT(module.activationBytes(), module.info().weightBytes);
+    first.reset();
     EXPECT_LT(relativeError(module.run(c.inputs)[0], folded), 1e-6);
   }
 }

@@ -42,6 +42,8 @@ INSTANTIATE_TEST_SUITE_P(, Instructions,
                                          Instruction{5, "i8x4"}, Instruction{6, "i8x8x2"}),
                          [](const auto& info) { return info.param.name; });
 
+TEST(Int8, TilesMultiplyExactly) { expectExactMatmuls(forcing("packed.int8:dot=11"), "packed.int8.amx_u8"); }
+
 TEST(Int8, DepthwiseConvsAreExact) { expectExactDepthwiseConvs(forcing("depthwise.int8"), "depthwise.int8"); }
 
 TEST(Int8, WinogradIsExactForEveryKindOfTile) {

@@ -125,15 +125,17 @@ Value* fromTile(llvm::IRBuilder<>& ir, Value* tile, llvm::Type* vector) {
   return ir.CreateIntrinsic(llvm::Intrinsic::x86_cast_tile_to_vector, {vector}, {tile});
 }
 
-Value* tdpbf16ps(DotEmitter& e) {
-  const auto tile = [&](Value* vector) {
-    return e.ir.CreateIntrinsic(llvm::Intrinsic::x86_cast_vector_to_tile, {vector->getType()}, {vector});
-  };
+Value* toTile(llvm::IRBuilder<>& ir, Value* vector) {
+  return ir.CreateIntrinsic(llvm::Intrinsic::x86_cast_vector_to_tile, {vector->getType()}, {vector});
+}
+
+template <llvm::Intrinsic::ID kInstruction>
+Value* tileProduct(DotEmitter& e) {
   Value* rowBytes = e.ir.getInt16(kTileRowBytes);
   const std::array<Value*, 6> args = {
-      e.ir.getInt16(kTileRows), rowBytes, rowBytes, tile(e.total), tile(e.left), tile(e.right)};
-  return fromTile(e.ir, e.ir.CreateIntrinsic(llvm::Intrinsic::x86_tdpbf16ps_internal, {}, args),
-                  e.total->getType());
+      e.ir.getInt16(kTileRows), rowBytes, rowBytes, toTile(e.ir, e.total), toTile(e.ir, e.left),
+      toTile(e.ir, e.right)};
+  return fromTile(e.ir, e.ir.CreateIntrinsic(kInstruction, {}, args), e.total->getType());
 }
 
 // It reads the lower half of each operand.
@@ -182,7 +184,10 @@ constexpr Native kHalves[] = {{"fp16fml", 128, 2, fmlal}};
 // From the peaks that the cpufp project publishes for Zen 4, Zen 5 and Sapphire Rapids.
 constexpr Native kBrainPairs[] = {{"avx512bf16", 512, 2, vdpbf16ps, "znver"},
                                   {"avx512bf16", 512, 0.5, vdpbf16ps}};
-constexpr Native kBrainTiles[] = {{"amx-bf16", 512, 1.0 / 16, tdpbf16ps}};
+constexpr Native kBrainTiles[] = {
+    {"amx-bf16", 512, 1.0 / 16, tileProduct<llvm::Intrinsic::x86_tdpbf16ps_internal>}};
+constexpr Native kByteTiles[] = {
+    {"amx-int8", 512, 1.0 / 16, tileProduct<llvm::Intrinsic::x86_tdpbusd_internal>}};
 constexpr DotProduct::Tiles kAmxTiles{.steps = 16, .registers = 8, .loadCycles = 16};  // By Intel's manual.
 constexpr Native kBrainMatrices[] = {{"bf16", 128, 2, bfmmla}};
 
@@ -200,6 +205,7 @@ constexpr DotProduct kDotProducts[] = {
     {8, "bf16x2", DType::BF16, DType::BF16, DType::F32, 2, 1, 0, kBrainPairs},
     {9, "bf16x4x2", DType::BF16, DType::BF16, DType::F32, 4, 2, 0, kBrainMatrices},
     {10, "amx", DType::BF16, DType::BF16, DType::F32, 2, kTileRows, 0, kBrainTiles, kAmxTiles},
+    {11, "amx_u8", DType::U8, DType::I8, DType::I32, 4, kTileRows, 0, kByteTiles, kAmxTiles},
 };
 
 bool isConsistent(const DotProduct& dot) {
@@ -243,6 +249,17 @@ Value* emitTileLoad(llvm::IRBuilder<>& ir, const DotProduct& dot, const CpuSpec&
                                           llvm::Align(1)));
   }
   return llvm::concatenateVectors(ir, loaded);
+}
+
+void emitTileStore(llvm::IRBuilder<>& ir, const DotProduct& dot, const CpuSpec& cpu, Value* sums,
+                   Value* address) {
+  if (dot.nativeOn(cpu) == nullptr) {
+    ir.CreateAlignedStore(sums, address, llvm::Align(1));
+    return;
+  }
+  ir.CreateIntrinsic(llvm::Intrinsic::x86_tilestored64_internal, {},
+                     {ir.getInt16(kTileRows), ir.getInt16(kTileRowBytes), address, ir.getInt64(kTileRowBytes),
+                      toTile(ir, sums)});
 }
 
 }  // namespace kiln::cpu

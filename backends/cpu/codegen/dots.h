@@ -14,4 +14,8 @@ llvm::Value* emitDotProduct(llvm::IRBuilder<>& ir, const DotProduct& dot, const 
 llvm::Value* emitTileLoad(llvm::IRBuilder<>& ir, const DotProduct& dot, const CpuSpec& cpu, llvm::Type* row,
                           int rows, llvm::Value* address, llvm::Value* stride);
 
+/// Its rows follow each other from `address` on.
+void emitTileStore(llvm::IRBuilder<>& ir, const DotProduct& dot, const CpuSpec& cpu, llvm::Value* sums,
+                   llvm::Value* address);
+
 }  // namespace kiln::cpu

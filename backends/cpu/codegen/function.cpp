@@ -142,7 +142,10 @@ class BodyEmitter {
     return registers.size() == 1 ? registers[0] : llvm::concatenateVectors(ir, registers);
   }
 
-  void loadTile(const DotProduct& dot, const stmt::Intrinsic& s) {
+  void moveTile(const DotProduct& dot, const stmt::Intrinsic& s) {
+    if (s.results.empty())
+      return emitTileStore(ir, dot, cpu_, values.emit(s.args[0]),
+                           memory.addressOf(s.writes[0].buffer, s.writes[0].offset));
     const Access& first = s.reads[0];
     Value* address = memory.addressOf(first.buffer, first.offset);
     values.bind(s.results[0],
@@ -152,7 +155,7 @@ class BodyEmitter {
 
   void emit(const stmt::Intrinsic& s) {
     for (const DotProduct& dot : dotProducts()) {
-      if (s.name == (std::string(kTilePrefix) += dot.name)) return loadTile(dot, s);
+      if (s.name == (std::string(kTilePrefix) += dot.name)) return moveTile(dot, s);
       if (s.name != (std::string(kDotPrefix) += dot.name)) continue;
       const std::array args = {values.emit(s.args[0]), values.emit(s.args[1]), values.emit(s.args[2])};
       return values.bind(s.results[0], emitDotProduct(ir, dot, cpu_, args[0], args[1], args[2]));

@@ -120,9 +120,15 @@ class BlockSparse : public Implementation {
     const double finishing = rows * panels * (2.0 * tile.vectors + 8);
     const double multiplying =
         kIndirection * blocks * tile.cyclesPerStep(static_cast<int64_t>(rows), target.cpu);
-    return overlapped(multiplying + copying + finishing,
-                      blocks * tile.columns() * sizeof(float) / memoryBytesPerCycle(target.cpu)) /
-           kCyclesPerSecond;
+    const double weights = blocks * tile.columns() * sizeof(float) / memoryBytesPerCycle(target.cpu);
+    const double tasks = std::ceil(rows / tile.rows) * divideUp(panels, config.at("block_panels"));
+    return productSeconds(node, overlapped(multiplying + copying + finishing, weights), tasks, target.cpu);
+  }
+
+  double arithmeticShare(const Node& node, const Target&) const override {
+    const int64_t axis = node.integer("channel_axis");
+    return typical(node.inputs[1]->type.size()) /
+           typical(node.inputs[0]->shape()[axis] * node.output()->shape()[axis]);
   }
 
   std::vector<Config> neighbors(const Node&, const Config& config, const Target& target) const override {

@@ -40,8 +40,10 @@ class Contraction {
 
   /// The steps of k for each tap.
   Expr steps(const DotProduct& dot) const {
-    return leftIsBytes || operand ? ceilDiv(channels, dot.depth) : channels;
+    return leftIsBytes || operand ? ceilDiv(channels, dot.channels()) * dot.tiles.steps : channels;
   }
+  /// `weight` with zeros along `axis`, for the channels that fill those steps.
+  Val padded(Val weight, int axis, const DotProduct& dot) const;
   /// A row's largest square is bounded by nothing finer than their sum, so it can use only 15 bits.
   Rounding rounding() const { return {operand.value(), channels.value() * elementCount(taps), 0.5}; }
 
@@ -51,6 +53,7 @@ class Contraction {
   bool leftIsBytes = false;      ///< Which are always copied, to become the instruction's operands.
   std::optional<DType> operand;  ///< What floats are rounded to, if they are. They too are always copied.
   bool leftIsPadded = false;
+  bool mayUseTiles = true;  ///< Which takes a copy of the left operand.
   bool rightIsPacked = true;
 };
 
@@ -64,6 +67,7 @@ class ContractionImplementation : public Implementation {
   double seconds(const Node& node, const Config& config, const Target& target) const override;
   std::vector<Config> neighbors(const Node& node, const Config& config, const Target& target) const override;
   std::string variant(const Config& config) const override;
+  double arithmeticShare(const Node& node, const Target& target) const override;
   bool roundsOperands(const Node&) const override { return operand_.has_value(); }
   bool sharesScales() const override { return operand_.has_value(); }
   void schedule(Kernel& kernel) const override;

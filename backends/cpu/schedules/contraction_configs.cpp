@@ -4,6 +4,7 @@
 #include "backends/cpu/schedules/contraction.h"
 #include "backends/cpu/schedules/costs.h"
 #include "lib/graph/integer_ops.h"
+#include "lib/graph/ops.h"
 
 namespace kiln::cpu {
 namespace {
@@ -68,7 +69,23 @@ Config defaultConfig(const Contraction& problem, TileShape tile, const CpuSpec& 
                          {"rows_outer", rowsOuter ? 1 : 0}});
 }
 
+std::vector<const DotProduct*> byteDotsFor(const Node& node, const Contraction& problem) {
+  std::vector<const DotProduct*> dots;
+  for (const DotProduct& dot : dotProducts()) {
+    const bool suits = !dot.takesTiles() || (problem.mayUseTiles && problem.channels.isConst());
+    if (isIntegerProduct(node) && !isFloat(dot.sum) && suits) dots.push_back(&dot);
+  }
+  return dots;
+}
+
 }  // namespace
+
+Val Contraction::padded(Val weight, int axis, const DotProduct& dot) const {
+  if (!dot.takesTiles()) return weight;
+  const Exprs none(weight.rank(), 0);
+  return ops::pad(weight, weight.builder().scalar(weight.dtype(), 0), none,
+                  withDim(none, axis, steps(dot) * dot.depth - channels));
+}
 
 std::string ContractionImplementation::refuseArithmetic(const Node& node, const Target& target) const {
   if (!operand_) return refuseUnlessSingle(node);
@@ -82,10 +99,13 @@ std::vector<Config> ContractionImplementation::configs(const Node& node, const T
   // A symbolic number of rows is planned for as many, since one module also serves larger inputs.
   const int64_t rows = problem->rows->range.max;
   std::vector<Config> configs;
-  const std::vector<const DotProduct*> dots =
+  std::vector<const DotProduct*> dots =
       operand_ ? dotsOf(*operand_, problem->channels.value())
                : std::vector{isIntegerProduct(node) ? &byteDot(target.cpu, plannedRows(problem->rows))
                                                     : &floatDot()};
+  for (const DotProduct* dot : byteDotsFor(node, *problem)) {
+    if (dot->takesTiles() && dot->nativeOn(target.cpu) != nullptr) dots.push_back(dot);
+  }
   for (const DotProduct* dot : dots) {
     for (const TileShape tile : TileShape::candidates(target, rows, *dot)) {
       if (problem->rows.isConst() || tile.rows >= std::min<int64_t>(rows, 4))
@@ -116,9 +136,14 @@ double ContractionImplementation::seconds(const Node& node, const Config& config
                          (perVector * depth / tile.lanes + kTapCycles * elementCount(problem->taps) +
                           (operand_ ? kRowStepCycles * blocks : 0));
   const double weightBytes = panels * tile.columns() * depth * tile.dot->rightBytes();
-  return sizes.batch *
-         overlapped(multiplying + spilling + copying, weightBytes / memoryBytesPerCycle(target.cpu)) /
-         kCyclesPerSecond;
+  const double cycles =
+      overlapped(multiplying + spilling + copying, weightBytes / memoryBytesPerCycle(target.cpu));
+  return productSeconds(node, sizes.batch * cycles, sizes.batch * panels * std::ceil(rows / tile.rows),
+                        target.cpu);
+}
+
+double ContractionImplementation::arithmeticShare(const Node& node, const Target& target) const {
+  return dotOf(node.choice.config).timeBesideFloats(target.cpu);
 }
 
 std::vector<Config> ContractionImplementation::neighbors(const Node& node, const Config& config,
@@ -127,9 +152,7 @@ std::vector<Config> ContractionImplementation::neighbors(const Node& node, const
                                        {"block_panels", {1, 2, 4, 8, 16, 32, 64, 256}},
                                        {"depth", {16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096}},
                                        {"rows_outer", {0, 1}}};
-  for (const DotProduct& dot : dotProducts()) {
-    if (isIntegerProduct(node) && !isFloat(dot.sum)) knobs["dot"].push_back(dot.knob);
-  }
+  for (const DotProduct* dot : byteDotsFor(node, *contractionOf(node))) knobs["dot"].push_back(dot->knob);
   return variedWithinRegisters(config, knobs, target);
 }
 

@@ -13,6 +13,9 @@ namespace kiln::cpu {
 
 constexpr double kCyclesPerSecond = 3e9;
 
+/// Measured over estimated time, relative to the direct conv's, as tools/fit_estimates.py finds it on Zen 4.
+constexpr double kWinogradScale = 1.0, kPlanarScale = 1.0, kDepthwiseScale = 1.1;
+
 /// For each thread, with the others as busy.
 inline double memoryBytesPerCycle(const CpuSpec& cpu) {
   constexpr double kOneCore = 4;  // What its outstanding misses allow: 9 GB/s, measured on Skylake.
@@ -28,6 +31,20 @@ inline double overlapped(double arithmetic, double traffic) {
 /// By how much equal tasks take longer than their work, when the last of them leave threads idle.
 inline double imbalance(double tasks, const CpuSpec& cpu) {
   return std::ceil(tasks / cpu.threads) * cpu.threads / tasks;
+}
+
+/// To write a tensor or to read it, from the nearest cache that has room for it beside the next.
+inline double trafficCycles(double bytes, const CpuSpec& cpu) {
+  if (cpu.isBareMetal() || 4 * bytes <= static_cast<double>(cpu.l2BytesPerThread() * cpu.threads)) return 0;
+  return bytes /
+         (4 * bytes <= static_cast<double>(cpu.l3Bytes) ? cpu.l3BytesPerCycle : memoryBytesPerCycle(cpu));
+}
+
+/// Of a product that works for `cycles` in equal `tasks`, while its input and its result pass through.
+inline double productSeconds(const Node& node, double cycles, double tasks, const CpuSpec& cpu) {
+  const double traffic = trafficCycles(typical(node.inputs[0]->type.byteSize()), cpu) +
+                         trafficCycles(typical(node.output()->type.byteSize()), cpu);
+  return imbalance(std::max(tasks, 1.0), cpu) * overlapped(cycles, traffic) / kCyclesPerSecond;
 }
 
 /// The schedules compute in F32, which serves the narrower floats too, or on bytes.

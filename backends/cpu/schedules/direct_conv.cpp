@@ -56,6 +56,7 @@ class ConvContraction : public Contraction {
     taps = conv_.window.filter;
     const auto [before, after] = overhangOf(node);
     leftIsBytes = isByte(node.inputs[0]->dtype());
+    mayUseTiles = !hasFewChannels(node);
     leftIsPadded = !hasFewChannels(node) && (before != after || before != Exprs(before.size(), 0));
   }
 
@@ -95,16 +96,17 @@ class DirectConv : public ContractionImplementation {
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     const TileShape tile = TileShape::of(node.choice.config, target);
     const DotProduct& dot = *tile.dot;
+    const auto problem = contractionOf(node, false);
+    const auto pack = [&](Val weight, int64_t depth) {
+      return ops::packConvWeight(problem->padded(weight, 1, dot), node.integer("groups"), tile.columns(),
+                                 depth);
+    };
     if (operand_) {
       const auto [even, gains] = evenConvWeight(g, node);
-      const auto [operands, steps] =
-          contractionOf(node, false)
-              ->rounding()
-              .roundColumns(ops::packConvWeight(even, node.integer("groups"), tile.columns()), dot.depth);
+      const auto [operands, steps] = problem->rounding().roundColumns(pack(even, 1), dot.depth);
       return withRoundedWeight("packed_conv", node, operands, gains, steps);
     }
-    Val weight =
-        ops::packConvWeight(g.wrap(node.inputs[1]), node.integer("groups"), tile.columns(), dot.depth);
+    Val weight = pack(g.wrap(node.inputs[1]), dot.depth);
     if (isIntegerProduct(node)) weight = ops::cast(weight, dot.right);
     const Val sums = hasFewChannels(node) ? withPaddedInput(g, node, weight, dot)
                                           : ops::withPreparedWeight("packed_conv", node, weight);

@@ -60,7 +60,8 @@ void LeftRows::roundRow(const DepthBlock& depth, Expr row, Expr local) {
 void LeftRows::readRow(const DepthBlock& depth, Expr row, int lanes, const RowSink& sink) {
   const Expr first = depth.firstChannel * dot_.depth;
   const Expr room = depth.channels * dot_.depth;
-  const Expr channels = problem_.channels % dot_.depth == 0 ? room : min(room, problem_.channels - first);
+  const Expr channels =
+      problem_.channels % dot_.channels() == 0 ? room : min(room, problem_.channels - first);
   const int perLine = problem_.leftIsBytes ? kLineBytes : kFloatsPerLine;
   code_.loop("tap", depth.taps, [&](Expr tap) {
     const Exprs position = unflatten(depth.firstTap + tap, toShape(problem_.taps));
@@ -76,8 +77,9 @@ void LeftRows::readRow(const DepthBlock& depth, Expr row, int lanes, const RowSi
         4);
     const auto copy = [&](bool inside) {
       vectorLoop(
-          code_, "channel", channels, lanes,
+          code_, "channel", dot_.takesTiles() ? room : channels, lanes,
           [&](Expr channel, Expr mask) {
+            if (dot_.takesTiles() && channels != room) mask = mask && channel < channels;
             const Exprs index = sourceOf(row, channel).index;
             sink(tap * room + channel, loadInput(index, inside, mask), index, mask);
           },

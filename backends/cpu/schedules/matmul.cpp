@@ -70,16 +70,17 @@ class PackedMatmul : public ContractionImplementation {
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
     if (!isPacked(node)) return {};
     const TileShape tile = TileShape::of(node.choice.config, target);
+    const auto problem = contractionOf(node, false);
+    const Val matrix = g.wrap(node.inputs[1]);
+    const auto pack = [&](Val right, int64_t depth) {
+      return ops::packMatrix(problem->padded(right, right.rank() - 2, *tile.dot), tile.columns(), depth);
+    };
     if (operand_) {
-      const Val matrix = g.wrap(node.inputs[1]);
       const auto [even, gains] = withEvenChannels(matrix, {matrix.rank() - 1});
-      const auto [operands, steps] =
-          contractionOf(node, false)
-              ->rounding()
-              .roundColumns(ops::packMatrix(even, tile.columns()), tile.dot->depth);
+      const auto [operands, steps] = problem->rounding().roundColumns(pack(even, 1), tile.dot->depth);
       return withRoundedWeight("packed_matmul", node, operands, ops::reshape(gains, {matrix.dim(-2)}), steps);
     }
-    Val weight = ops::packMatrix(g.wrap(node.inputs[1]), tile.columns(), tile.dot->depth);
+    Val weight = pack(matrix, tile.dot->depth);
     if (isIntegerProduct(node)) weight = ops::cast(weight, tile.dot->right);
     return ops::withoutZeroPoint(ops::withPreparedWeight("packed_matmul", node, weight), node,
                                  tile.dot->left);

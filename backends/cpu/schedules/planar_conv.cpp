@@ -21,6 +21,8 @@ namespace {
 
 // A page of each plane: the prefetchers stop at its end anyway.
 constexpr int64_t kLongestRun = 1024;
+// The last runs may leave threads idle for a twentieth of the time.
+constexpr double kEvenEnough = 1.05;
 // Far enough for memory, and near enough that planes which share their cache sets do not evict each other.
 constexpr int64_t kPanelsAhead = 2;
 
@@ -189,9 +191,10 @@ class PlanarConv : public Implementation {
                                rounds_ ? fastestDot(DType::I16, conv.inPerGroup, target.cpu) : floatDot())) {
       const int64_t fitting = target.cpu.l2BytesPerThread() / 4 / (conv.inPerGroup * sizeof(float));
       const int64_t share = static_cast<int64_t>(typical(conv.rows())) / (4 * target.cpu.threads);
-      configs.push_back(
-          tile.withKnobs({{"block_panels",
-                           std::max<int64_t>(1, std::min({kLongestRun, fitting, share}) / tile.columns())}}));
+      const auto panels = static_cast<int64_t>(typical(ceilDiv(conv.rows(), tile.columns())));
+      int64_t run = std::max<int64_t>(1, std::min({kLongestRun, fitting, share}) / tile.columns());
+      while (run > 1 && imbalance(divideUp(panels, run), target.cpu) > kEvenEnough) --run;
+      configs.push_back(tile.withKnobs({{"block_panels", run}}));
     }
     return configs;
   }
@@ -210,9 +213,12 @@ class PlanarConv : public Implementation {
                               tile.cyclesPerStep(conv.outPerGroup, target.cpu) +
                           tile.vectors * (packing * conv.inPerGroup + storing * conv.outPerGroup);
     const double weights = typical(node.inputs[1]->type.byteSize()) / memoryBytesPerCycle(target.cpu);
-    return (panels * cycles * imbalance(std::ceil(panels / config.at("block_panels")), target.cpu) +
-            weights) /
-           kCyclesPerSecond;
+    return productSeconds(node, kPlanarScale * panels * cycles + weights,
+                          std::ceil(panels / config.at("block_panels")), target.cpu);
+  }
+
+  double arithmeticShare(const Node& node, const Target& target) const override {
+    return dotOf(node.choice.config).timeBesideFloats(target.cpu);
   }
 
   std::vector<Config> neighbors(const Node&, const Config& config, const Target& target) const override {

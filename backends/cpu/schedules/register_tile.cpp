@@ -169,6 +169,15 @@ void RegisterTile::stepByTiles(Expr k, const Operand& left, const Operand& right
   }
 }
 
+// Only whole tiles can leave their registers.
+void RegisterTile::storeTiles() {
+  const int size = shape_.dot->rows * shape_.lanes;
+  stored_ = code_.allocate("tiles", shape_.dot->sum, Scope::Private, std::ssize(sums_) * size);
+  for (int i = 0; i < std::ssize(sums_); ++i)
+    shape_.dot->storeTile(code_, LoopBuilder::access(stored_, i * size + laneIndex(size)),
+                          code_.read(sums_[i]));
+}
+
 void RegisterTile::step(Expr k, const Operand& left, const Operand& right) {
   const DotProduct& dot = *shape_.dot;
   Exprs columns;
@@ -204,9 +213,8 @@ Expr RegisterTile::sum(int row, int vector) {
 Expr RegisterTile::unscaledSum(int row, int vector) {
   const int rows = shape_.dot->rows, columns = shape_.lanes / rows;
   if (shape_.dot->takesTiles()) {
-    const int first = row % rows * shape_.lanes;
-    return pack(
-        lanesOf(code_.read(sums_[row / rows * shape_.vectors + vector]), first, first + shape_.lanes));
+    const int tile = row / rows * shape_.vectors + vector;
+    return code_.load(stored_, (tile * rows + row % rows) * shape_.lanes + laneIndex(shape_.lanes));
   }
   if (rows == 1) return code_.read(sums_[row * shape_.vectors + vector]);
   Exprs lanes;
@@ -231,7 +239,7 @@ void RegisterTile::accumulate(Expr depth, const Operand& left, const Operand& ri
     for (int i = 0; i < kUnroll; ++i) step(group * kUnroll + i, left, right);
   });
   KILN_CHECK(!byTiles || isMultiple(depth, together));
-  if (byTiles) return;
+  if (byTiles) return storeTiles();
   const Expr done = depth / kUnroll * kUnroll;
   if (!depth.isConst()) return code_.loop("k", depth % kUnroll, [&](Expr i) { step(done + i, left, right); });
   for (int64_t k = done.value(); k < depth.value(); ++k) step(k, left, right);

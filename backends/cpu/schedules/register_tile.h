@@ -84,6 +84,7 @@ class RegisterTile {
  private:
   void step(Expr k, const Operand& left, const Operand& right);
   void stepByTiles(Expr k, const Operand& left, const Operand& right);
+  void storeTiles();
   Expr unscaledSum(int row, int vector);
 
   LoopBuilder& code_;
@@ -91,6 +92,7 @@ class RegisterTile {
   /// By row and vector. The rows of one matrix instruction share their registers, each of which has some
   /// columns.
   std::vector<Register> sums_;
+  Buffer stored_;
   Exprs rowSteps_, columnSteps_;
 };
 

@@ -94,15 +94,15 @@ class Estimate {
         box_(conv, blocking.blockTiles * tile_.rows, blocking.rounds),
         work_(box_, tile_, cpu) {}
 
-  double seconds() const {
+  double seconds(const Node& node) const {
     const auto tasks = static_cast<int64_t>(staged_ ? work_.boxes * work_.slabs : work_.boxes);
     // With too few tasks, each is repeated for a group of the panels, and so are its input's transforms.
     const double groups =
         panelGroups(static_cast<int64_t>(work_.panels), tasks, cpu_.threads, staged_).value();
     const double working = overlapped(work_.boxes * multiplying(), streaming()) +
                            work_.boxes * (transforming(groups) + stalling());
-    return (kStartingCycles + (staged_ ? kStagingCycles : 0) + imbalance(tasks * groups, cpu_) * working) /
-           kCyclesPerSecond;
+    return productSeconds(node, kWinogradScale * working, tasks * groups, cpu_) +
+           (kStartingCycles + (staged_ ? kStagingCycles : 0)) / kCyclesPerSecond;
   }
 
  private:
@@ -170,6 +170,8 @@ class WinogradConv : public WinogradImplementation {
     const Expr channels = node.inputs[1]->shape()[1];
     if (operand_) {
       if (std::string why = refuseRounding(node, channels, *operand_, target); !why.empty()) return why;
+      if (fastestDot(*operand_, channels.value(), target.cpu).left != *operand_)
+        return "the input channels do not pair up";
     } else if (isIntegerProduct(node)) {
       if (channels % 2 != 0) return "the input channels do not pair up";
     } else if (node.output()->dtype() != DType::F32) {
@@ -181,7 +183,14 @@ class WinogradConv : public WinogradImplementation {
   double seconds(const Node& node, const Config& config, const Target& target) const override {
     const Blocking blocking{TileShape::of(config, target), config.at("block_tiles"), config.at("staged") != 0,
                             operand_.has_value()};
-    return Estimate({node, config}, blocking, target.cpu).seconds();
+    return Estimate({node, config}, blocking, target.cpu).seconds(node);
+  }
+
+  double arithmeticShare(const Node& node, const Target& target) const override {
+    const WinogradShape conv(node, node.choice.config);
+    return typical(conv.tiles() * conv.points * conv.depth) /
+           typical(conv.rows() * conv.window.taps() * conv.inPerGroup) *
+           dotOf(node.choice.config).timeBesideFloats(target.cpu);
   }
 
   Val alter(GraphBuilder& g, const Node& node, const Target& target) const override {
@@ -195,7 +204,8 @@ class WinogradConv : public WinogradImplementation {
   Prologue prologue(const Node&, int input) const override {
     return input == 0 ? Prologue::Movement : Prologue::Views;
   }
-  bool gathersMoments(const Node& node) const override { return node.choice.config.at("staged") == 0; }
+  bool needsWorkspace(const Node& node) const override { return node.choice.config.at("staged") != 0; }
+  bool gathersMoments(const Node& node) const override { return !needsWorkspace(node); }
   bool roundsOperands(const Node&) const override { return operand_.has_value(); }
   void schedule(Kernel& kernel) const override { scheduleWinograd(kernel, operand_.has_value()); }
 
@@ -239,7 +249,7 @@ class WinogradConv : public WinogradImplementation {
         if (shape.rows < 4) continue;
         for (const int64_t blockTiles : {1, 2, 3, 4, 6, 9, 16}) {
           const Blocking blocking{shape, blockTiles, staged, operand_.has_value()};
-          all.emplace_back(Estimate(conv, blocking, target.cpu).seconds(), blocking);
+          all.emplace_back(Estimate(conv, blocking, target.cpu).seconds(node), blocking);
         }
       }
       const Blocking best = std::ranges::min(all, {}, &std::pair<double, Blocking>::first).second;

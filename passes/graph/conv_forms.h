@@ -1,0 +1,14 @@
+// Other ways to write a conv with a constant weight.
+#pragma once
+
+#include "lib/graph/builder.h"
+#include "lib/kernel/kernel.h"
+
+namespace kiln {
+
+/// Adds nodes that compute the conv, or returns no value if the conv cannot take this form.
+using ConvRewrite = Val (*)(GraphBuilder&, const Node& conv);
+
+std::vector<ConvRewrite> convFormsFor(const DeviceTraits& traits);
+
+}  // namespace kiln
