@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <numeric>
 
 #include "lib/module/guessed_sizes.h"
 #include "lib/module/integrity.h"
@@ -16,6 +15,7 @@
 #include "tools/cli/compile_flags.h"
 #include "tools/cli/display.h"
 #include "tools/cli/load.h"
+#include "tools/cli/roofline.h"
 
 namespace kiln::cli {
 namespace {
@@ -34,13 +34,28 @@ class Stopwatch {
   Clock::time_point start_ = Clock::now();
 };
 
+double billionsPerSecond(double amount, double ms) { return ms > 0 ? amount / ms / 1e6 : 0; }
+
+/// One kernel in one run, with all the trips of the loops around it.
+struct KernelTime {
+  const KernelInfo& kernel;
+  double ms = 0;  ///< The median.
+  int64_t trips = 0;
+  double shareOfRun = 0;
+  std::optional<double> shareOfLimit;
+
+  double gflops() const { return billionsPerSecond(kernel.flops * static_cast<double>(trips), ms); }
+  double gbytes() const { return billionsPerSecond(kernel.bytes * static_cast<double>(trips), ms); }
+  bool isSlow() const { return shareOfRun > 0.02 && shareOfLimit.value_or(1) < 0.25; }
+};
+
 struct Measurements {
   double loadMs = 0, firstRunMs = 0;
   std::vector<double> runMs;
-  std::vector<double> kernelMs;  ///< Medians; empty without --profile.
+  std::vector<KernelTime> kernels;  ///< Empty without --profile.
   int64_t activationBytes = 0;
-  double copyRate = 0;  ///< In GB/s read and written; 0 unless a CPU module was profiled.
-  Sizes sizes;          ///< Of the symbols in the inputs that were made up.
+  std::optional<Roofline> roofline;  ///< If a CPU module was profiled.
+  Sizes sizes;                       ///< Of the symbols in the inputs that were made up.
 };
 
 template <typename Action>
@@ -55,17 +70,26 @@ double timeRun(Inference& inference) {
   return watch.milliseconds();
 }
 
-std::vector<double> timeKernels(Inference& inference, double seconds) {
-  std::vector<std::vector<double>> samples;
+std::vector<KernelTime> timeKernels(Inference& inference, const ModuleInfo& info, double seconds,
+                                    const std::optional<Roofline>& roofline) {
+  std::vector<std::vector<double>> samples(info.kernels.size());
   repeatFor(seconds, [&] {
     const std::vector<KilnTiming> timings = inference.profile();
-    samples.resize(timings.size());
     for (size_t i = 0; i < timings.size(); ++i)
-      samples[i].push_back(static_cast<double>(timings[i].duration_ns) / 1e6);
+      samples.at(i).push_back(static_cast<double>(timings[i].duration_ns) / 1e6);
   });
-  std::vector<double> medians;
-  std::ranges::transform(samples, std::back_inserter(medians), median);
-  return medians;
+  std::vector<KernelTime> times;
+  double total = 0;
+  for (size_t i = 0; i < samples.size(); ++i)
+    total += times.emplace_back(KernelTime{info.kernels[i], median(samples[i])}).ms;
+  inference.observe([&](int kernel) { ++times.at(kernel).trips; });
+  for (KernelTime& time : times) {
+    if (time.ms == 0) continue;
+    time.shareOfRun = time.ms / total;
+    if (roofline)
+      time.shareOfLimit = roofline->leastMs(time.kernel) * static_cast<double>(time.trips) / time.ms;
+  }
+  return times;
 }
 
 void saveTrace(const std::string& path, const ModuleInfo& info, const std::vector<KilnTiming>& timings) {
@@ -86,33 +110,6 @@ void saveTrace(const std::string& path, const ModuleInfo& info, const std::vecto
   writeFile(path, Json{{"traceEvents", events}}.dump() + "\n");
 }
 
-double billionsPerSecond(double amount, double ms) { return ms > 0 ? amount / ms / 1e6 : 0; }
-
-// What plain copying reaches on as many threads, with buffers too large for the caches.
-double measureCopyRate(int threads) {
-  constexpr int64_t kBytes = 128 << 20;
-  constexpr int kTrials = 3;
-  const std::vector<char> from(kBytes, 1);
-  std::vector<char> to(kBytes);
-  double best = 0;
-  for (int trial = 0; trial < kTrials; ++trial) {
-    const Stopwatch watch;
-    parallelFor(threads, [&](int64_t i) {
-      std::copy_n(&from[kBytes / threads * i], kBytes / threads, &to[kBytes / threads * i]);
-    });
-    best = std::max(best, billionsPerSecond(2 * kBytes, watch.milliseconds()));
-  }
-  return best;
-}
-
-// A generic kernel has little arithmetic, so one that matters should keep up with memory.
-bool isSlowGeneric(const ModuleInfo& info, const Measurements& measured, size_t kernel) {
-  const double ms = measured.kernelMs[kernel];
-  return info.kernels.at(kernel).impl.find(".generic.") != std::string::npos &&
-         ms > 0.05 * std::reduce(measured.kernelMs.begin(), measured.kernelMs.end()) &&
-         billionsPerSecond(info.kernels[kernel].bytes, ms) < measured.copyRate / 2;
-}
-
 void printJson(const ModuleInfo& info, const Measurements& measured) {
   Json report = {{"median_ms", median(measured.runMs)},
                  {"min_ms", std::ranges::min(measured.runMs)},
@@ -123,52 +120,66 @@ void printJson(const ModuleInfo& info, const Measurements& measured) {
                  {"activation_bytes", measured.activationBytes},
                  {"target", info.target},
                  {"sizes", measured.sizes}};
-  for (size_t i = 0; i < measured.kernelMs.size(); ++i) {
-    const KernelInfo& kernel = info.kernels.at(i);
-    const double ms = measured.kernelMs[i];
-    report["kernels"].push_back({{"name", kernel.name},
-                                 {"impl", kernel.impl},
-                                 {"config", kernel.config},
-                                 {"nodes", kernel.nodes},
-                                 {"median_ms", ms},
-                                 {"gflops", billionsPerSecond(kernel.flops, ms)},
-                                 {"gbytes_per_second", billionsPerSecond(kernel.bytes, ms)},
-                                 {"slow_generic", isSlowGeneric(info, measured, i)}});
+  if (const auto& limit = measured.roofline) {
+    report["roofline"] = {{"gflops", limit->flops},
+                          {"cache_gbytes_per_second", limit->cacheBytes},
+                          {"memory_gbytes_per_second", limit->memoryBytes}};
+  }
+  for (const KernelTime& time : measured.kernels) {
+    report["kernels"].push_back({{"name", time.kernel.name},
+                                 {"impl", time.kernel.impl},
+                                 {"config", time.kernel.config},
+                                 {"nodes", time.kernel.nodes},
+                                 {"median_ms", time.ms},
+                                 {"trips", time.trips},
+                                 {"gflops", time.gflops()},
+                                 {"gbytes_per_second", time.gbytes()},
+                                 {"share_of_limit", time.shareOfLimit ? Json(*time.shareOfLimit) : Json()},
+                                 {"is_slow", time.isSlow()}});
   }
   fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
-void printProfile(const ModuleInfo& info, const Measurements& measured) {
-  const std::vector<double>& kernelMs = measured.kernelMs;
-  const double total = std::reduce(kernelMs.begin(), kernelMs.end());
-  std::vector<Row> rows = {{"ms", "%", "GFLOP/s", "GB/s", "kernel", "impl", "config"}};
-  for (size_t i = 0; i < kernelMs.size(); ++i) {
-    const KernelInfo& kernel = info.kernels.at(i);
-    const double ms = kernelMs[i];
-    rows.push_back({fmt::format("{:.3f}", ms), fmt::format("{:.1f}", total > 0 ? 100 * ms / total : 0),
-                    fmt::format("{:.1f}", billionsPerSecond(kernel.flops, ms)),
-                    fmt::format("{:.1f}", billionsPerSecond(kernel.bytes, ms)), displayName(kernel.name),
-                    kernel.impl, kernel.config});
+void printProfile(const Measurements& measured) {
+  std::vector<Row> rows = {{"ms", "%", "GFLOP/s", "GB/s", "of limit", "kernel", "impl", "config"}};
+  double total = 0, traffic = 0;
+  for (const KernelTime& time : measured.kernels) {
+    total += time.ms;
+    traffic += time.kernel.bytes * static_cast<double>(time.trips);
+    rows.push_back({fmt::format("{:.3f}", time.ms), fmt::format("{:.1f}", 100 * time.shareOfRun),
+                    fmt::format("{:.1f}", time.gflops()), fmt::format("{:.1f}", time.gbytes()),
+                    time.shareOfLimit ? fmt::format("{:.0f}%", 100 * *time.shareOfLimit) : "",
+                    displayName(time.kernel.name), time.kernel.impl, time.kernel.config});
   }
-  rows.push_back({fmt::format("{:.3f}", total), "", "", "", "total"});
-  printTable(rows, "rrrrlll");
-  for (size_t i = 0; i < kernelMs.size(); ++i) {
-    if (!isSlowGeneric(info, measured, i)) continue;
-    fmt::print(
-        "slow: {} is generic, takes over 5% of the time, and moves less than half of the {:.1f} GB/s that a "
-        "copy does\n",
-        displayName(info.kernels[i].name), measured.copyRate);
+  rows.push_back({fmt::format("{:.3f}", total), "", "", "", "", "total"});
+  printTable(rows, "rrrrrlll");
+  if (const auto& limit = measured.roofline) {
+    fmt::print("limits: {:.0f} GFLOP/s in f32, {:.1f} GB/s in cache, {:.1f} GB/s in memory\n", limit->flops,
+               limit->cacheBytes, limit->memoryBytes);
+    fmt::print("traffic: {} a run, which would take {:.3f} ms from memory\n",
+               displayBytes(static_cast<int64_t>(traffic)), traffic / limit->memoryBytes / 1e6);
+  }
+  for (const KernelTime& time : measured.kernels) {
+    if (!time.isSlow()) continue;
+    fmt::print("slow: {} takes {:.0f}% of the time, at {:.0f}% of its limit\n", displayName(time.kernel.name),
+               100 * time.shareOfRun, 100 * time.shareOfLimit.value_or(0));
   }
   fmt::print("\n");
 }
 
-void printText(const ModuleInfo& info, const Measurements& measured) {
-  if (!measured.kernelMs.empty()) printProfile(info, measured);
+void printText(const Measurements& measured) {
+  if (!measured.kernels.empty()) printProfile(measured);
   fmt::print("median {:.3f} ms (min {:.3f}, max {:.3f}, {} runs)\n", median(measured.runMs),
              std::ranges::min(measured.runMs), std::ranges::max(measured.runMs), measured.runMs.size());
   fmt::print("load {:.3f} ms, first run {:.3f} ms, activations {}\n", measured.loadMs, measured.firstRunMs,
              displayBytes(measured.activationBytes));
   if (!measured.sizes.empty()) fmt::print("with {}\n", displayName(kiln::toString(measured.sizes)));
+}
+
+bool hasTypicalSizes(const std::vector<PortInfo>& ports, const std::vector<Tensor>& inputs) {
+  return std::ranges::equal(ports, inputs, [](const PortInfo& port, const Tensor& input) {
+    return std::ranges::equal(port.dims, input.shape(), {}, &DimInfo::typical);
+  });
 }
 
 Sizes chosenSizes(const std::vector<std::string>& dims, const std::vector<PortInfo>& inputs,
@@ -207,18 +218,21 @@ int bench(const BenchArguments& arguments) {
   requireReplaceable(arguments.trace);
 
   const auto measure = [&] {
-    Inference inference(module, completeInputs(info.inputs, given, 0, measured.sizes));
+    const std::vector<Tensor> inputs = completeInputs(info.inputs, given, 0, measured.sizes);
+    Inference inference(module, inputs);
     measured.firstRunMs = timeRun(inference);
     repeatFor(arguments.seconds, [&] { measured.runMs.push_back(timeRun(inference)); });
     measured.activationBytes = module.activationBytes();
-    if (arguments.profile) measured.kernelMs = timeKernels(inference, arguments.seconds);
-    if (arguments.profile && info.target.starts_with("cpu"))
-      measured.copyRate =
-          measureCopyRate(arguments.module.threads > 0 ? arguments.module.threads : availableCores());
+    // A module counts its kernels' work at the typical sizes, so only those can be held against a limit.
+    if (arguments.profile && info.target.starts_with("cpu") && hasTypicalSizes(info.inputs, inputs))
+      measured.roofline =
+          Roofline::measure(arguments.module.threads > 0 ? arguments.module.threads : availableCores());
+    if (arguments.profile)
+      measured.kernels = timeKernels(inference, info, arguments.seconds, measured.roofline);
     if (!arguments.trace.empty()) saveTrace(arguments.trace, info, inference.profile());
   };
   withContext(arguments.module.path, [&] { blamingGuesses(guessed, measure); });
-  arguments.json ? printJson(info, measured) : printText(info, measured);
+  arguments.json ? printJson(info, measured) : printText(measured);
   return kSuccess;
 }
 
