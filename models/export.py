@@ -134,7 +134,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--out", type=Path, default=Path(__file__).parent / "generated", help="default: models/generated"
     )
-    parser.add_argument("--exporter", choices=list(DEFAULT_OPSETS), help="default: torchscript, where it works")
+    parser.add_argument(
+        "--exporter", choices=list(DEFAULT_OPSETS), help="default: torchscript, where it works"
+    )
     parser.add_argument("--opset", type=int, help="default: 17 for torchscript, 18 for dynamo")
     parser.add_argument("--dynamic", action="store_true", help="symbolic batch, spatial and sequence sizes")
     parser.add_argument("--input-shape", type=parse_shape, help="such as 8x3x160x160")

@@ -51,7 +51,8 @@ def measure(modules: Mapping[str, Path], seconds: float) -> dict[str, Time]:
 
 def compile_all(model: Path, folder: Path, implementations: Iterable[str]) -> dict[str, Path]:
     """Leaves out the forced ones that do not suit the layer."""
-    flags = {CHOSEN: []} | {name: [f"--force-impl={name}"] for name in implementations}
+    flags: dict[str, list[str]] = {CHOSEN: []}
+    flags |= {name: [f"--force-impl={name}"] for name in implementations}
     modules = {name: folder / f"{name}.so" for name in flags}
     return {
         name: path

@@ -1,4 +1,4 @@
-"""The manual is true of this compiler: its commands run, and the dumps, flags, paths and links that it names exist.
+"""The manual is true: its commands run, and the dumps, flags, paths and links that it names exist.
 
 A block of `sh` is run. A block of `console` needs a download, a device or much time, and is not.
 """
@@ -30,7 +30,9 @@ def anchors(page: Path) -> set[str]:
 def excerpt_pattern(line: str) -> str:
     """In an excerpt, `...` stands for any text, and `%name` for any value."""
     parts = re.split(r"( ?\.\.\. ?|%\w+)", line.strip())
-    return "".join(".*" if "..." in part else r"%\S+?" if part[:1] == "%" else re.escape(part) for part in parts)
+    return "".join(
+        ".*" if "..." in part else r"%\S+?" if part[:1] == "%" else re.escape(part) for part in parts
+    )
 
 
 @needs_x86
@@ -52,7 +54,9 @@ class Commands(Workbench):
             [dump] = Path().glob(heading.removeprefix("# "))
             unread = iter(dump.read_text().splitlines())
             for line in lines:
-                self.assertTrue(any(re.search(excerpt_pattern(line), text) for text in unread), f"{dump}: {line}")
+                self.assertTrue(
+                    any(re.search(excerpt_pattern(line), text) for text in unread), f"{dump}: {line}"
+                )
 
     @needs_nvrtc
     def test_readme(self) -> None:

@@ -63,7 +63,9 @@ class Layer:
 
 def save_large_model(path: str, rows: int, last: Any, layer: Layer) -> None:
     """y = table[i] w. The table is zeros but for its last row, and takes no room on the disk."""
-    model = parse("(int64[1] i) => (float[1, 48] y) { row = Gather(table, i)  y = MatMul(row, w) }", w=layer.w)
+    model = parse(
+        "(int64[1] i) => (float[1, 48] y) { row = Gather(table, i)  y = MatMul(row, w) }", w=layer.w
+    )
     table = model.graph.initializer.add(name="table", dims=[rows, 64], data_type=onnx.TensorProto.FLOAT)
     table.data_location = onnx.TensorProto.EXTERNAL
     table.external_data.add(key="location", value="table.bin")

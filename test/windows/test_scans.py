@@ -75,7 +75,8 @@ class Results(Workbench):
 
     def test_the_network_keeps_its_winograd_and_its_steps_show_in_the_dump(self):
         model = parse(
-            "(float[1, 1, 32, 32, 32] x) => (float[1, 3, 32, 32, 32] y) { a = Conv<pads = [1, 1, 1, 1, 1, 1]>(x, u)"
+            "(float[1, 1, 32, 32, 32] x) => (float[1, 3, 32, 32, 32] y) {"
+            "  a = Conv<pads = [1, 1, 1, 1, 1, 1]>(x, u)"
             "  b = Relu(a)  c = Conv<pads = [1, 1, 1, 1, 1, 1]>(b, v)  d = Relu(c)  y = Conv(d, w) }",
             u=noise(32, 1, 3, 3, 3),
             v=noise(32, 32, 3, 3, 3),

@@ -101,5 +101,5 @@ def compile(
         del predictor
         description = Path(scratch, "scan.json")
         description.write_text(json.dumps(scans))
-        windows = {"window": "nnunet", "overlap": 1 - step_size, "mirror": mirror or ()}
+        windows: dict[str, Any] = {"window": "nnunet", "overlap": 1 - step_size, "mirror": mirror or ()}
         return _compiler.compile(first, output, scan=description, ensemble=others, **windows | options)
