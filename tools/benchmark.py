@@ -89,7 +89,7 @@ class Result:
 
     def speedup(self, engine: str = KILN) -> float:
         rivals = [GENERIC] if GENERIC in self.rounds else FP32_PEERS
-        return min(self.median(rival) for rival in rivals) / self.median(engine)
+        return min(self.median(rival) for rival in rivals if rival in self.rounds) / self.median(engine)
 
 
 def in_fresh_process(function: Callable[[], T]) -> T:
@@ -201,11 +201,16 @@ def relative_error(case: Case, outputs: Sequence[np.ndarray]) -> float:
     return float(np.max(errors))
 
 
-def time_peer(peer: str, case: Case, threads: int, seconds: float) -> Timing:
+def time_peer(peer: str, case: Case, threads: int, seconds: float) -> Timing | None:
+    """None if the peer cannot load the model, as OpenVINO cannot a 3-D GridSample."""
     create_session = PEERS[peer]()
     inputs = load_tensors(case.inputs)
     start = time.perf_counter()
-    infer = partial(create_session(case.model, threads), inputs)
+    try:
+        infer = partial(create_session(case.model, threads), inputs)
+    except Exception as refusal:  # Each peer has exceptions of its own.
+        print(f"{peer} cannot load {case.name}: {refusal}", file=sys.stderr)
+        return None
     load_ms = (time.perf_counter() - start) * 1e3
 
     # Memory that loading freed would otherwise be reused for activations without showing as growth.
@@ -278,15 +283,20 @@ def benchmark(folder: Path, options: argparse.Namespace) -> Result:
             for index, engine in enumerate(flags)
         }
         engines = [*builds] if options.against_generic else [*builds, *distinct_peers()]
-        rounds: dict[str, list[Timing]] = {engine: [] for engine in engines}
+        rounds: dict[str, list[Timing]] = {}
         for index in range(options.rounds):
             first = index % len(engines)
             for engine in engines[first:] + engines[:first]:
-                rounds[engine].append(
+                timing = (
                     time_module(case, builds[engine], options)
                     if engine in builds
                     else in_fresh_process(partial(time_peer, engine, case, options.threads, options.seconds))
                 )
+                if timing is not None:
+                    rounds.setdefault(engine, []).append(timing)
+            engines = list(rounds)
+            if not {GENERIC, *FP32_PEERS} & set(rounds):
+                raise BenchmarkError("no peer can load it")
             times = ", ".join(f"{engine} {rounds[engine][-1].median_ms:.2f} ms" for engine in engines)
             print(f"{case.name}, round {index + 1}: {times}", file=sys.stderr)
     return Result(case.name, case.model.stat().st_size, builds, rounds)
@@ -327,9 +337,9 @@ def footprint_cells(result: Result) -> dict[str, str]:
 
 
 def markdown_table(results: Sequence[Result], cells: Callable[[Result], dict[str, str]]) -> str:
-    headings = list(cells(results[0]))
+    headings = list(dict.fromkeys(heading for result in results for heading in cells(result)))
     rows = [["Model", *headings], ["---", *["---:"] * len(headings)]]
-    rows += [[result.name, *cells(result).values()] for result in results]
+    rows += [[result.name, *(cells(result).get(heading, "-") for heading in headings)] for result in results]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
