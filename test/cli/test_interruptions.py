@@ -42,9 +42,8 @@ class UnfinishedCompiles(Workbench):
 
     def test_no_room_for_the_linked_code_is_an_ordinary_error(self) -> None:
         # With the code of many CPUs, what the linker writes is larger than anything that it reads.
-        command = (
-            "kiln compile model.onnx --separate-weights --arch x86-64,core2,nehalem,sandybridge,haswell,skx"
-        )
+        cpus = "x86-64,core2,penryn,nehalem,sandybridge,ivybridge,haswell,skx,cascadelake"
+        command = f"kiln compile model.onnx --separate-weights --arch {cpus}"
         self.shell(command)
         section_table = int.from_bytes(
             Path("model.so").read_bytes()[40:48], "little"

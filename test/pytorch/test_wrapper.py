@@ -256,6 +256,7 @@ class Refusals(TorchBench):
             lambda net, x: y if (y := net.layer(x)).sum() > 0 else -y,
             lambda net, x: net.layer(x) + random.random(),
             lambda net, x: kept.append(y := net.layer(x)) or y * 2,
+            lambda net, x: kept.append(y := net.layer(x)) or y,
         ]:
             fast = kiln.torch.compile(Function(function), window="monai", window_size=(4, 4))
             self.assertRaisesRegex(kiln.CompileError, "one graph", fast, torch.ones(1, 1, 9, 9))

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import TensorVariable, VariableTracker
+from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 from torch.utils import _pytree as pytree
 
 from kiln._errors import CompileError, InputError
@@ -66,6 +69,21 @@ def _with_results(module: fx.GraphModule, results: Sequence[fx.Node]) -> fx.Grap
     return fx.GraphModule(module, graph)
 
 
+def _kept_nodes() -> set[fx.Node]:
+    """Those whose tensors the frame that Dynamo is compiling stores in the caller's lists and objects."""
+    effects = InstructionTranslator.current_tx().output.side_effects
+    kept = set()
+
+    def note(variable: Any) -> None:
+        if isinstance(variable, TensorVariable):
+            kept.add(variable.proxy.node)
+
+    for variable in effects.id_to_variable.values():
+        if not isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew):
+            VariableTracker.visit(note, [variable, effects.store_attr_mutations.get(variable)])
+    return kept
+
+
 @dataclass(frozen=True)
 class CapturingBackend:
     unguarded: Hashable
@@ -80,7 +98,8 @@ class CapturingBackend:
             of_window |= {node} if of_window.intersection(node.all_input_nodes) else set()
         results = module.graph.output_node().args[0]
         logits = [node for node in results if node in of_window]
-        if not logits or any("random_value" in node.name for node in placeholders):
+        is_random = any("random_value" in node.name for node in placeholders)
+        if not logits or is_random or _kept_nodes().intersection(logits):
             return raising(CompileError(_NOT_ONE_GRAPH))
         graph = CapturedGraph(_with_results(module, logits), example_inputs)
         # A hook may keep what it computes from the weights alone, as weight_norm's does.
