@@ -169,33 +169,20 @@ Val withPhasesAsChannels(GraphBuilder& g, const Node& node) {
   return sums;
 }
 
-// Small groups leave lanes idle, and no group can use Winograd. So neighbouring groups become one, whose
-// weight is zero between them, and if few are left, each becomes a conv of its own.
-Val withGroupsBundled(GraphBuilder& g, const Node& node) {
-  constexpr int64_t kEnoughOutputs = 24, kMostConvs = 8;
+// No group can use Winograd, so each of a few becomes a conv of its own. Joining groups by zero weights would
+// carry a NaN from one to the next, past a norm that keeps them apart and so gets no guard.
+Val withGroupsApart(GraphBuilder& g, const Node& node) {
+  constexpr int64_t kMostConvs = 8;
   const Val x = g.wrap(node.inputs[0]), weight = g.wrap(node.inputs[1]);
-  const int64_t groups = node.integer("groups"), outputs = weight.dim(0).value() / groups;
-  const Expr inputs = weight.dim(1);
-  if (groups == 1 || inputs * outputs == 1) return {};
-  int64_t size = 1;
-  while (size < groups && (groups % size != 0 || size * outputs < kEnoughOutputs)) ++size;
-  const int64_t convs = groups / size <= kMostConvs ? groups / size : 1, each = groups / convs;
-  if (convs * size == 1) return {};
-
-  const Window window = Window::of(node);
+  const int64_t groups = node.integer("groups");
+  const Expr outputs = weight.dim(0) / groups, inputs = weight.dim(1);
+  if (groups == 1 || groups > kMostConvs || inputs * outputs == 1) return {};
   Vals parts;
-  for (int64_t first = 0; first < groups; first += each) {
-    const auto bundled = [&](Val filter) {
-      GraphBuilder& own = filter.builder();
-      const Val apart = reshape(sliceAxis(filter, 0, first * outputs, each * outputs),
-                                {each / size, size, outputs, 1, inputs * window.taps()});
-      const Val isOwn = eq(own.iota({size, 1, 1, 1}, 0), own.iota({size, 1}, 0));
-      return reshape(select(isOwn, apart, 0),
-                     joined({each * outputs, size * inputs}, toShape(window.filter)));
-    };
-    parts.push_back(
-        conv(sliceAxis(x, 1, first * inputs, each * inputs), bundled(weight), window, each / size));
-    noteZeroTaps(parts.back(), bundled, weight.shape(), realTapsOf(node));
+  for (int64_t group = 0; group < groups; ++group) {
+    const auto ofGroup = [&](Val filter) { return sliceAxis(filter, 0, group * outputs, outputs); };
+    parts.push_back(conv(sliceAxis(x, 1, group * inputs, inputs), ofGroup(weight), Window::of(node)));
+    noteZeroTaps(parts.back(), ofGroup, withDim(weight.shape(), 1, node.marks.realTaps.empty() ? 1 : inputs),
+                 realTapsOf(node));
   }
   return concat(parts, 1);
 }
@@ -267,9 +254,9 @@ Val byUsedTaps(GraphBuilder& g, const Node& node) {
 
 std::vector<ConvRewrite> convFormsFor(const DeviceTraits& traits) {
   // One instruction of a tensor core sums 16 halves.
-  return {beforeUpsampling,  onLattices,
-          severalAtOnce,     byUsedTaps,
-          withGroupsBundled, traits.hasSlowGathers ? withPhasesAsChannels<16> : withPhasesAsChannels<1>};
+  return {beforeUpsampling, onLattices,
+          severalAtOnce,    byUsedTaps,
+          withGroupsApart,  traits.hasSlowGathers ? withPhasesAsChannels<16> : withPhasesAsChannels<1>};
 }
 
 }  // namespace kiln

@@ -92,13 +92,21 @@ TEST(ConvForms, TakeAStridedStemAndSmallGroupsToWinograd) {
   Case stem, groups;
   stem.output(
       convolve(stem.input({1, 1, 25, 24, 27}), stem.weight({32, 1, 7, 7, 7}), {.strides = {2, 2, 2}}));
-  groups.output(convolve(groups.input({1, 56, 9, 12, 13}), groups.weight({104, 7, 3, 3, 3}), {.groups = 8}));
+  groups.output(convolve(groups.input({1, 56, 9, 12, 13}), groups.weight({104, 14, 3, 3, 3}), {.groups = 4}));
   for (const auto& [c, convs] : {std::pair(&stem, 1), {&groups, 4}}) {
     EXPECT_TRUE(c->matches(kOptions));
     EXPECT_EQ(c->kernelsUsing("winograd"), convs);
     c->inputs[0].setDouble(5000, NAN);
     EXPECT_TRUE(c->matches(kOptions));
   }
+}
+
+TEST(ConvForms, KeepANanInItsGroupAfterANorm) {
+  Case c;
+  const Val x = normalize(c.input({1, 48, 9, 12, 13}), {2, 3, 4}, 1e-5);
+  c.output(convolve(x, c.weight({96, 6, 3, 3, 3}), {.groups = 8}));
+  c.inputs[0].setDouble(0, NAN);
+  EXPECT_TRUE(c.matches());
 }
 
 TEST(ConvForms, YieldOnlyToAFlagThatConcernsTheConv) {
