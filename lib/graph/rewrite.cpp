@@ -15,15 +15,6 @@ bool isUnused(const Node& node) {
          std::ranges::all_of(node.outputs, [](const auto& output) { return output->uses == 0; });
 }
 
-void countUses(Graph& graph) {
-  for (const auto& param : graph.params) param->uses = 0;
-  for (const auto& node : graph.nodes) {
-    for (const auto& output : node->outputs) output->uses = 0;
-    for (Value* input : node->inputs) ++input->uses;
-  }
-  for (Value* result : graph.results) ++result->uses;
-}
-
 class Sweep {
  public:
   explicit Sweep(Graph& graph) : graph_(graph) {}
@@ -112,6 +103,20 @@ void setInput(Node& node, int input, Value* value) {
   --node.inputs[input]->uses;
   ++value->uses;
   node.inputs[input] = value;
+}
+
+void setConstantLayout(GraphBuilder& g, Node& node, int input, Layout layout) {
+  setInput(node, input, g.constant(*node.inputs[input]->constant()).value());
+  node.inputs[input]->type.layout = std::move(layout);
+}
+
+void countUses(Graph& graph) {
+  for (const auto& param : graph.params) param->uses = 0;
+  for (const auto& node : graph.nodes) {
+    for (const auto& output : node->outputs) output->uses = 0;
+    for (Value* input : node->inputs) ++input->uses;
+  }
+  for (Value* result : graph.results) ++result->uses;
 }
 
 void forEachGraph(Graph& graph, const std::function<void(Graph&)>& visit) {

@@ -20,6 +20,11 @@ void rewrite(Graph& graph, const Rule& rule);
 
 /// Points one of a node's inputs at another value, from within a rule.
 void setInput(Node& node, int input, Value* value);
+/// Gives the node a twin of a constant input, which is stored in another layout.
+void setConstantLayout(GraphBuilder& g, Node& node, int input, Layout layout);
+
+/// Brings `Value::uses` up to date, as `rewrite` does. It leaves the graph's regions alone.
+void countUses(Graph& graph);
 
 /// Calls `visit` on the graph and on each region of control flow within it, inner ones first.
 void forEachGraph(Graph& graph, const std::function<void(Graph&)>& visit);

@@ -18,6 +18,12 @@ Layout Layout::channelsLast(int rank) {
   return ordered(order);
 }
 
+Layout Layout::firstAxisLast(int rank) {
+  Ints order = firstAxes(rank);
+  std::ranges::rotate(order, order.begin() + 1);
+  return ordered(order);
+}
+
 Expr TensorType::size() const { return product(shape); }
 
 Ints TensorType::axisOrder() const { return layout.order.empty() ? firstAxes(rank()) : layout.order; }

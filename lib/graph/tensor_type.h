@@ -21,6 +21,8 @@ struct Layout {
 
   static Layout ordered(Ints order);
   static Layout channelsLast(int rank);
+  /// For a weight, whose channels then lie side by side as those of a channels-last tensor do.
+  static Layout firstAxisLast(int rank);
   bool operator==(const Layout&) const = default;
 };
 

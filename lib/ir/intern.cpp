@@ -126,6 +126,13 @@ Expr algebra::symbolFor(Expr size) {
 }
 
 Expr Expr::intConst(DType dtype, int64_t value) {
+  // Estimates do their arithmetic on sizes, so most calls are for these.
+  constexpr int64_t kSmall = 4096;
+  thread_local std::vector<Expr> small(kSmall);
+  if (dtype == DType::Index && value >= 0 && value < kSmall) {
+    if (!small[value].defined()) small[value] = store({.op = Op::Const, .dtype = dtype, .intValue = value});
+    return small[value];
+  }
   return store({.op = Op::Const, .dtype = dtype, .intValue = wrapTo(dtype, value)});
 }
 

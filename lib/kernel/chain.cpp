@@ -6,11 +6,8 @@
 #include "lib/support/error.h"
 
 namespace kiln {
-namespace {
 
 bool isChained(const Value* value) { return value->producer != nullptr && value->producer->marks.isChained; }
-
-}  // namespace
 
 Chain chainEndingIn(const Node& group) {
   const auto link = std::ranges::find_if(group.inputs, isChained);

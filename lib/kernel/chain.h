@@ -9,6 +9,9 @@ namespace kiln {
 /// In the order in which they run.
 using Chain = std::vector<const Node*>;
 
+/// Whether the tensor lies between two groups of a chain, and so is never stored whole.
+bool isChained(const Value* value);
+
 /// The group, after those that are chained to it.
 Chain chainEndingIn(const Node& group);
 

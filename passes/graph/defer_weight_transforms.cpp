@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "lib/graph/rewrite.h"
 #include "passes/graph/passes.h"
 
@@ -13,10 +11,7 @@ void deferWeightTransforms(Graph& graph, const Backend& backend) {
     // As when folding, the transform should add no error of its own.
     if (backend.traits.hasDoubles) node.attrs["sums"] = DType::F64;
     // Output channels lie side by side, as they do in the result.
-    Ints order = firstAxes(weight->rank());
-    std::ranges::rotate(order, order.begin() + 1);
-    setInput(node, 0, g.constant(*weight).value());
-    node.inputs[0]->type.layout = Layout::ordered(order);
+    setConstantLayout(g, node, 0, Layout::firstAxisLast(weight->rank()));
     return Vals{};
   });
 }

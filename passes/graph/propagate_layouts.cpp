@@ -53,9 +53,8 @@ class Propagation {
         const std::optional<Ints> order = impl->inputOrder(node, i);
         const TensorType& type = node.inputs[i]->type;
         if (!scrambled_.contains(node.inputs[i]) && (!order || type.liesInOrder(*order))) continue;
-        if (const Tensor* constant = node.inputs[i]->constant()) {
-          setInput(node, i, g.constant(*constant).value());
-          node.inputs[i]->type.layout = Layout::ordered(*order);
+        if (node.inputs[i]->constant() != nullptr) {
+          setConstantLayout(g, node, i, Layout::ordered(*order));
         } else {
           relayout(g, node, i, order.value_or(type.layout.order));
         }
