@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "lib/graph/op.h"
+#include "lib/graph/real_taps.h"
 #include "lib/graph/window.h"
 #include "passes/graph/divisors.h"
 
@@ -28,9 +29,33 @@ bool makesOutliers(const Node& node) {
   return true;
 }
 
+// Whether some output has no real tap for some input channel.
+bool ignoresChannels(const Node& conv) {
+  const std::optional<Tensor> real = realTapsOf(conv);
+  const int64_t taps = Window::of(conv).taps();
+  for (int64_t first = 0; real && first < real->size(); first += taps) {
+    int64_t tap = 0;
+    while (tap < taps && real->getInt(first + tap) == 0) ++tap;
+    if (tap == taps) return true;
+  }
+  return false;
+}
+
+bool leavesGaps(const Node& transposedConv) {
+  const Window window = Window::of(transposedConv);
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    if (window.filter[axis] < window.strides[axis] || window.dilations[axis] > 1) return true;
+  }
+  return false;
+}
+
 // Whether the node's result has places, along the spatial axes, that do not depend on all of its operands.
 bool addsPlaces(const Node& node) {
-  if (node.is("conv")) return hasWindowsInPadding(node);
+  if (node.is("conv")) return hasWindowsInPadding(node) || ignoresChannels(node);
+  if (node.is("conv_transpose")) return leavesGaps(node);
+  if (node.is("scatter") || node.is("sample")) return true;
+  // A mask, unlike the comparison within an activation.
+  if (node.is("select")) return !node.marks.isContinuous && node.inputs[0]->type.size() != 1;
   if (!node.is("pad") && !node.is("concat")) return false;
   const Shape &from = node.inputs[0]->shape(), &to = node.output()->shape();
   const auto isOther = [&](const Value* input) { return behindViews(input) != behindViews(node.inputs[0]); };
