@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <span>
+#include <unordered_set>
 
 #include "lib/graph/rewrite.h"
 #include "passes/graph/conv_forms.h"
@@ -67,6 +68,7 @@ bool isDecided(const Node& conv, const Backend& backend, const SelectionOptions&
 }  // namespace
 
 void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOptions& options) {
+  std::unordered_set<const Node*> made;
   rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
     if (!node.is("conv") || node.inputs[1]->constant() == nullptr || node.output()->dtype() != DType::F32 ||
         node.output()->type.size() == 0 || !node.choice.impl.empty() || node.marks.isExact ||
@@ -84,11 +86,15 @@ void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOption
                            min(each->output()->shape()[1], node.output()->shape()[1]));
       };
       if (value.defined() && std::ranges::none_of(added, breaksLimit) &&
-          secondsOf(added, backend, options) < kClearGain * secondsAsItIs(node, backend, options))
+          secondsOf(added, backend, options) < kClearGain * secondsAsItIs(node, backend, options)) {
+        for (const auto& each : added) made.insert(each.get());
         return {value};
+      }
     }
     return {};
   });
+  // Selection asks whether the new weights are constant.
+  foldConstantsExcept(graph, [&](const Node& node) { return !made.contains(&node); });
 }
 
 }  // namespace kiln

@@ -16,6 +16,31 @@ bool allAre(const Ints& values, int64_t value) {
   return std::ranges::count(values, value) == std::ssize(values);
 }
 
+// Some taps never leave the padding, as in a causal conv of a clip's first frame, or where a dilation is as
+// large as the image.
+Val withoutTapsInPadding(GraphBuilder& g, const Node& node) {
+  Window window = Window::of(node);
+  Exprs firstTaps = {0, 0};
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    const Expr extent = node.inputs[0]->shape()[axis + 2];
+    int64_t first = 0, end = window.filter[axis];
+    while (first + 1 < end && (window.source(axis, window.size[axis] - 1, first) < 0) == true) ++first;
+    while (first + 1 < end && (window.source(axis, 0, end - 1) >= extent) == true) --end;
+    firstTaps.emplace_back(first);
+    window.pads[axis] = -window.source(axis, 0, first);
+    window.filter[axis] = end - first;
+    if (window.filter[axis] == 1) window.dilations[axis] = 1;
+  }
+  if (window.taps() == Window::of(node).taps()) return {};
+  const auto used = [&](Val filter) {
+    return slice(filter, firstTaps, Exprs(filter.rank(), 1),
+                 joined({filter.dim(0), filter.dim(1)}, toShape(window.filter)));
+  };
+  const Val sums = conv(g.wrap(node.inputs[0]), used(g.wrap(node.inputs[1])), window, node.integer("groups"));
+  if (const auto real = realTapsOf(node)) noteZeroTaps(sums, used, toShape(real->shape()), real);
+  return sums;
+}
+
 // conv(repeat(x)) => conv_transpose(x), whose filter is the flipped one summed over each repetition. The taps
 // that would meet copies of one element then take one multiplication.
 Val convOfRepeat(const Value* x, Val weight, Window window) {
@@ -169,8 +194,7 @@ Val withPhasesAsChannels(GraphBuilder& g, const Node& node) {
   return sums;
 }
 
-// No group can use Winograd, so each of a few becomes a conv of its own. Joining groups by zero weights would
-// carry a NaN from one to the next, past a norm that keeps them apart and so gets no guard.
+// No group can use Winograd, so each of a few becomes a conv of its own.
 Val withGroupsApart(GraphBuilder& g, const Node& node) {
   constexpr int64_t kMostConvs = 8;
   const Val x = g.wrap(node.inputs[0]), weight = g.wrap(node.inputs[1]);
@@ -181,8 +205,7 @@ Val withGroupsApart(GraphBuilder& g, const Node& node) {
   for (int64_t group = 0; group < groups; ++group) {
     const auto ofGroup = [&](Val filter) { return sliceAxis(filter, 0, group * outputs, outputs); };
     parts.push_back(conv(sliceAxis(x, 1, group * inputs, inputs), ofGroup(weight), Window::of(node)));
-    noteZeroTaps(parts.back(), ofGroup, withDim(weight.shape(), 1, node.marks.realTaps.empty() ? 1 : inputs),
-                 realTapsOf(node));
+    if (const auto real = realTapsOf(node)) noteZeroTaps(parts.back(), ofGroup, toShape(real->shape()), real);
   }
   return concat(parts, 1);
 }
@@ -254,9 +277,13 @@ Val byUsedTaps(GraphBuilder& g, const Node& node) {
 
 std::vector<ConvRewrite> convFormsFor(const DeviceTraits& traits) {
   // One instruction of a tensor core sums 16 halves.
-  return {beforeUpsampling, onLattices,
-          severalAtOnce,    byUsedTaps,
-          withGroupsApart,  traits.hasSlowGathers ? withPhasesAsChannels<16> : withPhasesAsChannels<1>};
+  return {withoutTapsInPadding,
+          beforeUpsampling,
+          onLattices,
+          severalAtOnce,
+          byUsedTaps,
+          withGroupsApart,
+          traits.hasSlowGathers ? withPhasesAsChannels<16> : withPhasesAsChannels<1>};
 }
 
 }  // namespace kiln

@@ -6,7 +6,8 @@
 
 namespace kiln {
 
-/// Adds nodes that compute the conv, or returns no value if the conv cannot take this form.
+/// Adds nodes that compute the conv, or returns no value if the conv cannot take this form. Zero taps may
+/// join places, but never two of the model's channels: a norm keeps a NaN within its own, and gets no guard.
 using ConvRewrite = Val (*)(GraphBuilder&, const Node& conv);
 
 std::vector<ConvRewrite> convFormsFor(const DeviceTraits& traits);
