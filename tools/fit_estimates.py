@@ -6,7 +6,8 @@
 
 Each layer is timed as Kiln compiles it, and then with each implementation and several Winograd tiles forced.
 It prints how much slower Kiln's choice is than the best of those. Last, it fits each implementation's scale,
-which is its entry in backends/cpu/schedules/costs.h. Run it on an idle machine, with `kiln` on PATH.
+which is its entry in backends/cpu/schedules/costs.h. Run it on an idle machine, where Kiln's wheel is
+installed.
 """
 
 import argparse
@@ -14,16 +15,22 @@ import json
 import statistics
 import subprocess
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from kiln import load
+
 BASELINE = "cpu.conv.direct"
 CHOSEN = "chosen"
-ROUNDS = 3
+FEWEST_RUNS = 5
 TILES = (2, 4)
 
 
@@ -38,15 +45,24 @@ class Time:
     of_convs: float
 
 
-def measure(modules: Mapping[str, Path], seconds: float) -> dict[str, Time]:
-    """The modules take turns, and the fastest round counts, since a machine's speed drifts."""
-    rounds = defaultdict(list)
-    for _ in range(ROUNDS):
+def measure(paths: Mapping[str, Path], seconds: float) -> dict[str, Time]:
+    """The modules take turns run by run, and the fastest run counts, since a machine's speed drifts."""
+    with ExitStack() as stack:
+        modules = {name: stack.enter_context(load(path)) for name, path in paths.items()}
+        random = np.random.default_rng(0)
+        inputs = {port.name: random.random(port.shape).astype(port.dtype) for port in modules[CHOSEN].inputs}
+        bindings = {name: module.bind(inputs) for name, module in modules.items()}
+        runs: dict[str, list[list[float]]] = defaultdict(list)
+        end = time.monotonic() + seconds * len(modules)
+        while time.monotonic() < end or len(runs[CHOSEN]) < FEWEST_RUNS:
+            for name, binding in bindings.items():
+                runs[name].append(binding.profile())
+        times = {}
         for name, module in modules.items():
-            report = json.loads(kiln("bench", module, "--profile", "--json", f"--seconds={seconds}") or "")
-            convs = sum(each["median_ms"] for each in report["kernels"] if ".conv." in each["impl"])
-            rounds[name].append((report["min_ms"], convs))
-    return {name: Time(*map(min, zip(*each, strict=True))) for name, each in rounds.items()}
+            least = np.min(runs[name], axis=0)
+            is_conv = [".conv." in kernel["impl"] for kernel in module.metadata["kernels"]]
+            times[name] = Time(least.sum(), least[is_conv].sum())
+        return times
 
 
 def compile_all(model: Path, folder: Path, implementations: Iterable[str]) -> dict[str, Path]:
@@ -75,7 +91,7 @@ def estimates(model: Path, folder: Path) -> Iterator[Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="+", type=Path, metavar="CASE_DIR")
-    parser.add_argument("--seconds", type=float, default=0.1, help="for each round (default: 0.1)")
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each module (default: 0.3)")
     options = parser.parse_args()
     ratios = defaultdict(list)
     for case in options.cases:
@@ -91,7 +107,7 @@ def main() -> None:
         for name in estimated:
             ratios[".".join(name.split(".")[:3])].append(times[name].of_convs / estimated[name])
         if times:
-            fastest, best = min((time.whole, name) for name, time in times.items())
+            fastest, best = min((each.whole, name) for name, each in times.items())
             print(f"{case.name:28}{chosen:8.2f} ms, {chosen / fastest - 1:+5.0%} beside {best}", flush=True)
     for name, each in ratios.items():
         scale = statistics.median(each) / statistics.median(ratios[BASELINE])

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/dot_product.h"
 #include "backends/cpu/schedules/costs.h"
 #include "backends/cpu/schedules/tiling.h"
 #include "lib/graph/ops.h"
@@ -64,21 +65,22 @@ class Estimates {
     const double tasks = typical(anchorOf(*chain.back()).output()->type.size()) / elementCount(size);
     double cycles = 0, held = 0;
     for (size_t i = 0; i < chain.size(); ++i) {
-      const Node& anchor = anchorOf(*chain[i]);
-      const double elements = typical(product(boxes[i].size));
-      cycles += arithmeticOf(*chain[i]) * elements / typical(anchor.output()->type.size()) *
-                    wasteIn(anchor, boxes[i]) +
-                kBoxCycles;
-      held += typical(anchor.inputs[1]->type.byteSize()) + elements * bytesOf(chain[i]->output()->dtype());
+      held += typical(anchorOf(*chain[i]).inputs[1]->type.byteSize()) +
+              typical(product(boxes[i].size)) * bytesOf(chain[i]->output()->dtype());
     }
     if (2 * held > static_cast<double>(cpu_.l2BytesPerThread())) return INFINITY;
+    for (size_t i = 0; i < chain.size(); ++i) {
+      const Node& anchor = anchorOf(*chain[i]);
+      const double share = typical(product(boxes[i].size)) / typical(anchor.output()->type.size());
+      cycles += arithmeticOf(*chain[i]) * share * wasteIn(anchor, boxes[i]) + kBoxCycles;
+    }
     return imbalance(tasks, cpu_) * overlapped(tasks * cycles, trafficOf(chain));
   }
 
  private:
   double arithmeticOf(const Node& group) const {
-    constexpr double kFlopsPerLane = 4;  // Two multipliers, which also add.
-    return backend_.peakFlopsOf(group) / (kUsualEfficiency * kFlopsPerLane * floatLanes(backend_.target));
+    const double flopsPerCycle = 2 * floatDot().perCycle(cpu_) * floatLanes(backend_.target);
+    return backend_.peakFlopsOf(group) / (kUsualEfficiency * flopsPerCycle);
   }
 
   // By how much a box takes longer than its share, as where it cuts through Winograd's tiles.
@@ -152,8 +154,8 @@ void chainRun(const std::vector<Node*>& run, const Estimates& estimates) {
 
 void chainKernels(Graph& graph, const Backend& backend) {
   const Estimates estimates(backend);
-  rewrite(graph, [](GraphBuilder&, Node&) { return Vals{}; });  // Counts the uses.
   forEachGraph(graph, [&](Graph& each) {
+    countUses(each);
     std::vector<std::vector<Node*>> runs(1);
     for (const auto& node : each.nodes) {
       if (node->is("constant")) continue;

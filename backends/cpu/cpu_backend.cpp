@@ -38,6 +38,7 @@ class CpuBackend : public Backend {
     offer(cpu::packedMatmul("cpu.matmul.packed.int8", "integer_matmul"));
     if (!hasRoom) return;
     offer(cpu::winogradConv("cpu.conv.winograd.int8", "integer_conv"));
+    offer(cpu::depthwiseWinogradConv("cpu.conv.long_stencil"));
     offer(cpu::blockSparse("cpu.conv.bsr", "conv"));
     offer(cpu::blockSparse("cpu.matmul.bsr", "matmul"));
     offer(cpu::planarConv("cpu.conv.planar", false));
@@ -52,8 +53,11 @@ class CpuBackend : public Backend {
   }
 
   std::vector<Pass> passes() const override {
-    return {
-        {"chain-kernels", 3, [this](Graph& graph) { cpu::chainKernels(graph, *this); }, traits.hasCaches}};
+    return {{.name = "chain-kernels",
+             .level = 3,
+             .run = [this](Graph& graph) { cpu::chainKernels(graph, *this); },
+             .applies = traits.hasCaches,
+             .sharesKernels = true}};
   }
 
   void finishPlan(Plan& plan) const override {

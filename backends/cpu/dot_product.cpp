@@ -38,10 +38,10 @@ const DotProduct::Native* DotProduct::nativeOn(const CpuSpec& cpu) const {
 
 double DotProduct::perCycle(const CpuSpec& cpu) const {
   // Two units in every core that matters. An expansion takes a multiplication and an addition for each term.
-  if (this == &floatDot()) return 2;
-  if (nativeOn(cpu) != nullptr) return nativeOn(cpu)->perCycle;
+  if (this == &floatDot()) return 2.0 / cpu.vectorPasses;
+  if (nativeOn(cpu) != nullptr) return nativeOn(cpu)->perCycle / cpu.vectorPasses;
   // Narrow floats are widened first, which takes as long again.
-  return 1.0 / (productsPerLane() * (isFloat(sum) ? 2 : 1));
+  return 1.0 / (cpu.vectorPasses * productsPerLane() * (isFloat(sum) ? 2 : 1));
 }
 
 double DotProduct::timeBesideFloats(const CpuSpec& cpu) const {

@@ -53,10 +53,14 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       // Only the rows that no schedule took.
       {"split-long-rows", 1, splitLongRows},
       // Once it is known which products have a hazard.
-      {"guard-products", 2, [&](Graph& graph) { guardProducts(graph, backend); }},
-      // Once it is known which convs have a prologue. A GPU's convs would repeat it for each tile of outputs.
+      {.name = "guard-products",
+       .level = 2,
+       .run = [&](Graph& graph) { guardProducts(graph, backend); },
+       .sharesKernels = true},
+      // Once it is known which convs have a prologue. A GPU's convs repeat it for each tile of outputs, which
+      // in replays costs more than a pass over 16-bit data.
       {"delay-activations", 2, [&](Graph& graph) { delayActivations(graph, backend); },
-       backend.traits.hasCaches},
+       backend.traits.hasCaches || (backend.traits.hasCostlyLaunches && !half)},
       {"alter-op-layout", 0, [&](Graph& graph) { alterOpLayout(graph, backend); }},
       // Before the transforms would be folded.
       {"defer-weight-transforms", 0, [&](Graph& graph) { deferWeightTransforms(graph, backend); },

@@ -31,14 +31,14 @@ struct Rational {
   double toDouble() const { return static_cast<double>(numerator) / static_cast<double>(denominator); }
 };
 
-// Points near 1 in size and in ± pairs keep the error low and let the transforms share sums. All are exact in
-// binary, so the input and output transforms hold no rounded constant.
+// Points in ± pairs let the transforms share sums. These have the least `errorGrowth` among the eighths that
+// leave no rounded constant in the input and output transforms.
 std::vector<Rational> finitePoints(int64_t count) {
-  std::vector<Rational> sizes = {1, 2, {1, 2}};
-  if (count == 4 || count == 5) sizes = {{5, 8}, {3, 2}};
+  static const std::vector<int64_t> kEighths[kMostWinogradPoints] = {
+      {}, {}, {8}, {8}, {3, 10}, {5, 12}, {2, 7, 14}, {8, 16, 4}, {2, 5, 9, 18}, {3, 7, 10, 20}};
   std::vector<Rational> points;
   if (count % 2 == 1) points.emplace_back(0);
-  for (int64_t i = 0; i < count / 2; ++i) points.insert(points.end(), {sizes[i], Rational(0) - sizes[i]});
+  for (const int64_t eighths : kEighths[count]) points.insert(points.end(), {{eighths, 8}, {-eighths, 8}});
   return points;
 }
 
@@ -99,6 +99,20 @@ WinogradMatrices untransformed(int64_t tile) {
   return {identity, Matrix(tile, {1.0}), identity};
 }
 
+double sumOfSquares(const std::vector<double>& row) {
+  return std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
+}
+
+// Each point's product carries an independent relative error, and its size follows from the two row norms.
+double errorGrowthOf(const WinogradMatrices& matrices) {
+  double variance = 0;
+  for (const auto& row : matrices.output) {
+    for (int p = 0; p < matrices.points(); ++p)
+      variance += row[p] * row[p] * sumOfSquares(matrices.input[p]) * sumOfSquares(matrices.weight[p]);
+  }
+  return std::sqrt(variance / static_cast<double>(matrices.output.size() * matrices.weight[0].size()));
+}
+
 WinogradMatrices deriveByPhases(int64_t tile, int64_t taps, int64_t stride) {
   const int64_t count = (tile - 1) * stride + taps;
   WinogradMatrices all{.output = Matrix(tile)};
@@ -116,6 +130,7 @@ WinogradMatrices deriveByPhases(int64_t tile, int64_t taps, int64_t stride) {
       for (int64_t i = 0; i < tile; ++i) all.output[i].push_back(part.output[i][p]);
     }
   }
+  all.errorGrowth = errorGrowthOf(all);
   return all;
 }
 
@@ -135,10 +150,6 @@ const auto& floatTable() {
     return bySize;
   }();
   return table;
-}
-
-double sumOfSquares(const std::vector<double>& row) {
-  return std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
 }
 
 }  // namespace
@@ -199,16 +210,6 @@ Matrix WinogradMatrices::weightInverse() const {
   }
   for (std::vector<double>& row : pivots) row.erase(row.begin(), row.begin() + static_cast<ptrdiff_t>(taps));
   return pivots;
-}
-
-double WinogradMatrices::errorGrowth() const {
-  // Each point's product carries an independent relative error, and its size follows from the two row norms.
-  double variance = 0;
-  for (const auto& row : output) {
-    for (int p = 0; p < points(); ++p)
-      variance += row[p] * row[p] * sumOfSquares(input[p]) * sumOfSquares(weight[p]);
-  }
-  return std::sqrt(variance / static_cast<double>(output.size() * weight[0].size()));
 }
 
 }  // namespace kiln

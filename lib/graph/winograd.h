@@ -15,17 +15,17 @@ struct WinogradMatrices {
   Matrix weight;        ///< points x r
   Matrix output;        ///< m x points
   int64_t divisor = 1;  ///< The outputs come out this many times too large.
-
-  int points() const { return static_cast<int>(input.size()); }
   /// By how much they magnify rounding error, against summing the products directly. The factors of several
   /// axes multiply.
-  double errorGrowth() const;
+  double errorGrowth = 1;
+
+  int points() const { return static_cast<int>(input.size()); }
   /// r x points: gives back the taps from the transformed weight. Most of its entries are zero.
   Matrix weightInverse() const;
 };
 
 /// Of one phase. Beyond this the points lie so far apart that f32 loses too much.
-constexpr int kMostWinogradPoints = 8;
+constexpr int kMostWinogradPoints = 10;
 
 bool hasWinogradMatrices(int64_t tile, int64_t taps, int64_t stride);
 /// Derived by Cook-Toom in exact rationals.

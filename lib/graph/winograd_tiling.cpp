@@ -32,7 +32,7 @@ Ints WinogradTiling::taps() const {
 double WinogradTiling::errorGrowth() const {
   double growth = 1;
   for (const WinogradAxis& axis : axes)
-    growth *= axis.isTransformed() ? axis.matrices(DType::F32).errorGrowth() : 1;
+    growth *= axis.isTransformed() ? axis.matrices(DType::F32).errorGrowth : 1;
   return growth;
 }
 

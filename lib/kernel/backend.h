@@ -15,6 +15,8 @@ struct Pass {
   int level;
   std::function<void(Graph&)> run;
   bool applies = true;  ///< To this target, with these options.
+  /// Whether it makes kernels that serve several nodes, whose time the tuner could charge to no one of them.
+  bool sharesKernels = false;
 };
 
 class Backend {

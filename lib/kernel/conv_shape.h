@@ -56,6 +56,9 @@ struct ConvShape {
   }
 };
 
+/// The share of a conv's taps that meet its input and not the padding, at typical sizes.
+double shareOfTapsInside(const Node& conv);
+
 inline Layout channelsLast(const Node& conv) { return Layout::channelsLast(conv.output()->rank()); }
 
 }  // namespace kiln

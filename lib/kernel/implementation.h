@@ -43,6 +43,8 @@ class Implementation {
   virtual double weightGrowth(const Node&, const Config&) const { return 1; }
   /// By how much it magnifies the rounding error of a direct sum.
   virtual double errorGrowth(const Node&, const Config&) const { return 1; }
+  /// The relative error that its transforms add to that of operands with 16 bits.
+  virtual double addedRoundingError(const Node&, const Config&) const { return 0; }
   /// Whether it takes up the offer of --precision, and rounds operands that the model has not.
   virtual bool roundsOperands(const Node&) const { return false; }
   virtual Hazard hazard() const { return Hazard::None; }

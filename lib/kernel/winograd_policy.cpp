@@ -95,7 +95,7 @@ std::vector<WinogradShape> WinogradImplementation::legalShapes(const Node& node,
 }
 
 std::string WinogradImplementation::refusal(const Node& node, const Target& target) const {
-  if (node.integer("groups") != 1) return "the conv is grouped";
+  if (const std::string why = refuseGroups(node); !why.empty()) return why;
   if (node.marks.isExact) return "its result feeds an op that is not continuous";
   if (!ConvShape::isKnown(node)) return "the weight's shape is symbolic";
   if (isIntegerProduct(node) && node.inputs[1]->constant() == nullptr)
@@ -145,6 +145,12 @@ double WinogradImplementation::errorGrowth(const Node& node, const Config& confi
   const WinogradShape conv(node, config);
   const auto terms = static_cast<double>(conv.inPerGroup * conv.window.taps());
   return isIntegerProduct(node) ? 1 : errorInFloats(conv) / errorOfFloatSum(terms);
+}
+
+double WinogradImplementation::arithmeticShare(const Node& node, const Target&) const {
+  const WinogradShape conv(node, node.choice.config);
+  return typical(conv.tiles() * conv.points * conv.depth) /
+         typical(conv.rows() * conv.window.taps() * conv.inPerGroup);
 }
 
 std::optional<Ints> WinogradImplementation::inputOrder(const Node& node, int input) const {

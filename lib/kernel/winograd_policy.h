@@ -32,6 +32,7 @@ class WinogradImplementation : public Implementation {
   std::string variant(const Config& config) const final;
   double weightGrowth(const Node& node, const Config& config) const final;
   double errorGrowth(const Node& node, const Config& config) const final;
+  double arithmeticShare(const Node& node, const Target& target) const override;
   Hazard hazard() const final { return Hazard::Outliers; }
 
   std::optional<Ints> inputOrder(const Node& node, int input) const override;
@@ -43,6 +44,9 @@ class WinogradImplementation : public Implementation {
  protected:
   /// Whether the transformed operands have the few bits of a tensor core's, which then decide the error.
   virtual bool usesTensorCores() const { return false; }
+  virtual std::string refuseGroups(const Node& node) const {
+    return node.integer("groups") == 1 ? "" : "the conv is grouped";
+  }
   /// Whether the schedule can work with this tile.
   virtual bool suits(const WinogradShape&, const Target&) const { return true; }
   /// The knobs besides the tile.

@@ -24,6 +24,10 @@ constexpr bool kHostIsX86 = true;
 constexpr bool kHostIsX86 = false;
 #endif
 
+// Intel's have one multiplier of 512 bits where its servers have two, which comes to the same.
+constexpr std::string_view kWithHalfWidthMultipliers[] = {"znver1",         "znver4",    "cannonlake",
+                                                          "icelake-client", "tigerlake", "rocketlake"};
+
 using HasFeature = std::function<bool(llvm::StringRef)>;
 
 std::vector<std::string> featuresAmong(const auto& list, const HasFeature& has) {
@@ -41,10 +45,14 @@ CpuSpec x86Cpu(const std::string& name, const HasFeature& has) {
     spec.vectorRegisters = 32;
     spec.l2Bytes = 1 << 20;
     // Intel's servers reach their L3 over a mesh: 17 GB/s, measured on Skylake.
-    if (!name.starts_with("znver")) spec.l3BytesPerCycle = 7;
+    spec.l3BytesPerCycle = 7;
   } else if (spec.has("avx")) {
     spec.vectorBytes = 32;
   }
+  if (std::ranges::count(kWithHalfWidthMultipliers, name) > 0) spec.vectorPasses = 2;
+  // Measured on Zen 4, as two cores stream weights.
+  if (name.starts_with("znver"))
+    std::tie(spec.l3BytesPerCycle, spec.coreMemoryBytesPerCycle) = std::pair(24, 5.5);
   return spec;
 }
 

@@ -27,6 +27,7 @@ struct CpuSpec {
   std::vector<std::string> features;  ///< LLVM's names for the extensions that kernels may use, sorted.
   int vectorBytes = 16;
   int vectorRegisters = 16;
+  int vectorPasses = 1;  ///< 2 where the multipliers are half as wide as a register.
 
   // The machine that estimates plan for. A module runs on any number of threads all the same.
   int threads = 8;         ///< A desktop's, where the machine is not known.
@@ -35,6 +36,8 @@ struct CpuSpec {
   int64_t l2Bytes = 512 << 10;
   int64_t l3Bytes = 32 << 20;   ///< For all cores together.
   double l3BytesPerCycle = 14;  ///< For one core: between a ring's or a Zen's 20 and a mesh's 7.
+  /// For one core, whose outstanding misses limit it: 9 GB/s, measured on Skylake.
+  double coreMemoryBytesPerCycle = 4;
   /// For all cores together: about 100 GB/s, between two channels of DDR5 and eight of DDR4.
   double memoryBytesPerCycle = 32;
 

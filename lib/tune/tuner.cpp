@@ -55,9 +55,8 @@ Tuner::Tuner(Model model, TuneOptions options)
     if (std::ranges::count(selection + 1, passes.end(), pass->name, &Pass::name) == 0)
       compile.disabledPasses.push_back(pass->name);
   }
-  // These make kernels that serve several workloads, for which no one variant should be charged.
-  for (const char* name : {"guard-products", "chain-kernels"}) {
-    if (std::ranges::count(passes, name, &Pass::name) > 0) compile.disabledPasses.emplace_back(name);
+  for (const Pass& pass : passes) {
+    if (pass.sharesKernels) compile.disabledPasses.push_back(pass.name);
   }
   compile.selection.forced.clear();
   compile.selection.recorded = nullptr;

@@ -1,7 +1,7 @@
 // How much a network magnifies the rounding error of each of its layers, from its structure alone.
 //
 // An activation moves part of a signal into its mean, which the next layer's norm or bias removes, and leaves
-// the errors whole. So they grow by a factor with each layer of a plain stack (Yang et al.,
+// the errors whole. So they grow by a factor with each activated layer of a plain stack (Yang et al.,
 // arXiv:1902.08129). Where paths join, each counts by its share of the signal, which keeps residual networks
 // and U-Nets tame.
 #include <algorithm>
@@ -40,18 +40,42 @@ Amounts energiesIn(const Graph& graph) {
   return energies;
 }
 
+// In the signal, with a norm's statistics taken as given.
+bool isLinear(const Node& node) {
+  int signals = 0;
+  for (int i = 0; i < std::ssize(node.inputs); ++i) signals += carriesSignal(node, i) ? 1 : 0;
+  return node.op->pattern == Pattern::View || node.op->pattern == Pattern::Movement || node.is("add") ||
+         node.is("sub") || node.is("normalize") || (node.is("mul") && signals == 1);
+}
+
+// The values that have passed an activation since the last product.
+ValueSet activatedIn(const Graph& graph) {
+  ValueSet activated;
+  for (const auto& param : graph.params) activated.insert(param.get());
+  for (const auto& node : graph.nodes) {
+    bool isActivated = !isLinear(*node);
+    for (int i = 0; i < std::ssize(node->inputs); ++i)
+      isActivated |= carriesSignal(*node, i) && activated.contains(node->inputs[i]);
+    for (const auto& output : node->outputs) {
+      if (isActivated && !node->op->weight) activated.insert(output.get());
+    }
+  }
+  return activated;
+}
+
 }  // namespace
 
 Amounts errorGainsIn(Graph& graph) {
   Amounts gains;
   forEachGraph(graph, [&](Graph& each) {
     const Amounts energies = energiesIn(each);
+    const ValueSet activated = activatedIn(each);
     for (const Value* result : each.results) gains[result] = 1;
     for (auto at = each.nodes.rbegin(); at != each.nodes.rend(); ++at) {
       const Node& node = **at;
       double gain = 0, total = 0;
       for (const auto& output : node.outputs) gain = std::max(gain, gains[output.get()]);
-      if (node.op->weight) gain *= kGainOfLayer;
+      if (node.op->weight && activated.contains(node.inputs[0])) gain *= kGainOfLayer;
       std::vector<double> shares;
       for (int i = 0; i < std::ssize(node.inputs); ++i) {
         const Value* input = node.inputs[i];

@@ -1,6 +1,6 @@
 // A flag or a record decides a node outright. For the others, a candidate's price is its own estimate plus
 // the copies that its layouts would cause before and after it, and on a GPU any launches that a norm would
-// then need. In fp32 it also pays for its rounding error, if the network would otherwise pass its bound. Of
+// then need. It also pays for its rounding error, if the network would otherwise pass its bound. Of
 // the plans nearly as fast as the cheapest, the one with the least weights wins.
 #include <algorithm>
 #include <cmath>
@@ -18,9 +18,10 @@ namespace {
 // The share of the estimated time that is given up for a smaller module. Estimates are no finer than this.
 constexpr double kTimeForSize = 0.03;
 
-// Of the estimated error that Winograd adds to an f32 network's results. Estimates are at least 2.4 times
-// what the benchmarks' networks show, so this leaves room for the direct sums within the bound of 1e-4.
-constexpr double kErrorBudget = 1.6e-4;
+// Of the estimated error that Winograd adds to a network's results, over the bound of its precision.
+// Estimates are at least 1.9 times what the benchmarks' networks show, so this leaves room for the direct
+// sums.
+constexpr double kErrorBudget = 1.25;
 
 struct OpenChoice {
   Node* node;
@@ -118,7 +119,7 @@ void priceMoments(Graph& graph, const Backend& backend, std::vector<OpenChoice>&
 
 // Charges each candidate for the error that it adds to the network's results, beyond what a direct sum would,
 // at the lowest price that keeps the cheapest plan within the budget.
-void priceErrors(Graph& graph, std::vector<OpenChoice>& open) {
+void priceErrors(Graph& graph, Precision precision, std::vector<OpenChoice>& open) {
   const auto gains = errorGainsIn(graph);
   std::vector<std::vector<double>> added;
   double unavoidable = 0;
@@ -127,8 +128,11 @@ void priceErrors(Graph& graph, std::vector<OpenChoice>& open) {
     const double direct = gains.at(node->output()) * std::pow(errorOfFloatSum(terms), 2);
     unavoidable += direct;
     std::vector<double>& errors = added.emplace_back();
-    for (const Candidate& each : candidates)
-      errors.push_back(direct * std::max(std::pow(each.impl->errorGrowth(*node, each.config), 2) - 1, 0.0));
+    for (const Candidate& each : candidates) {
+      errors.push_back(direct * std::max(std::pow(each.impl->errorGrowth(*node, each.config), 2) - 1, 0.0) +
+                       gains.at(node->output()) *
+                           std::pow(each.impl->addedRoundingError(*node, each.config), 2));
+    }
   }
   const auto addedAt = [&](double price) {
     double total = 0;
@@ -141,7 +145,7 @@ void priceErrors(Graph& graph, std::vector<OpenChoice>& open) {
     return total;
   };
   // Where even direct sums would pass the budget, Winograd may add as much again.
-  const double budget = std::max(kErrorBudget * kErrorBudget, unavoidable);
+  const double budget = std::max(std::pow(kErrorBudget * errorBoundOf(precision), 2), unavoidable);
   if (addedAt(0) <= budget) return;
   double low = 1e-12 / budget, high = 1e6 / budget;
   while (high > 1.02 * low) {
@@ -153,7 +157,8 @@ void priceErrors(Graph& graph, std::vector<OpenChoice>& open) {
   }
 }
 
-// The highest price on a byte of weights at which the cheapest plan is still fast enough.
+// The highest price on a byte of weights at which the cheapest plan is still fast enough. No choice gives
+// up a larger share of the time than it saves of the weights.
 double priceOfBytes(const std::vector<OpenChoice>& open) {
   const auto secondsAt = [&](double price) {
     double total = 0;
@@ -161,7 +166,9 @@ double priceOfBytes(const std::vector<OpenChoice>& open) {
     return total;
   };
   const double allowed = secondsAt(0) * (1 + kTimeForSize);
-  double low = 1e-18, high = 1e-3;
+  double bytes = 1;
+  for (const OpenChoice& choice : open) bytes += choice.cheapest(0).weightBytes;
+  double low = 1e-18, high = secondsAt(0) / bytes;
   while (high > 1.02 * low) {
     const double middle = std::sqrt(low * high);
     (secondsAt(middle) <= allowed ? low : high) = middle;
@@ -248,7 +255,7 @@ void selectImplementations(Graph& graph, const Backend& backend, const Selection
     }
   }
   if (backend.traits.hasCostlyLaunches) priceMoments(graph, backend, open);
-  if (!open.empty() && backend.target.precision == Precision::Fp32) priceErrors(graph, open);
+  if (!open.empty()) priceErrors(graph, backend.target.precision, open);
   const double price = priceOfBytes(open);
   for (const OpenChoice& choice : open) choose(*choice.node, choice.cheapest(price));
 }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <unordered_map>
 
 #include "lib/graph/ops.h"
@@ -76,6 +77,17 @@ Val expandPower(GraphBuilder& g, const Node& node) {
   return {};
 }
 
+// erf(x / c) => erf(x * (1 / c)), as in GELU. That rounds once more, which is within erf's own error.
+Val multiplyBeforeErf(GraphBuilder& g, const Node& node) {
+  const Node* quotient = node.inputs[0]->producedBy("div");
+  if (quotient == nullptr || isNarrowFloat(node.output()->dtype())) return {};
+  const Val x = g.wrap(quotient->inputs[0]);
+  const std::optional<double> divisor = scalarOf(quotient->inputs[1]);
+  if (!divisor || !std::isnormal(static_cast<float>(1 / *divisor)) || x.shape() != node.output()->shape())
+    return {};
+  return g.addLike(node, {x * (1 / *divisor)});
+}
+
 // conv(pad(x, 0)) => conv(x) with more padding
 Val absorbPadding(GraphBuilder& g, const Node& node) {
   const Node* padding = node.inputs[0]->producedBy("pad");
@@ -134,8 +146,9 @@ struct Identity {
 };
 
 constexpr Identity kIdentities[] = {
-    {"reshape", mergeReshapes}, {"transpose", mergeTransposes}, {"mul", dropUnitFactor}, {"pow", expandPower},
-    {"conv", absorbPadding},    {"pool", separatePool},         {"slice", shortenSlice},
+    {"reshape", mergeReshapes}, {"transpose", mergeTransposes}, {"mul", dropUnitFactor},
+    {"pow", expandPower},       {"conv", absorbPadding},        {"pool", separatePool},
+    {"slice", shortenSlice},    {"erf", multiplyBeforeErf},
 };
 
 // concat(a, b, c) => concat(concat(a, b), c) where concat(a, b) exists, so a dense block grows in place.

@@ -57,6 +57,19 @@ const Layer kLayers[] = {
     {"WinogradTemporal", "winograd.f4x1x1:staged=0", {2, 45, 9, 7, 11}, {70, 45, 3, 1, 1}},
     {"WinogradTemporalInPlace", "winograd.f2x1x1:staged=0,vectors=2", {1, 20, 5, 13, 11}, {8, 20, 3, 1, 1}},
     {"WinogradOnePixel", "winograd.f4x4", {1, 1, 1, 1}, {1, 1, 3, 3}},
+    {"WinogradTenPoints", "winograd.f8x1", {1, 20, 19, 5}, {18, 20, 3, 1}},
+    {"WinogradWidePlaces", "winograd.f3x5", {1, 100, 7, 23}, {9, 100, 3, 3}},
+    {"LongStencil", "long_stencil.f4x1x1", {2, 24, 9, 10, 37}, {24, 1, 7, 7, 7}, {.groups = 24}},
+    {"LongStencilOfManyBoxes",
+     "long_stencil.f1x6x1:block_tiles=4,width=6",
+     {1, 37, 5, 13, 17},
+     {37, 1, 3, 5, 5},
+     {.groups = 37}},
+    {"LongStencilStrided",
+     "long_stencil.f3x1",
+     {1, 19, 14, 41},
+     {19, 1, 7, 4},
+     {.strides = {2, 3}, .dilations = {1, 2}, .groups = 19}},
     {"DepthwiseDoubling", "depthwise", {1, 21, 5, 11}, {42, 1, 3, 3}, {.groups = 21}},
     {"GroupsWidening", "depthwise", {2, 15, 4, 9}, {20, 3, 3, 3}, {.groups = 5}},
     {"GroupsNarrowing", "depthwise", {1, 44, 4, 9}, {22, 4, 3, 3}, {.groups = 11}},
@@ -142,6 +155,12 @@ TEST(CpuConvWeights, AreTransformedAtRunTimeWhenTheyAreAnInput) {
   EXPECT_TRUE(c.matches(forcing("direct")));
 }
 
+TEST(CpuConvInput, IsReadRightByAStridedPointwiseConv) {
+  Case c;
+  c.output(convolve(c.input({2, 24, 7, c.symbol("w", 10)}), c.weight({20, 24, 1, 1}), {.strides = {2, 3}}));
+  EXPECT_TRUE(c.matches(forcing("direct")));
+}
+
 TEST(CpuConvSelection, PrefersWinogradForAVolumeUnlessWeightsMayNotGrow) {
   Case c;
   c.output(convolve(c.input({1, 32, 8, 16, 16}), c.weight({32, 32, 3, 3, 3})));
@@ -149,6 +168,22 @@ TEST(CpuConvSelection, PrefersWinogradForAVolumeUnlessWeightsMayNotGrow) {
   EXPECT_EQ(c.kernelsUsing("winograd"), 1);
   EXPECT_TRUE(c.matches({.selection = {.maxWeightGrowth = 1}}));
   EXPECT_EQ(c.kernelsUsing("direct"), 1);
+}
+
+TEST(CpuConvSelection, TakesALongDepthwiseFilterToWinogradWithTheNormAfterIt) {
+  Case c;
+  const Val y = convolve(c.input({1, 24, 16, 20, 24}), c.weight({24, 1, 7, 7, 7}), {.groups = 24});
+  c.output(normalize(y, {2, 3, 4}, 1e-5));
+  EXPECT_TRUE(c.matches({.arch = "x86-64"}));
+  EXPECT_EQ(c.kernelsUsing("long_stencil"), 1);
+  EXPECT_EQ(c.kernelsUsing("moments"), 0);
+}
+
+TEST(CpuConvOutliers, StayWithinTheWindowsOfALongStencil) {
+  Case c;
+  c.output(convolve(c.input({1, 19, 13, 9}), c.weight({19, 1, 7, 3}), {.groups = 19}));
+  c.inputs[0].setDouble(c.inputs[0].size() - 1, NAN);
+  EXPECT_TRUE(c.matches(forcing("long_stencil.f4x1")));
 }
 
 TEST(CpuConvSelection, SaysWhyAForcedImplementationCannotBeUsed) {
@@ -160,8 +195,11 @@ TEST(CpuConvSelection, SaysWhyAForcedImplementationCannotBeUsed) {
 
 // The largest tiles that selection allows, on deep sums, come closest to the bound.
 TEST(CpuConvAccuracy, HoldsForTheLargestTiles) {
-  for (const auto& [channels, impl] :
-       {std::pair(32, "winograd.f4x5x5"), {128, "winograd.f4x4x6"}, {256, "winograd.f4x4x4"}}) {
+  for (const auto& [channels, impl] : {std::pair(32, "winograd.f4x5x5"),
+                                       {32, "winograd.f5x5x5"},
+                                       {32, "winograd.f2x2x8"},
+                                       {128, "winograd.f4x4x6"},
+                                       {256, "winograd.f4x4x4"}}) {
     Case c;
     c.output(convolve(max(c.input({1, channels, 4, 8, 12}), 0), c.weight({16, channels, 3, 3, 3})));
     EXPECT_TRUE(c.matches(forcing(impl))) << impl;

@@ -2,17 +2,22 @@
 
 #include <gtest/gtest.h>
 
+#include "lib/graph/tensor_type.h"
+
 namespace kiln {
 namespace {
 
 // Output i must weigh tap j times sample n by one if n is i * stride + j, and by nothing otherwise.
 TEST(WinogradMatrices, ComputeACorrelationForEverySize) {
   int checked = 0;
-  for (int size = 0; size < 2 * 8 * 16; ++size) {
-    const int stride = 1 + size % 2, tile = 1 + size / 2 % 8, taps = 1 + size / 16;
+  for (int size = 0; size < 2 * 10 * 20; ++size) {
+    const int stride = 1 + size % 2, tile = 1 + size / 2 % 10, taps = 1 + size / 20;
     if (!hasWinogradMatrices(tile, taps, stride)) continue;
     ++checked;
     const WinogradMatrices& m = winogradMatrices(tile, taps, stride);
+    for (const std::vector<double>& row : joined(m.input, m.output)) {
+      for (const double entry : row) ASSERT_EQ(static_cast<float>(entry), entry) << tile << ", " << taps;
+    }
     for (int i = 0; i < tile; ++i) {
       for (int j = 0; j < taps; ++j) {
         for (int n = 0; n < m.points(); ++n) {
@@ -24,7 +29,7 @@ TEST(WinogradMatrices, ComputeACorrelationForEverySize) {
       }
     }
   }
-  EXPECT_EQ(checked, 21 + 42);
+  EXPECT_EQ(checked, 36 + 72);
 }
 
 }  // namespace

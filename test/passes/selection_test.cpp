@@ -109,6 +109,61 @@ TEST(ConvForms, KeepANanInItsGroupAfterANorm) {
   EXPECT_TRUE(c.matches());
 }
 
+TEST(ConvForms, DropTheTapsThatOnlyMeetPadding) {
+  // A causal conv's first frame, and a dilation as large as the image.
+  const std::tuple<Ints, ConvForm, Ints> layers[] = {
+      {{1, 32, 1, 9, 10}, {.padsBefore = {2, 1, 1}, .padsAfter = {0, 1, 1}}, {1, 3, 3}},
+      {{1, 32, 6, 5, 12}, {.dilations = {6, 6, 1}}, {1, 1, 3}}};
+  for (const auto& [input, form, filter] : layers) {
+    Case c;
+    c.output(convolve(c.input(toShape(input)), c.weight({32, 32, 3, 3, 3}), form));
+    EXPECT_TRUE(c.matches(kOptions));
+    chooseConvForms(c.model.graph, *makeBackend(kOptions), {});
+    EXPECT_EQ(convIn(c.model.graph).get<Ints>("kernel"), filter);
+    EXPECT_NE(convIn(c.model.graph).inputs[1]->constant(), nullptr)
+        << "or it could not be rounded to 16 bits";
+  }
+}
+
+TEST(ConvForms, KeepTheTapsThatALargerInputWouldMeet) {
+  Case c;
+  c.output(convolve(c.input({1, 32, c.symbol("frames", 1), 9, 10}), c.weight({32, 32, 3, 3, 3})));
+  chooseConvForms(c.model.graph, *makeBackend(kOptions), {});
+  EXPECT_EQ(convIn(c.model.graph).get<Ints>("kernel"), (Ints{3, 3, 3}));
+}
+
+// The norm fills a channel with NaNs, but what follows has places that do not depend on it.
+TEST(Guards, KeepANormsNansFromThePlacesThatAMaskOrAGapLeaves) {
+  const std::function<Val(Case&, Val)> steps[] = {
+      [](Case&, Val x) { return select(x.builder().iota({1, 1, 1, 24}, 3) < 5, x, 0); },
+      [](Case& c, Val x) {
+        return convTranspose(x, c.weight({16, 16, 1, 1}), {{1, 1}, {1, 5}, {1, 1}, {0, 0}, {12, 116}});
+      },
+      [](Case& c, Val x) {
+        return convTranspose(x, c.weight({16, 1, 1, 1}), {{1, 1}, {1, 5}, {1, 1}, {0, 0}, {12, 116}}, 16);
+      }};
+  for (const auto& step : steps) {
+    Case c;
+    c.output(convolve(step(c, normalize(c.input({1, 16, 12, 24}), {2, 3}, 1e-5)), c.weight({16, 16, 3, 3})));
+    c.inputs[0].setDouble(0, NAN);
+    EXPECT_TRUE(c.matches(forcing("winograd.f4x4"))) << &step - steps;
+  }
+}
+
+TEST(ErrorGains, GrowWithActivationsAndNotWithProducts) {
+  const auto gainOfInput = [](bool activates) {
+    Case c;
+    const Val first = c.input({1, 8, 9, 9});
+    Val x = convolve(first, c.weight({8, 8, 3, 3}));
+    for (int layer = 0; layer < 6; ++layer)
+      x = convolve(activates ? max(x, 0) : x * 2, c.weight({8, 8, 3, 3}));
+    c.output(x);
+    return errorGainsIn(c.model.graph).at(first.value());
+  };
+  EXPECT_LT(gainOfInput(false), 2);
+  EXPECT_GT(gainOfInput(true), 10);
+}
+
 TEST(ConvForms, YieldOnlyToAFlagThatConcernsTheConv) {
   const auto isReformed = [](int64_t outputs, int64_t dilation, const SelectionOptions& selection) {
     Case c;
@@ -184,6 +239,21 @@ TEST(Selection, GivesUpALittleTimeForASmallerModule) {
   }
   EXPECT_LT(bytes, bytesOfFastest);
   EXPECT_LT(seconds, 1.04 * leastSeconds);
+}
+
+TEST(Selection, GivesADeepStackSmallerTilesAtItsStartInSixteenBits) {
+  Case c;
+  Val x = c.input({1, 32, 48, 48});
+  for (int layer = 0; layer < 24; ++layer) x = max(convolve(x, c.weight({32, 32, 3, 3})), 0);
+  c.output(x);
+  const auto backend = makeBackend({.arch = "cascadelake", .precision = "fp16", .typicalThreads = 1});
+  selectImplementations(c.model.graph, *backend, {});
+  std::vector<double> errors;
+  for (const auto& node : c.model.graph.nodes) {
+    if (node->is("conv"))
+      errors.push_back(backend->implementationOf(*node)->addedRoundingError(*node, node->choice.config));
+  }
+  EXPECT_LT(errors.front(), errors.back());
 }
 
 TEST(Selection, PlansForTheTypicalThreadCount) {

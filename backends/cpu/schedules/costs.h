@@ -14,12 +14,11 @@ namespace kiln::cpu {
 constexpr double kCyclesPerSecond = 3e9;
 
 /// Measured over estimated time, relative to the direct conv's, as tools/fit_estimates.py finds it on Zen 4.
-constexpr double kWinogradScale = 1.0, kPlanarScale = 1.0, kDepthwiseScale = 1.1;
+constexpr double kWinogradScale = 1.0, kPlanarScale = 1.0, kDepthwiseScale = 1.3, kLongStencilScale = 1.6;
 
 /// For each thread, with the others as busy.
 inline double memoryBytesPerCycle(const CpuSpec& cpu) {
-  constexpr double kOneCore = 4;  // What its outstanding misses allow: 9 GB/s, measured on Skylake.
-  return std::min(kOneCore, cpu.memoryBytesPerCycle / cpu.threads);
+  return std::min(cpu.coreMemoryBytesPerCycle, cpu.memoryBytesPerCycle / cpu.threads);
 }
 
 /// The cycles of arithmetic and of memory traffic, of which prefetching hides about three quarters of the
@@ -45,6 +44,12 @@ inline double productSeconds(const Node& node, double cycles, double tasks, cons
   const double traffic = trafficCycles(typical(node.inputs[0]->type.byteSize()), cpu) +
                          trafficCycles(typical(node.output()->type.byteSize()), cpu);
   return imbalance(std::max(tasks, 1.0), cpu) * overlapped(cycles, traffic) / kCyclesPerSecond;
+}
+
+/// For a vector of a stencil's outputs: each multiplication with its share of the loads, and a store.
+/// Measured on Zen 3 and Zen 4.
+inline double stencilCycles(double taps, const CpuSpec& cpu) {
+  return (0.2 + 0.5 * cpu.vectorPasses) * taps + 2;
 }
 
 /// The schedules compute in F32, which serves the narrower floats too, or on bytes.

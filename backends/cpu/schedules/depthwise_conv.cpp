@@ -5,6 +5,7 @@
 #include "backends/cpu/schedules/tiling.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
+#include "lib/kernel/conv_shape.h"
 
 namespace kiln::cpu {
 namespace {
@@ -13,6 +14,9 @@ namespace {
 constexpr int64_t kLongestFilter = 64;
 // A run of a transposed conv has a register for each phase.
 constexpr int64_t kMostPhases = 8;
+
+// The stencil skips the taps in the padding.
+double shareComputed(const Node& node) { return isTransposed(node) ? 1 : shareOfTapsInside(node); }
 
 class DepthwiseConv : public Implementation {
  public:
@@ -50,18 +54,16 @@ class DepthwiseConv : public Implementation {
   }
 
   double seconds(const Node& node, const Config&, const Target& target) const override {
-    // A multiplication with its share of the loads, and a store: measured on Zen 3.
-    constexpr double kTapCycles = 0.7, kOutputCycles = 2;
     const TensorType& output = node.output()->type;
     const double vectors =
         typical(output.size() / output.shape[1] * ceilDiv(output.shape[1], floatLanes(target)));
-    const double taps = flopsOf(node) / 2 / typical(output.size());
-    return productSeconds(node, kDepthwiseScale * vectors * (kTapCycles * taps + kOutputCycles),
+    const double taps = flopsOf(node) / 2 / typical(output.size()) * shareComputed(node);
+    return productSeconds(node, kDepthwiseScale * vectors * stencilCycles(taps, target.cpu),
                           vectors / typical(output.shape.back()), target.cpu);
   }
 
   double arithmeticShare(const Node& node, const Target& target) const override {
-    return stencilDot(node, target.cpu).timeBesideFloats(target.cpu);
+    return shareComputed(node) * stencilDot(node, target.cpu).timeBesideFloats(target.cpu);
   }
 
   std::vector<Config> neighbors(const Node&, const Config& config, const Target&) const override {
@@ -85,9 +87,7 @@ class DepthwiseConv : public Implementation {
 
   std::optional<Ints> inputOrder(const Node& node, int input) const override {
     if (input == 0) return outputLayout(node).order;
-    Ints order = isTransposed(node) ? firstAxes(node.inputs[1]->rank()) : Ints{};
-    if (!order.empty()) std::ranges::rotate(order, order.begin() + 1);
-    return order;
+    return isTransposed(node) ? Layout::firstAxisLast(node.inputs[1]->rank()).order : Ints{};
   }
   Layout outputLayout(const Node& node) const override { return Layout::channelsLast(node.output()->rank()); }
   void schedule(Kernel& kernel) const override { scheduleStencil(kernel); }

@@ -44,6 +44,22 @@ Val withPaddedInput(GraphBuilder& g, const Node& node, Val weight, const DotProd
                                  ops::packInputChannels(g, node, dot.left, dot.depth, before, after));
 }
 
+// The caller's tensor must be copied to lie channels-last, and a strided 1x1 conv needs only a part of it.
+bool skipsMostOfAnInput(const Node& node) {
+  const Window window = Window::of(node);
+  const auto [before, after] = overhangOf(node);
+  return node.inputs[0]->producer == nullptr && window.taps() == 1 && elementCount(window.strides) > 1 &&
+         window.pads == Exprs(window.rank(), 0) && before == after;
+}
+
+Val withSlicedInput(GraphBuilder& g, const Node& node, Val weight) {
+  const Window window = Window::of(node);
+  const Val x = g.wrap(node.inputs[0]);
+  const Val read = ops::slice(x, Exprs(x.rank(), 0), joined({1, 1}, toShape(window.strides)),
+                              joined({x.dim(0), x.dim(1)}, window.size));
+  return ops::withPreparedWeight("packed_conv", node, weight, {{"strides", Ints(window.rank(), 1)}}, read);
+}
+
 class ConvContraction : public Contraction {
  public:
   ConvContraction(const Node& node, bool bySample, std::optional<DType> roundedTo)
@@ -108,8 +124,9 @@ class DirectConv : public ContractionImplementation {
     }
     Val weight = pack(g.wrap(node.inputs[1]), dot.depth);
     if (isIntegerProduct(node)) weight = ops::cast(weight, dot.right);
-    const Val sums = hasFewChannels(node) ? withPaddedInput(g, node, weight, dot)
-                                          : ops::withPreparedWeight("packed_conv", node, weight);
+    const Val sums = hasFewChannels(node)       ? withPaddedInput(g, node, weight, dot)
+                     : skipsMostOfAnInput(node) ? withSlicedInput(g, node, weight)
+                                                : ops::withPreparedWeight("packed_conv", node, weight);
     return ops::withoutZeroPoint(sums, node, dot.left);
   }
 

@@ -1,6 +1,9 @@
 // The generic map emitter. The innermost axes are merged into one run and vectorised; the others make rows.
+#include "backends/cpu/intrinsics.h"
+#include "backends/cpu/schedules/costs.h"
 #include "backends/cpu/schedules/schedules.h"
 #include "backends/cpu/schedules/tiling.h"
+#include "lib/graph/window.h"
 
 namespace kiln::cpu {
 namespace {
@@ -57,14 +60,52 @@ Walk chooseWalk(const TensorType& domain, int lanes, const Backend::MapBody& bod
   return {domain, merged};
 }
 
+// A body with loops, such as a pool's, takes several registers at a time. They share its index arithmetic,
+// and do not wait on each other.
+int widened(int lanes, const Walk& walk, const Backend::MapBody& body) {
+  for (const int registers : {4, 2}) {
+    const int wider = registers * lanes;
+    if (product(walk.inner) % wider == 0 && countLanewiseSteps(walk, wider, body) == 0) return wider;
+  }
+  return lanes;
+}
+
+// A pool of a channels-last tensor follows several rows, and stays on each too briefly for the processor's
+// prefetcher. This fetches what a window further along the row is the first to read.
+void prefetchWindow(Kernel& kernel, LoopBuilder& code, const Exprs& index, int lanes) {
+  constexpr int64_t kBytesAhead = 1024;
+  const Window window = Window::of(kernel.node);
+  const int last = window.rank() - 1;
+  Ints fresh;
+  for (int axis = 0; axis <= last; ++axis)
+    fresh.push_back(std::min(window.strides[axis], window.filter[axis]));
+  const int64_t ahead =
+      divideUp(kBytesAhead, typicalValue(kernel.node.inputs[0]->shape()[1]) * sizeof(float));
+  code.loops("tap", toShape(fresh), [&](const Exprs& tap) {
+    Exprs source;
+    for (int axis = 0; axis <= last; ++axis)
+      source.push_back(
+          extract(window.source(axis, index[axis], window.filter[axis] - fresh[axis] + tap[axis]), 0));
+    for (int first = 0; first < lanes; first += kFloatsPerLine) {
+      const Exprs line = withDim(withDim(source, last, source[last] + ahead), 1, source[1] + first);
+      prefetchMoving(code, kernel.ports.loadsBehind(0, line), source[last], Cache::L2);
+    }
+  });
+}
+
 }  // namespace
 
 void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const Backend::MapBody& body) {
-  const int lanes = vectorize && domain.size() != 1 ? floatLanes(kernel.target) : 1;
+  int lanes = vectorize && domain.size() != 1 ? floatLanes(kernel.target) : 1;
   const Walk walk = chooseWalk(domain, lanes, body);
+  if (lanes > 1 && kernel.node.op->pattern == Pattern::Anchor) lanes = widened(lanes, walk, body);
   const double work = vectorize ? flopsOf(kernel.node) : 8 * typical(kernel.node.output()->type.size());
   const int64_t grain =
       roundUp(std::max<int64_t>(1, kGrain / std::max(1.0, work / typical(domain.size()))), lanes).value();
+
+  const bool prefetches =
+      kernel.node.is("pool") && domain.rank() > 2 && innermostAxis(domain) == 1 &&
+      trafficCycles(typical(kernel.node.inputs[0]->type.byteSize()), kernel.target.cpu) > 0;
 
   const Expr length = product(walk.inner);
   const Chunks runs = Chunks::evenly(length, grain, lanes);
@@ -75,8 +116,11 @@ void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const Bac
     const Expr end = runs.count() == 1 ? length / lanes : first + runs.length(task[1]) / lanes;
     code.loop("row", rows.length(task[0]), [&](Expr local) {
       const Expr row = rows.begin(task[0]) + local;
-      code.loop("vector", end - first,
-                [&](Expr i) { body(code, walk.indexAt(row, (first + i) * lanes + laneIndex(lanes)), true); });
+      code.loop("vector", end - first, [&](Expr i) {
+        const Exprs index = walk.indexAt(row, (first + i) * lanes + laneIndex(lanes));
+        if (prefetches) prefetchWindow(kernel, code, index, lanes);
+        body(code, index, true);
+      });
       code.when(length % lanes > 0 && eq(task[1] + 1, runs.count()), [&] {
         body(code, walk.indexAt(row, length / lanes * lanes + laneIndex(lanes)),
              laneIndex(lanes) < length % lanes);

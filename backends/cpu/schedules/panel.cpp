@@ -2,9 +2,16 @@
 
 #include <algorithm>
 
+#include "backends/cpu/intrinsics.h"
 #include "backends/cpu/schedules/tiling.h"
 
 namespace kiln::cpu {
+namespace {
+
+// A few squares, which take about as long as a line from memory.
+constexpr int kColumnsAhead = 64;
+
+}  // namespace
 
 // Swaps the blocks on either side of the diagonal, from the smallest to the largest. Each step is one shuffle
 // of two registers.
@@ -53,6 +60,8 @@ void packPanel(LoopBuilder& code, Ports& ports, const PanelSource& source, const
   code.loop("columns", ceilDiv(source.columns, lanes), [&](Expr group) {
     vectorLoop(code, "k", source.depth, lanes, [&](Expr k, Expr mask) {
       code.loop("column", min(source.columns - group * lanes, lanes), [&](Expr i) {
+        const Exprs ahead = source.indexAt(k - lane, group * lanes + i + kColumnsAhead);
+        prefetchMoving(code, ports.loadsBehind(source.input, ahead), i, Cache::L2);
         code.store(square, i * lanes + lane,
                    ports.load(code, source.input, source.indexAt(k, group * lanes + i), mask));
       });

@@ -27,14 +27,14 @@ Rounding::Rounding(DType operand, int64_t depth, double slack)
       rowLength_(std::sqrt(kLargestSum * slack) - std::sqrt(depth_) / 2),
       columnLength_(std::sqrt(kLargestSum / slack) - std::sqrt(depth_) / 2) {}
 
-std::string Rounding::refuseUnlessAccurate(const Target& target, double growth) const {
+double Rounding::error() const {
+  if (isFloat(operand_)) return operand_ == DType::F16 ? kErrorOfHalves : kErrorOfBrainFloats;
   // An error that is uniform within a step has a variance of 1/12.
-  const double error =
-      operand_ == DType::F16 ? kErrorOfHalves
-      : operand_ == DType::BF16
-          ? kErrorOfBrainFloats
-          : std::sqrt(depth_ / 12) * std::hypot(std::max(slack_, 1.0) / rowLength_, 1 / columnLength_);
-  return isFairShare(error * growth, target.precision) ? "" : "its rounding is not accurate enough";
+  return std::sqrt(depth_ / 12) * std::hypot(std::max(slack_, 1.0) / rowLength_, 1 / columnLength_);
+}
+
+std::string Rounding::refuseUnlessAccurate(const Target& target, double growth) const {
+  return isFairShare(error() * growth, target.precision) ? "" : "its rounding is not accurate enough";
 }
 
 Expr Rounding::rowStep(Expr sumOfSquares, Expr largestSquare) const {

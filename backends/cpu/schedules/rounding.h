@@ -23,6 +23,8 @@ class Rounding {
   /// column's: the looser side gets more of the 31 bits.
   Rounding(DType operand, int64_t depth, double slack);
 
+  /// The relative error of a direct product.
+  double error() const;
   /// Empty if the product's error, times the `growth` that transforms cause, is within one layer's share of
   /// the target's bound.
   std::string refuseUnlessAccurate(const Target& target, double growth = 1) const;

@@ -17,8 +17,8 @@ namespace {
 constexpr int64_t kElementsPerTask = 4096;
 // A long sum is taken in pieces of this many steps, so that its rounding error stays small.
 constexpr int64_t kStepsPerPiece = 256;
-// The prefetchers follow 16 to 32 streams.
-constexpr int64_t kMostStreams = 16;
+// Planes often share their sets of L1, which have eight ways.
+constexpr int64_t kMostStreams = 8;
 
 struct RowGeometry {
   Shape shape;

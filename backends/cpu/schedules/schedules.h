@@ -11,6 +11,7 @@ std::unique_ptr<Implementation> winogradConv(std::string name, OpName op, std::o
 std::unique_ptr<Implementation> packedMatmul(std::string name, OpName op, std::optional<DType> operand = {});
 std::unique_ptr<Implementation> planarConv(std::string name, bool rounds);
 std::unique_ptr<Implementation> depthwiseConv(std::string name, OpName op);
+std::unique_ptr<Implementation> depthwiseWinogradConv(std::string name);
 std::unique_ptr<Implementation> blockSparse(std::string name, OpName op);
 std::unique_ptr<Implementation> lowBitMatmul(std::string name);
 std::unique_ptr<Implementation> fusedAttention(std::string name);

@@ -28,15 +28,20 @@ class WinogradSchedule {
       : kernel_(kernel),
         ports_(kernel.ports),
         conv_(kernel.node, kernel.node.choice.config),
-        tile_(TileShape::of(kernel.node.choice.config, kernel.target)),
-        box_(conv_, kernel.knob("block_tiles") * tile_.rows, rounds),
-        inputType_(box_.inputType(*tile_.dot)),
-        outputType_(box_.outputType(*tile_.dot)),
+        isDepthwise_(conv_.groups > 1),
+        box_(conv_, kernel.knob("block_tiles") * kernel.knob(isDepthwise_ ? "width" : "rows"), rounds),
+        inputType_(box_.inputType(dotOf(kernel.node.choice.config))),
+        outputType_(box_.outputType(dotOf(kernel.node.choice.config))),
         outer_(box_.along(box_.outer)),
-        slabConv_(kernel, box_, tile_),
+        slabConv_(isDepthwise_
+                      ? slabStencil(kernel, box_)
+                      : slabProduct(kernel, box_, TileShape::of(kernel.node.choice.config, kernel.target))),
         last_(conv_.window.rank()),
-        panels_(divideUp(conv_.outPerGroup, tile_.columns())),
-        boxRoom_(box_.slabs() * slabConv_.slabStride()) {
+        lanes_(floatLanes(kernel.target)),
+        inputChannels_(conv_.groups * conv_.inPerGroup),
+        outputChannels_(conv_.groups * conv_.outPerGroup),
+        panels_(divideUp(outputChannels_, slabConv_->columns())),
+        boxRoom_(box_.slabs() * slabConv_->slabStride()) {
     for (int axis = 0; axis <= last_; ++axis)
       boxes_.push_back(kernel.parameter("boxes", ceilDiv(conv_.grid[axis], box_.size[axis])));
   }
@@ -47,15 +52,15 @@ class WinogradSchedule {
     kernel_.stage("winograd", product(boxes_) * panels.count, 1, [&](LoopBuilder& code, Expr task, Expr) {
       beginTask(code, task / panels.count, panels, task % panels.count);
       const Buffer inputs = code.allocate("slabs", inputType_, Scope::Shared, boxRoom_);
-      slabConv_.placeSlabs(task_, inputs,
-                           slabConv_.mayOverwriteInput()
-                               ? inputs
-                               : code.allocate("output_slabs", outputType_, Scope::Shared, boxRoom_),
-                           0);
-      code.loops("row", rowsOf(box_.inputExtents(task_.tiles)),
-                 [&](const Exprs& row) { transformInputRow(row); });
-      code.loop("slab", box_.slabs(), [&](Expr slab) { slabConv_.emit(code, task_, slab); });
-      code.loops("row", rowsOf(storedExtents()), [&](const Exprs& row) { transformOutputRow(row); });
+      const Buffer outputs = slabConv_->mayOverwriteInput()
+                                 ? inputs
+                                 : code.allocate("output_slabs", outputType_, Scope::Shared, boxRoom_);
+      if (!isDepthwise_) return convolveBox(inputs, outputs);
+      // A panel needs only its own channels of the input, so one at a time is in flight.
+      code.loop("panel", task_.firstPanel, task_.endPanel, [&](Expr panel) {
+        std::tie(task_.firstPanel, task_.endPanel) = std::pair(panel, panel + 1);
+        convolveBox(inputs, outputs);
+      });
     });
     if (moments_) moments_->finish();
   }
@@ -66,7 +71,7 @@ class WinogradSchedule {
     const Buffer outputs = kernel_.workspace("output_slabs", outputType_, boxes * boxRoom_);
     const auto begin = [&](LoopBuilder& code, Expr box, const Shares& panels, Expr share) {
       beginTask(code, box, panels, share);
-      slabConv_.placeSlabs(task_, inputs, outputs, box * boxRoom_);
+      slabConv_->placeSlabs(task_, inputs, outputs, box * boxRoom_);
     };
     const auto stageOfRows = [&](const char* name, bool isInput) {
       const Shape rows =
@@ -89,12 +94,20 @@ class WinogradSchedule {
                   [&](LoopBuilder& code, Expr task, Expr) {
                     const Exprs at = unflatten(task, {box_.slabs(), panels.count, boxes});
                     begin(code, at[2], panels, at[1]);
-                    slabConv_.emit(code, task_, code.let("slab", at[0]));
+                    slabConv_->emit(code, task_, code.let("slab", at[0]));
                   });
     stageOfRows("transform_output", false);
   }
 
  private:
+  void convolveBox(const Buffer& inputs, const Buffer& outputs) {
+    slabConv_->placeSlabs(task_, inputs, outputs, 0);
+    code_->loops("row", rowsOf(box_.inputExtents(task_.tiles)),
+                 [&](const Exprs& row) { transformInputRow(row); });
+    code_->loop("slab", box_.slabs(), [&](Expr slab) { slabConv_->emit(*code_, task_, slab); });
+    code_->loops("row", rowsOf(storedExtents()), [&](const Exprs& row) { transformOutputRow(row); });
+  }
+
   Shares panelShares(Expr tasks, bool staged) {
     return {panels_, kernel_.parameter("panel_groups", panelGroups(panels_, tasks, kernel_.threads, staged))};
   }
@@ -167,11 +180,13 @@ class WinogradSchedule {
     LoopBuilder& code = *code_;
     const int lanes = kernel_.target.cpu.vectorBytes / bytesOf(inputType_),
               perLine = kLineBytes / bytesOf(inputType_);
-    code.loop("line", divideUp(conv_.inPerGroup, perLine), [&](Expr line) {
+    const Expr first = isDepthwise_ ? task_.firstPanel : 0;
+    code.loop("line", isDepthwise_ ? 1 : divideUp(inputChannels_, perLine), [&](Expr line) {
+      line = first + line;
       for (int64_t step = 0; step < box_.slabs() && last_ > 1; ++step)
         prefetchMoving(code, ports_.loadsBehind(0, inputAt(rowBelow(place), step, line * perLine)),
                        place.back(), Cache::L2);
-      withStretch(code, line, conv_.inPerGroup, perLine / lanes, lanes, [&](const Stretch& channels) {
+      withStretch(code, line, inputChannels_, perLine / lanes, lanes, [&](const Stretch& channels) {
         for (size_t v = 0; v < channels.indices.size(); ++v) {
           Exprs samples;
           for (int64_t step = 0; step < box_.slabs(); ++step) {
@@ -202,15 +217,15 @@ class WinogradSchedule {
   void transformOutputRow(const Exprs& row) {
     LoopBuilder& code = *code_;
     code.comment("transform the output along the outer axis");
-    const Expr begin = task_.firstPanel * tile_.columns(),
-               end = min(task_.endPanel * tile_.columns(), conv_.outPerGroup);
+    const Expr begin = task_.firstPanel * slabConv_->columns(),
+               end = min(task_.endPanel * slabConv_->columns(), outputChannels_);
     code.loop("column", storedExtents().back(), [&](Expr column) {
       const Exprs place = joined(row, {column});
-      code.loop("vector", begin / tile_.lanes, ceilDiv(end, tile_.lanes), [&](Expr vector) {
+      code.loop("vector", begin / lanes_, ceilDiv(end, lanes_), [&](Expr vector) {
         for (int64_t step = 0; step < outer_.tile && last_ > 1; ++step)
-          prefetchMoving(code, ports_.accessesAfter(outputAt(rowBelow(place), step, vector * tile_.lanes)),
-                         column, Cache::L2);
-        withStretch(code, vector, conv_.outPerGroup, 1, tile_.lanes, [&](const Stretch& channels) {
+          prefetchMoving(code, ports_.accessesAfter(outputAt(rowBelow(place), step, vector * lanes_)), column,
+                         Cache::L2);
+        withStretch(code, vector, outputChannels_, 1, lanes_, [&](const Stretch& channels) {
           transformOutputPlace(place, channels.indices[0], channels.masks[0]);
         });
       });
@@ -253,13 +268,14 @@ class WinogradSchedule {
   Kernel& kernel_;
   Ports& ports_;
   const WinogradShape conv_;
-  const TileShape tile_;
+  const bool isDepthwise_;
   const WinogradBox box_;
   const DType inputType_, outputType_;
   const WinogradAxis& outer_;
-  SlabConv slabConv_;
+  const std::unique_ptr<SlabConv> slabConv_;
   const int last_;  ///< The last axis, numbered as the box's are.
-  const int64_t panels_;
+  const int lanes_;
+  const int64_t inputChannels_, outputChannels_, panels_;
   const Expr boxRoom_;  ///< For the slabs of one kind.
   Shape boxes_;         ///< Along each axis.
   std::optional<MomentGatherer> moments_;
@@ -274,7 +290,7 @@ class WinogradSchedule {
 
 void scheduleWinograd(Kernel& kernel, bool rounds) {
   WinogradSchedule schedule(kernel, rounds);
-  kernel.knob("staged") != 0 ? schedule.emitStaged() : schedule.emitFused();
+  isStaged(kernel.node.choice.config) ? schedule.emitStaged() : schedule.emitFused();
 }
 
 }  // namespace kiln::cpu

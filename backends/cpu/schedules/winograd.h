@@ -12,6 +12,9 @@
 // prologue and the epilogue. Neighbouring tiles share that work, and a 3-D tile's operands take a sixth of
 // the room.
 //
+// A depthwise conv has no sum over channels to pay for inner transforms. Its slabs are plain stencils, which
+// gain where the filter is long: F(4, 7) takes 10 multiplications for 28.
+//
 // On bytes it is exact. The matrices hold whole numbers, transformed operands have 16 bits, and the sums wrap
 // modulo 2^32, which does no harm to a result that is known to fit.
 //
@@ -20,7 +23,8 @@
 // Knobs:
 //   tile0, tile1...  the outputs in a tile along each spatial axis; 1 leaves the axis untransformed
 //   rows, vectors    the register tile, whose rows are Winograd tiles
-//   block_tiles      register tiles in a box, at most
+//   width            in their place for a depthwise conv, the outputs of a line that stay in registers
+//   block_tiles      register tiles or such runs in a box, at most
 //   dot              unless it is f32's, the instruction: see dot_product.h
 //   staged           1 makes each slab a task, so that a thread reads only its part of the weights: for
 //                    layers with few tiles and many channels
@@ -29,6 +33,8 @@
 #include "lib/kernel/kernel.h"
 
 namespace kiln::cpu {
+
+inline bool isStaged(const Config& config) { return config.contains("staged") && config.at("staged") != 0; }
 
 void scheduleWinograd(Kernel& kernel, bool rounds);
 

@@ -71,15 +71,17 @@ struct StepCycles {
 };
 constexpr StepCycles kOuterInput{2.5, 0, 3}, kInnerInput{0.5, 1, 3}, kInnerOutput{0.5, 0.7, 2},
     kOuterOutput{2, 0, 2};
-// Each panel reads the operands again, and each box the weights.
+// Each panel reads the operands again. The weights are fetched ahead, and cost nothing here.
 constexpr StepCycles kRereading{0, 0, 2.5};
 // To clear a register tile, and to enter and leave its loop.
 constexpr double kRegisterTileCycles = 12;
 // To find a tile's step across the lanes, and to scale a vector of sums. From the instructions generated.
 constexpr double kTileStepCycles = 20, kScalingCycles = 0.75;
 // Of the time that the transforms' data takes to come from beyond L2, prefetching leaves this much. From
-// sweeps over the box's size on Skylake.
-constexpr double kUnhiddenShare = 0.4;
+// sweeps over the box's size: 0.4 on Skylake, and 1 on Zen 4.
+constexpr double kUnhiddenShare = 0.7;
+// Threads read the same weights at about the same time, so most of them find those in L3. Fitted on Zen 4.
+constexpr double kLaterReaderShare = 0.4;
 
 // What is lost from a cache goes from nothing when it is half full to all when it is full.
 double spilled(double bytes, double room) { return std::clamp(bytes / room * 2 - 1, 0.0, 1.0); }
@@ -101,7 +103,10 @@ class Estimate {
         panelGroups(static_cast<int64_t>(work_.panels), tasks, cpu_.threads, staged_).value();
     const double working = overlapped(work_.boxes * multiplying(), streaming()) +
                            work_.boxes * (transforming(groups) + stalling());
-    return productSeconds(node, kWinogradScale * working, tasks * groups, cpu_) +
+    // Boxes differ by a tile along each axis, and a run ends with the largest.
+    const double unevenness =
+        1 + (elementCount(box_.size) / work_.tiles - 1) / std::ceil(tasks * groups / cpu_.threads);
+    return productSeconds(node, kWinogradScale * working * unevenness, tasks * groups, cpu_) +
            (kStartingCycles + (staged_ ? kStagingCycles : 0)) / kCyclesPerSecond;
   }
 
@@ -120,13 +125,16 @@ class Estimate {
   double multiplying() const {
     return work_.steps * tile_.cyclesPerStep(std::lround(work_.tiles), cpu_) +
            box_.conv.points * work_.panels * std::ceil(work_.tiles / tile_.rows) * kRegisterTileCycles +
-           (work_.operands * work_.panels + work_.weights) * kRereading.of(box_, cpu_);
+           work_.operands * work_.panels * kRereading.of(box_, cpu_);
   }
 
   // What the transforms of one box wait for data from beyond L2.
   double stalling() const {
-    // A staged slab passes from core to core, which is as slow as going out and coming back.
-    const double slabMiss = (staged_ ? 2 : spilled(work_.live() + work_.weights / 2, l2())) * fromFar();
+    // A staged slab passes from core to core, which is as slow as going out and coming back. All are live at
+    // once.
+    const double allSlabs = work_.boxes * (work_.inputSlabs + work_.outputSlabs);
+    const double slabMiss = staged_ ? 2 * (fromL3() + spilled(allSlabs, l3() * cpu_.threads) * fromMemory())
+                                    : spilled(work_.live() + work_.weights / 2, l2()) * fromFar();
     return kUnhiddenShare * (innerMiss() * (work_.operands + work_.sums) +
                              slabMiss * (1.5 * work_.inputSlabs + work_.outputSlabs));
   }
@@ -136,7 +144,7 @@ class Estimate {
     // Each thread's first box waits for its weights to come from memory.
     const double coldBoxes = staged_ ? 1 : std::min<double>(work_.boxes, cpu_.threads);
     const double warm = (work_.boxes - coldBoxes) * spilled(work_.live() + work_.weights, l2()) * fromFar();
-    return work_.weights * (coldBoxes * fromMemory() + warm) +
+    return work_.weights * ((1 + (coldBoxes - 1) * kLaterReaderShare) * fromMemory() + warm) +
            work_.boxes * innerMiss() * work_.operands * work_.panels;
   }
 
@@ -181,15 +189,20 @@ class WinogradConv : public WinogradImplementation {
   }
 
   double seconds(const Node& node, const Config& config, const Target& target) const override {
-    const Blocking blocking{TileShape::of(config, target), config.at("block_tiles"), config.at("staged") != 0,
+    const Blocking blocking{TileShape::of(config, target), config.at("block_tiles"), isStaged(config),
                             operand_.has_value()};
     return Estimate({node, config}, blocking, target.cpu).seconds(node);
   }
 
+  double addedRoundingError(const Node& node, const Config& config) const override {
+    if (!operand_) return 0;
+    const WinogradShape conv(node, config);
+    return WinogradBox(conv, 1, true).rounding(*operand_).error() *
+           std::sqrt(std::max(std::pow(conv.tiling.errorGrowth(), 2) - 1, 0.0));
+  }
+
   double arithmeticShare(const Node& node, const Target& target) const override {
-    const WinogradShape conv(node, node.choice.config);
-    return typical(conv.tiles() * conv.points * conv.depth) /
-           typical(conv.rows() * conv.window.taps() * conv.inPerGroup) *
+    return WinogradImplementation::arithmeticShare(node, target) *
            dotOf(node.choice.config).timeBesideFloats(target.cpu);
   }
 
@@ -204,7 +217,7 @@ class WinogradConv : public WinogradImplementation {
   Prologue prologue(const Node&, int input) const override {
     return input == 0 ? Prologue::Movement : Prologue::Views;
   }
-  bool needsWorkspace(const Node& node) const override { return node.choice.config.at("staged") != 0; }
+  bool needsWorkspace(const Node& node) const override { return isStaged(node.choice.config); }
   bool gathersMoments(const Node& node) const override { return !needsWorkspace(node); }
   bool roundsOperands(const Node&) const override { return operand_.has_value(); }
   void schedule(Kernel& kernel) const override { scheduleWinograd(kernel, operand_.has_value()); }

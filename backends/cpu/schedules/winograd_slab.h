@@ -25,57 +25,23 @@ struct SlabTask {
 
 class SlabConv {
  public:
-  SlabConv(Kernel& kernel, const WinogradBox& box, TileShape tile);
+  virtual ~SlabConv() = default;
 
+  /// The output channels in a panel of the weights.
+  virtual int columns() const = 0;
   /// The elements from one slab to the next, of either kind.
-  Expr slabStride() const;
+  virtual Expr slabStride() const = 0;
   /// Whether an output slab may take the place of its input slab, which is then still in cache.
-  bool mayOverwriteInput() const;
+  virtual bool mayOverwriteInput() const = 0;
   /// Lays out the task's slabs, from `start` on in these buffers.
-  void placeSlabs(SlabTask& task, Buffer inputs, Buffer outputs, Expr start) const;
+  virtual void placeSlabs(SlabTask& task, Buffer inputs, Buffer outputs, Expr start) const = 0;
 
-  void emit(LoopBuilder& code, const SlabTask& task, Expr slab);
-
- private:
-  /// A matrix for each inner point, with a row for each tile.
-  struct Matrices {
-    Buffer buffer;
-    Expr start, rowStride, pointStride;
-
-    Expr offsetOf(Expr point, Expr row) const { return start + point * pointStride + row * rowStride; }
-  };
-
-  Shape innerPoints() const;
-  bool sumsReplaceOperands() const { return panels_ == 1 && dot_.left == DType::F32; }
-  Expr roomFor(Expr rowStride) const;
-  bool leavesL2(const Matrices& matrices) const;
-
-  void transformTile(Matrix WinogradMatrices::* which, const std::function<Expr(const Exprs&)>& read,
-                     const std::function<void(const Exprs&, Expr)>& write);
-  Expr loadInput(const Exprs& tile, const Exprs& tap, const Exprs& point, Expr channel);
-  Expr findStep(const Exprs& tile, const Shape& taps);
-  void transformInputTile(const Exprs& tile);
-  std::vector<Lookahead> lookaheads(Expr panel, Expr point, Expr rowTile, Expr row);
-  void multiply(Expr panel, Expr point, Expr firstColumn);
-  void transformOutputTile(Expr panel, const Exprs& tile);
-
-  Kernel& kernel_;
-  const WinogradBox& box_;
-  const WinogradShape& conv_;
-  const TileShape tile_;
-  const DotProduct& dot_;
-  const DType outputType_;
-  const int64_t points_, panels_;
-  const int inputLanes_, operandsPerLine_;
-  Expr operandStride_, sumStride_;
-  Shape inputLayout_, outputLayout_;
-
-  // The slab being emitted.
-  LoopBuilder* code_ = nullptr;
-  const SlabTask* task_ = nullptr;
-  Expr slab_;
-  Matrices operands_, sums_;
-  Buffer steps_;  ///< By tile, if floats are rounded.
+  virtual void emit(LoopBuilder& code, const SlabTask& task, Expr slab) = 0;
 };
+
+/// For a conv with no groups: tiles are transformed, multiplied at each point, and transformed back.
+std::unique_ptr<SlabConv> slabProduct(Kernel& kernel, const WinogradBox& box, TileShape tile);
+/// For a depthwise conv, which transforms only the outer axis. A task has one panel, a line of the cache.
+std::unique_ptr<SlabConv> slabStencil(Kernel& kernel, const WinogradBox& box);
 
 }  // namespace kiln::cpu

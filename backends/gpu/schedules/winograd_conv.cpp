@@ -180,9 +180,8 @@ class WinogradConv : public WinogradOnEngine {
   }
 
   bool suits(const WinogradShape& conv, const Target& target) const override {
-    return hasEvenTile(conv) &&
-           std::ranges::all_of(conv.tiling.points(),
-                               [](int64_t points) { return points <= kMostWinogradPoints + 1; }) &&
+    constexpr int64_t kLongestLine = 9;  // F(4, 3) at stride 2.
+    return hasEvenTile(conv) && std::ranges::max(conv.tiling.points()) <= kLongestLine &&
            canTransformTiles(conv.tiling.points(), target.gpu);
   }
 

@@ -41,7 +41,7 @@ Expr PlainWeights::at(LoopBuilder& code, const Exprs& place, Expr hasOutput) con
   code.loop("term", terms, [&](Expr i) {
     const Exprs point = {column / panel, number(kTermPlaces, {first + i, 0}),
                          number(kTermPlaces, {first + i, 1}) + place[1], column % panel + laneIndex(lanes)};
-    const Expr term = load(code, kTermFactors, {first + i}) * ports_.load(code, 1, point);
+    const Expr term = load(code, kTermFactors, {first + i}) * ports_.load(code, 1, point, hasOutput);
     code.assign(sum, code.read(sum) + term);
     code.assign(size, code.read(size) + apply(Op::Abs, {term}));
   });

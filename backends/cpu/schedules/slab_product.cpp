@@ -1,7 +1,8 @@
-#include "backends/cpu/schedules/winograd_slab.h"
-
+// A slab of a dense Winograd conv. Its operands and its sums lie tile by tile, so that the transforms move
+// through memory in order. The products take the strides, whose waits their arithmetic hides.
 #include <map>
 
+#include "backends/cpu/schedules/winograd_slab.h"
 #include "lib/kernel/winograd_transform.h"
 
 namespace kiln::cpu {
@@ -9,12 +10,65 @@ namespace {
 
 // Weights are fetched at least this far ahead, which covers the latency of L3.
 constexpr int64_t kWeightLeadBytes = 2048;
-// A transform has a stream for each point, which is more than the processor's prefetcher follows.
-constexpr int kLinesAhead = 2;
+// Between a slab's places. Measured on Zen 4: prefetching gains nothing at 256, and a fifth at 512.
+constexpr int64_t kFarBytes = 384;
 
-}  // namespace
+class SlabProduct : public SlabConv {
+ public:
+  SlabProduct(Kernel& kernel, const WinogradBox& box, TileShape tile);
 
-SlabConv::SlabConv(Kernel& kernel, const WinogradBox& box, TileShape tile)
+  int columns() const override { return tile_.columns(); }
+  Expr slabStride() const override;
+  bool mayOverwriteInput() const override;
+  void placeSlabs(SlabTask& task, Buffer inputs, Buffer outputs, Expr start) const override;
+  void emit(LoopBuilder& code, const SlabTask& task, Expr slab) override;
+
+ private:
+  /// A matrix for each inner point, with a row for each tile.
+  struct Matrices {
+    Buffer buffer;
+    Expr start, rowStride, pointStride;
+
+    Expr offsetOf(Expr point, Expr row) const { return start + point * pointStride + row * rowStride; }
+  };
+
+  Shape innerPoints() const;
+  bool sumsReplaceOperands() const { return panels_ == 1 && dot_.left == DType::F32; }
+  /// Those of a box, and those that a padded register tile adds.
+  int64_t mostRows() const { return elementCount(box_.size) + std::max(tile_.rows, dot_.rows); }
+  bool leavesL2(const Matrices& matrices) const;
+
+  void transformTile(Matrix WinogradMatrices::* which, const std::function<Expr(const Exprs&)>& read,
+                     const std::function<void(const Exprs&, Expr)>& write);
+  Expr inputOffset(const Exprs& tile, const Exprs& tap, const Exprs& point) const;
+  Expr loadInput(const Exprs& tile, const Exprs& tap, const Exprs& point, Expr channel);
+  void prefetchNextTile(const Exprs& tile, const Exprs& tap, const Exprs& point, Expr channel);
+  Expr findStep(const Exprs& tile, const Shape& taps);
+  void transformInputTile(const Exprs& tile);
+  std::vector<Lookahead> lookaheads(Expr panel, Expr point, Expr rowTile, Expr row);
+  void multiply(Expr panel, Expr point, Expr firstColumn);
+  void transformOutputTile(Expr panel, const Exprs& tile);
+
+  Kernel& kernel_;
+  const WinogradBox& box_;
+  const WinogradShape& conv_;
+  const TileShape tile_;
+  const DotProduct& dot_;
+  const DType outputType_;
+  const int64_t points_, panels_;
+  const int inputLanes_, operandsPerLine_;
+  Expr operandStride_, sumStride_;
+  Shape inputLayout_, outputLayout_;
+
+  // The slab being emitted.
+  LoopBuilder* code_ = nullptr;
+  const SlabTask* task_ = nullptr;
+  Expr slab_;
+  Matrices operands_, sums_;
+  Buffer steps_;  ///< By tile, if floats are rounded.
+};
+
+SlabProduct::SlabProduct(Kernel& kernel, const WinogradBox& box, TileShape tile)
     : kernel_(kernel),
       box_(box),
       conv_(box.conv),
@@ -25,7 +79,7 @@ SlabConv::SlabConv(Kernel& kernel, const WinogradBox& box, TileShape tile)
       panels_(divideUp(conv_.outPerGroup, tile.columns())),
       inputLanes_(kernel.target.cpu.vectorBytes / bytesOf(box.inputType(dot_))),
       operandsPerLine_(kLineBytes / bytesOf(dot_.left)),
-      // Rows that lie a multiple of 1 KB apart would share a few sets of L1.
+      // Rows or points that lie a multiple of 1 KB apart would share a few sets of L1.
       operandStride_(roundUp(conv_.depth, inputLanes_) + (conv_.depth % 256 == 0 ? operandsPerLine_ : 0)),
       sumStride_((box.isFlat() ? panels_ : 1) * tile.columns()),
       inputLayout_(box.inputExtents(toShape(box.size))),
@@ -35,21 +89,17 @@ SlabConv::SlabConv(Kernel& kernel, const WinogradBox& box, TileShape tile)
   outputLayout_.push_back(box.isFlat() ? sumStride_ : panels_ * tile.columns());
 }
 
-// For the rows of a box, and those that a padded register tile adds.
-Expr SlabConv::roomFor(Expr rowStride) const {
-  return oddLines((elementCount(box_.size) + std::max(tile_.rows, dot_.rows)) * rowStride, operandsPerLine_);
+Expr SlabProduct::slabStride() const {
+  return oddLines(box_.isFlat() ? mostRows() * max(operandStride_, sumStride_)
+                                : max(product(inputLayout_), product(outputLayout_)),
+                  operandsPerLine_);
 }
 
-Expr SlabConv::slabStride() const {
-  return box_.isFlat() ? roomFor(max(operandStride_, sumStride_))
-                       : oddLines(max(product(inputLayout_), product(outputLayout_)), operandsPerLine_);
-}
-
-bool SlabConv::mayOverwriteInput() const {
+bool SlabProduct::mayOverwriteInput() const {
   return box_.isFlat() ? sumsReplaceOperands() : isFloat(outputType_);
 }
 
-void SlabConv::placeSlabs(SlabTask& task, Buffer inputs, Buffer outputs, Expr start) const {
+void SlabProduct::placeSlabs(SlabTask& task, Buffer inputs, Buffer outputs, Expr start) const {
   // The places of a flat slab are the rows of the product, which must have no gaps.
   const auto fitted = [&](const Shape& layout) {
     return box_.isFlat() ? joined(task.tiles, {layout.back()}) : layout;
@@ -59,12 +109,12 @@ void SlabConv::placeSlabs(SlabTask& task, Buffer inputs, Buffer outputs, Expr st
 }
 
 // By the time that they are wanted again, with the weights streaming through.
-bool SlabConv::leavesL2(const Matrices& matrices) const {
-  return (points_ * matrices.pointStride).value() * bytesOf(matrices.buffer->dtype) >
-         kernel_.target.cpu.l2BytesPerThread() / 3;
+bool SlabProduct::leavesL2(const Matrices& matrices) const {
+  return !box_.isFlat() && (mostRows() * matrices.rowStride).value() * bytesOf(matrices.buffer->dtype) >
+                               kernel_.target.cpu.l2BytesPerThread() / 3;
 }
 
-void SlabConv::emit(LoopBuilder& code, const SlabTask& task, Expr slab) {
+void SlabProduct::emit(LoopBuilder& code, const SlabTask& task, Expr slab) {
   std::tie(code_, task_, slab_) = std::tuple(&code, &task, slab);
   if (box_.isFlat()) {
     operands_ = {task.inputs.buffer, task.inputs.start + slab * slabStride(), operandStride_, 0};
@@ -72,9 +122,10 @@ void SlabConv::emit(LoopBuilder& code, const SlabTask& task, Expr slab) {
     return code.loop("panel", task.firstPanel, task.endPanel,
                      [&](Expr panel) { multiply(panel, 0, panel * tile_.columns()); });
   }
-  const auto allocate = [&](const char* name, DType dtype, Expr rowStride) {
-    return Matrices{code.allocate(name, dtype, Scope::Shared, points_ * roomFor(rowStride)), 0, rowStride,
-                    roomFor(rowStride)};
+  const auto allocate = [&](const char* name, DType dtype, Expr pointStride) {
+    const Expr rowStride = oddLines(points_ * pointStride, kLineBytes / bytesOf(dtype));
+    return Matrices{code.allocate(name, dtype, Scope::Shared, mostRows() * rowStride), 0, rowStride,
+                    pointStride};
   };
   operands_ = allocate("operands", dot_.left, operandStride_);
   sums_ = sumsReplaceOperands() ? operands_ : allocate("sums", outputType_, sumStride_);
@@ -90,15 +141,16 @@ void SlabConv::emit(LoopBuilder& code, const SlabTask& task, Expr slab) {
 }
 
 // By axis, and 1 along all but the inner ones.
-Shape SlabConv::innerPoints() const {
+Shape SlabProduct::innerPoints() const {
   Shape points(box_.size.size(), 1);
   for (const int64_t axis : box_.inner) points[axis] = box_.along(axis).points();
   return points;
 }
 
 // Applies a matrix along each inner axis in turn, with no loop and so in registers as far as they reach.
-void SlabConv::transformTile(Matrix WinogradMatrices::* which, const std::function<Expr(const Exprs&)>& read,
-                             const std::function<void(const Exprs&, Expr)>& write) {
+void SlabProduct::transformTile(Matrix WinogradMatrices::* which,
+                                const std::function<Expr(const Exprs&)>& read,
+                                const std::function<void(const Exprs&, Expr)>& write) {
   Shape extents = innerPoints();
   if (box_.inner.empty()) return write(Exprs(extents.size(), 0), read(Exprs(extents.size(), 0)));
   std::map<Ints, Expr> held;
@@ -121,17 +173,34 @@ void SlabConv::transformTile(Matrix WinogradMatrices::* which, const std::functi
   }
 }
 
-Expr SlabConv::loadInput(const Exprs& tile, const Exprs& tap, const Exprs& point, Expr channel) {
+Expr SlabProduct::inputOffset(const Exprs& tile, const Exprs& tap, const Exprs& point) const {
   Exprs place = tile;
   for (int axis = 1; axis < std::ssize(place); ++axis) {
     if (axis != box_.outer)
       place[axis] = tile[axis] * box_.step(axis) + tap[axis] * conv_.window.dilations[axis - 1] + point[axis];
   }
-  return code_->load(task_->inputs.buffer, task_->inputs.offsetOf(slab_, place, channel));
+  return task_->inputs.offsetOf(slab_, place, 0);
+}
+
+Expr SlabProduct::loadInput(const Exprs& tile, const Exprs& tap, const Exprs& point, Expr channel) {
+  return code_->load(task_->inputs.buffer, inputOffset(tile, tap, point) + channel);
+}
+
+// With many channels, a tile's loads lie too far apart for the processor's prefetcher. As the channels pass,
+// this fetches the next tile's own places, in the order in which they lie.
+void SlabProduct::prefetchNextTile(const Exprs& tile, const Exprs& tap, const Exprs& point, Expr channel) {
+  const int last = static_cast<int>(tile.size()) - 1;
+  const int64_t along = point[last].value(), own = box_.step(last);
+  const int bytes = bytesOf(task_->inputs.buffer->dtype);
+  if (!box_.along(last).isTransformed() || last == box_.outer || along >= own ||
+      along * inputLanes_ * bytes % kLineBytes != 0 || conv_.inPerGroup * bytes < kFarBytes)
+    return;
+  const Expr first = inputOffset(tile, tap, withDim(point, last, box_.along(last).points()));
+  prefetch(*code_, task_->inputs.buffer, first + channel * own + along * inputLanes_, Cache::L2);
 }
 
 // An operand comes from one channel and one tap, so its square is bounded by theirs alone.
-Expr SlabConv::findStep(const Exprs& tile, const Shape& taps) {
+Expr SlabProduct::findStep(const Exprs& tile, const Shape& taps) {
   constexpr int kChains = 4;  // Of additions, to hide their latency.
   LoopBuilder& code = *code_;
   const Expr zero = constant(DType::F32, 0);
@@ -155,7 +224,7 @@ Expr SlabConv::findStep(const Exprs& tile, const Shape& taps) {
                                           acrossLanes(code.read(largest), larger));
 }
 
-void SlabConv::transformInputTile(const Exprs& tile) {
+void SlabProduct::transformInputTile(const Exprs& tile) {
   LoopBuilder& code = *code_;
   const Shape taps = joined({1}, toShape(conv_.tiling.taps()));
   const Expr row = code.let("row", flatten(tile, task_->tiles));
@@ -169,13 +238,19 @@ void SlabConv::transformInputTile(const Exprs& tile) {
     // Only a tap that another follows must leave alone what comes after its channels.
     const Expr channels = product(taps) == 1 ? inputLayout_.back() : conv_.inPerGroup;
     vectorLoop(code, "channel", channels, inputLanes_, [&](Expr channel, Expr mask) {
-      const auto read = [&](const Exprs& point) { return loadInput(tile, tap, point, channel); };
+      const Expr firstChannel = channel - laneIndex(inputLanes_);
+      const auto read = [&](const Exprs& point) {
+        prefetchNextTile(tile, tap, point, firstChannel);
+        return loadInput(tile, tap, point, channel);
+      };
       transformTile(&WinogradMatrices::input, read, [&](const Exprs& point, Expr value) {
         const Expr at = operands_.offsetOf(flatten(point, innerPoints()), row) +
                         flatten(tap, taps) * conv_.inPerGroup + channel;
+        // The next tile's row, in the order in which it lies.
+        const Expr done = (flatten(tap, taps) * conv_.inPerGroup + firstChannel) * points_ +
+                          flatten(point, innerPoints()) * inputLanes_;
         if (leavesL2(operands_))
-          prefetch(code, operands_.buffer, at - laneIndex(inputLanes_) + kLinesAhead * operandsPerLine_,
-                   Cache::L2);
+          prefetch(code, operands_.buffer, operands_.offsetOf(0, row + 1) + done, Cache::L2);
         if (box_.rounds)
           value = box_.rounding(dot_.left).rounded(value, factor * (1 / box_.inputGain(point)));
         code.store(operands_.buffer, at, value, mask);
@@ -185,7 +260,7 @@ void SlabConv::transformInputTile(const Exprs& tile) {
 }
 
 // The register tiles at one point share the work of fetching what the next needs.
-std::vector<Lookahead> SlabConv::lookaheads(Expr panel, Expr point, Expr rowTile, Expr row) {
+std::vector<Lookahead> SlabProduct::lookaheads(Expr panel, Expr point, Expr rowTile, Expr row) {
   std::vector<Lookahead> all;
   if (const auto current = kernel_.ports.locate(1, {panel, slab_ * points_ + point, 0, 0})) {
     const int64_t sharers = divideUp(elementCount(box_.size), tile_.rows);
@@ -196,13 +271,13 @@ std::vector<Lookahead> SlabConv::lookaheads(Expr panel, Expr point, Expr rowTile
          static_cast<double>(tile_.columns() * dot_.depth) / static_cast<double>(sharers),
          bytes <= kernel_.target.cpu.l1Bytes / 4 ? Cache::L1 : Cache::L2});
   }
-  if (leavesL2(operands_))
+  for (int r = 0; r < tile_.rows && leavesL2(operands_); ++r)
     all.push_back(
-        {operands_.buffer, operands_.offsetOf(point + 1, row), static_cast<double>(tile_.rows * dot_.depth)});
+        {operands_.buffer, operands_.offsetOf(point + 1, row + r), static_cast<double>(dot_.depth)});
   return all;
 }
 
-void SlabConv::multiply(Expr panel, Expr point, Expr firstColumn) {
+void SlabProduct::multiply(Expr panel, Expr point, Expr firstColumn) {
   LoopBuilder& code = *code_;
   const int64_t most = elementCount(box_.size);
   const RowTiles rowTiles(product(task_->tiles),
@@ -235,16 +310,13 @@ void SlabConv::multiply(Expr panel, Expr point, Expr firstColumn) {
   });
 }
 
-void SlabConv::transformOutputTile(Expr panel, const Exprs& tile) {
+void SlabProduct::transformOutputTile(Expr panel, const Exprs& tile) {
   LoopBuilder& code = *code_;
   const Expr row = code.let("row", flatten(tile, task_->tiles));
   const Expr step = box_.rounds ? code.load(steps_, row) : 1;
   vectorLoop(code, "column", tile_.columns(), tile_.lanes, [&](Expr column, Expr) {
     const auto read = [&](const Exprs& point) {
-      const Expr at = sums_.offsetOf(flatten(point, innerPoints()), row) + column;
-      if (leavesL2(sums_))
-        prefetch(code, sums_.buffer, at - laneIndex(tile_.lanes) + kLinesAhead * kFloatsPerLine, Cache::L2);
-      return code.load(sums_.buffer, at);
+      return code.load(sums_.buffer, sums_.offsetOf(flatten(point, innerPoints()), row) + column);
     };
     transformTile(&WinogradMatrices::output, read, [&](const Exprs& within, Expr value) {
       Exprs place = box_.outputExtents(tile);
@@ -253,6 +325,12 @@ void SlabConv::transformOutputTile(Expr panel, const Exprs& tile) {
                  task_->outputs.offsetOf(slab_, place, panel * tile_.columns() + column), value * step);
     });
   });
+}
+
+}  // namespace
+
+std::unique_ptr<SlabConv> slabProduct(Kernel& kernel, const WinogradBox& box, TileShape tile) {
+  return std::make_unique<SlabProduct>(kernel, box, tile);
 }
 
 }  // namespace kiln::cpu
