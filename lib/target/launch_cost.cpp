@@ -49,12 +49,12 @@ int64_t BlockSize::residentOn(const GpuCard& card) const {
 double LaunchCost::secondsOn(const GpuCard& card) const {
   // With so many warps, a multiprocessor idles half the time on the results of its own instructions.
   constexpr double kWarpsToHideLatency = 1.5;
-  // In replays of the machine code, barriers and the first fragments after them leave tensor cores idle for
-  // the rest.
-  constexpr double kMatrixUse = 0.8;
+  // In replays of the machine code, barriers and the first fragments after them leave tensor cores idle this
+  // long for each product: a fifth of an H100's time, and a twentieth of an RTX 4090's.
+  constexpr double kIdleClocks = 0.4;
   const double busy = overlapped(
       {std::max(work.instructions / kSchedulers, work.fmas * kWarpSize / card.fmasPerClock),
-       work.matrixProducts * kProductsInMma / (kMatrixUse * std::max(card.halfProductsPerClock, 1)),
+       work.matrixProducts * (kProductsInMma / std::max(card.halfProductsPerClock, 1) + kIdleClocks),
        work.sharedBytes / kSharedBytesPerClock, work.cacheBytes / kCacheBytesPerClock});
   const double warps = std::ceil(static_cast<double>(size.threads) / kWarpSize);
   const double running = busy * std::max(kSchedulers / warps, 1.0) *

@@ -47,6 +47,9 @@ void migrate(Json& record) {
   };
   Config config;
   for (const auto& [knob, value] : record.at("config").items()) config[renamed(knob)] = value.get<int64_t>();
+  // The halo conv had one warp for each sum, and no knob for more.
+  const auto isHalo = [](const std::string& impl) { return impl == "cuda.conv.mma.halo"; };
+  if (isHalo(record.at("impl"))) config.try_emplace("warps_k", 1);
   record["config"] = config;
 
   const std::vector<std::string> start = split(record.value("start", ""), ':');
@@ -54,6 +57,7 @@ void migrate(Json& record) {
   std::map<std::string, std::string> settings;  // In the order of their knobs.
   for (const std::string& setting : split(start[1], ','))
     settings[renamed(setting.substr(0, setting.find('=')))] = renamed(setting);
+  if (isHalo(start[0])) settings.try_emplace("warps_k", "warps_k=1");
   record["start"] = start[0] + ":" + join(settings, ",", [](const auto& setting) { return setting.second; });
 }
 

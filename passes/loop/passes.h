@@ -8,6 +8,10 @@ namespace kiln {
 /// Drops the loads, reads and names that nothing uses, and loops and branches that are left empty.
 void removeDeadCode(Function& function);
 
+/// Within straight code, loads each element of a read-only parameter once. A prologue asks for a channel's
+/// scale with every element, and a device's compiler is slow to find that out.
+void reuseLoads(Function& function);
+
 struct NativeMath {
   bool rounding = true;  ///< Floor, Ceil and Round.
   bool half = true;      ///< Casts between F16 and F32.

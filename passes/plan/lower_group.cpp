@@ -86,7 +86,7 @@ std::vector<Buffer> PlanBuilder::buffersFor(const Node& group, Addresses& addres
   std::vector<Buffer> buffers;
   for (const Value* tensor : tensors) {
     Buffer& buffer = buffers.emplace_back();
-    if (tensor->producer != nullptr && tensor->producer->marks.isChained) continue;
+    if (isChained(tensor)) continue;
     const Address address = addressOf(tensor);
     addresses[(buffer = bufferFor(tensor)).get()] = address;
     if (tensor->producer == &group && !reserved_[address.storage]) reserve(address.storage);
@@ -158,6 +158,7 @@ void PlanBuilder::launch(Kernel::Stage& stage, const Substitution& parameters, c
   Function& function = stage.function;
   removeDeadCode(function);
   inferParameters(function);
+  reuseLoads(function);
   verify(function);
   step::Launch launch{.blocks = select(isEmpty, 0, substitute(stage.blocks, parameters)),
                       .sharedBytes = substitute(sharedMemoryOf(function).bytes, parameters),

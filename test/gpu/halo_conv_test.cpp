@@ -41,5 +41,19 @@ TEST_P(HaloConv, StagesItsNextChannelsWhileItMultiplies) {
   }
 }
 
+TEST_P(HaloConv, SharesASlicesDepthAmongWarps) {
+  Case c;
+  const Val x = c.input({2, 3, 7, 9, 72}), weight = c.weight({24, 72, 3, 3, 3});
+  c.output(convolve(transpose(x, {0, 4, 1, 2, 3}), weight));
+  const Val sums = convolve(transpose(x * c.weight({72}) + 1, {0, 4, 1, 2, 3}), weight);
+  const auto [means, variances] = moments(sums, {2, 3, 4});
+  c.output(means);
+  c.output(variances);
+  const std::string knobs = ":tile_m=32,tile_n=16,tile_k=32,part_m=32,part_n=16,split_k=1,stages=2,warps_k=2";
+  EXPECT_TRUE(c.matches(options("mma.halo" + knobs), GetParam().bound));
+  EXPECT_EQ(c.kernelsUsing("mma.halo"), 2);
+  EXPECT_EQ(c.kernelsUsing("moments"), 0);
+}
+
 }  // namespace
 }  // namespace kiln::test

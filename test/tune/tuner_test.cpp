@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "lib/driver/backends.h"
 #include "lib/driver/compiler.h"
 #include "lib/graph/integer_ops.h"
 #include "lib/graph/low_bit_ops.h"
@@ -151,6 +152,16 @@ TEST_F(Tuning, TheGpusReleasedNamesOfTileKnobsAreMigrated) {
       readRecords(sourceFile("test/tune/released_records.jsonl"), "opencl fp32", warn).at(0);
   EXPECT_EQ(kiln::toString(record.variant.config), "tile0=2,tile1=4,tile_k=8");
   EXPECT_EQ(record.start, "opencl.conv.winograd:tile0=4,tile_k=8");
+}
+
+TEST_F(Tuning, AReleasedRecordOfTheHaloConvStillApplies) {
+  test::Case wide;
+  const Val sums = test::convolve(wide.input({1, 128, 8, 8, 8}), wide.weight({128, 128, 3, 3, 3}));
+  const Record record =
+      readRecords(sourceFile("test/tune/released_records.jsonl"), "cuda:sm_90 fp16", warn).at(0);
+  EXPECT_EQ(record.workload, workloadKey(*sums->producer));
+  const auto backend = makeBackend({.target = "cuda", .arch = "sm_90", .precision = "fp16"});
+  EXPECT_TRUE(isLegal(record.variant, *sums->producer, *backend, {}));
 }
 
 TEST_F(Tuning, ReleasedRecordsNameEveryKindOfWorkloadAndTheirInstructions) {

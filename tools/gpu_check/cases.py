@@ -175,6 +175,7 @@ CASES = [
             Variant(impl="fused.winograd"),
             *on_tensor_cores("mma.direct", "mma.halo", "mma.winograd"),
             Variant("fp16", "mma.direct:tile_m=32,tile_n=16,tile_k=128"),
+            Variant("fp16", "mma.halo:tile_k=32,warps_k=2"),
         ),
     ),
     random_case("schedule", "stem", partial(conv3d, 3, 20, 2), (1, 3, 5, 17, 18), forced("conv.direct")),

@@ -124,10 +124,12 @@ GemmTiling::GemmTiling(const Config& config, Arithmetic arithmetic)
       partN(config.at("part_n")),
       stages(config.at("stages")),
       splitK(config.at("split_k")),
+      warpsK(config.contains("warps_k") ? config.at("warps_k") : 1),
       arithmetic(arithmetic) {}
 
 int64_t GemmTiling::warpsAlongK() const {
-  return arithmetic.usesTensorCores() ? divideUp(tileK, chunksOfWarp * arithmetic.chunk()) : 1;
+  return arithmetic.usesTensorCores() ? std::max(divideUp(tileK, chunksOfWarp * arithmetic.chunk()), warpsK)
+                                      : 1;
 }
 
 Config GemmTiling::config() const {

@@ -19,6 +19,8 @@ namespace kiln::gpu {
 /// The knobs. Each thread, or on tensor cores each warp, owns a part of the block's tile.
 struct GemmTiling {
   int64_t tileM = 0, tileN = 0, tileK = 0, partM = 0, partN = 0, stages = 0, splitK = 1;
+  /// The least number of warps that share a part's sum. Only a conv with halos has this knob.
+  int64_t warpsK = 1;
   Arithmetic arithmetic;
   /// The most of a slice's depth that one warp takes, in chunks of 16 bytes.
   int64_t chunksOfWarp = 8;

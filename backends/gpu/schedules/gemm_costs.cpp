@@ -4,6 +4,7 @@
 #include <cmath>
 #include <mutex>
 #include <numeric>
+#include <set>
 
 #include "backends/gpu/schedules/fragments.h"
 #include "lib/kernel/knobs.h"
@@ -32,6 +33,7 @@ std::vector<Knob> knobsOf(Arithmetic arithmetic) {
           {"part_m", &GemmTiling::partM, isWarp ? Ints{16, 32, 64} : Ints{1, 2, 4, 8}},
           {"part_n", &GemmTiling::partN, isWarp ? Ints{16, 32, 64} : Ints{4, 8}},
           {"stages", &GemmTiling::stages, {2, 3, 4}},
+          {"warps_k", &GemmTiling::warpsK, {1, 2, 4}},
           {"split_k", &GemmTiling::splitK, {1, 2, 3, 4, 6, 8, 12, 16, 24, 32}}};
 }
 
@@ -48,8 +50,11 @@ class TiledProblem {
 
   bool isLegal() const {
     constexpr int64_t kMostPieces = 32;  // More only make code too long to compile.
-    return (halo_ == nullptr || t_.warpsAlongK() == 1) && t_.partM <= t_.tileM && t_.partN <= t_.tileN &&
-           threads_ >= kWarpSize &&
+    // Only a step of several taps has enough products for a warp in a thin share of its slice.
+    const bool sharesDepth =
+        halo_ == nullptr ? t_.warpsK == 1
+                         : t_.warpsAlongK() == t_.warpsK && t_.tileK >= 2 * t_.arithmetic.chunk() * t_.warpsK;
+    return sharesDepth && t_.partM <= t_.tileM && t_.partN <= t_.tileN && threads_ >= kWarpSize &&
            threads_ <= std::min<int64_t>(kMostThreads, target_.gpu.maxThreadsPerBlock) &&
            sharedBytes(1) <= target_.gpu.sharedBytes &&
            divideUp(piecesOfA(), problem_.stepsPerSlice) + piecesOfB() <= kMostPieces;
@@ -125,7 +130,7 @@ class TiledProblem {
     // With the parts of the moments, which may yet join the kernel.
     const int64_t parts = t_.arithmetic.usesTensorCores() ? t_.tileM / t_.partM * t_.tileN * 16 : 0;
     if (halo_ == nullptr) return t_.sharedBytes() + parts;
-    return parts +
+    return parts + t_.handedSums() * bytesOf(t_.arithmetic.sum()) +
            (halos * stagedRows() * t_.pitchA() + t_.stages * problem_.tapsPerStep * t_.tileK * t_.pitchB()) *
                elementBytes_;
   }
@@ -199,7 +204,7 @@ class TiledProblem {
 
   BlockWork stagingA() const {
     const double elements = real(std::gcd(problem_.runA, t_.arithmetic.chunk()));
-    const double finding = halo_ != nullptr ? 30 : problem_.gathersA ? 12 : 0;
+    const double finding = halo_ != nullptr || problem_.gathersA ? 12 : 0;
     const double computing = isACopied() ? 0 : elements * std::max(problem_.prologueInstructions, 1.0);
     BlockWork work = staging(stagedRows(), piecesOfA(), kCopyInstructions + finding + computing);
     if (!isACopied()) work.sharedBytes *= 2;
@@ -243,8 +248,9 @@ std::vector<GemmTiling> unsplitTilings(const GemmProblem& problem, const Target&
     return sizes;
   };
   // Warps share a slice only where there are so few outputs that tiles of a usual size leave the card idle.
-  constexpr int64_t kUsualTile = 64 * 64;
-  const bool hasFewOutputs = problem.batch * problem.m * problem.n < target.gpu.multiprocessors * kUsualTile;
+  // A patch is larger, to make up for its halo.
+  const int64_t usualTile = (problem.halos.empty() ? 64 : 128) * 64;
+  const bool hasFewOutputs = problem.batch * problem.m * problem.n < target.gpu.multiprocessors * usualTile;
   const int64_t chunk = problem.arithmetic.chunk();
   std::vector<GemmTiling> all;
   GemmTiling t(problem.arithmetic);
@@ -254,17 +260,25 @@ std::vector<GemmTiling> unsplitTilings(const GemmProblem& problem, const Target&
         for (const int64_t partM : knobs[3].values) {
           for (const int64_t partN : knobs[4].values) {
             t.tileM = m, t.tileN = n, t.tileK = k, t.partM = partM, t.partN = partN;
-            if (t.threads() < kWarpSize || t.threads() > kMostThreads ||
-                (t.warpsAlongK() > 1 && !hasFewOutputs))
-              continue;
-            for (t.stages = 2; t.stages <= (target.gpu.hasAsyncCopies() ? 4 : 2); ++t.stages)
-              all.push_back(t);
+            for (t.warpsK = 1; t.warpsK <= (problem.halos.empty() ? 1 : 4); t.warpsK *= 2) {
+              if (t.threads() < kWarpSize || t.threads() > kMostThreads ||
+                  (t.warpsAlongK() > 1 && !hasFewOutputs))
+                continue;
+              for (t.stages = 2; t.stages <= (target.gpu.hasAsyncCopies() ? 4 : 2); ++t.stages)
+                all.push_back(t);
+            }
           }
         }
       }
     }
   }
   return all;
+}
+
+Config configOf(const GemmProblem& problem, const GemmTiling& tiling) {
+  Config config = tiling.config();
+  if (!problem.halos.empty()) config["warps_k"] = tiling.warpsK;
+  return config;
 }
 
 std::vector<Config> bestConfigs(const GemmProblem& problem, const Target& target) {
@@ -302,7 +316,8 @@ std::vector<Config> bestConfigs(const GemmProblem& problem, const Target& target
   // Whole sums can be measured for a norm, which may be worth more than a split.
   if (!unsplit.rank.first && std::ranges::count(ranked, 1, &Ranked::split) == 0) ranked.push_back(unsplit);
   std::vector<Config> configs;
-  for (const Ranked& each : ranked) configs.emplace_back(each.tiling->config())["split_k"] = each.split;
+  for (const Ranked& each : ranked)
+    configs.emplace_back(configOf(problem, *each.tiling))["split_k"] = each.split;
   return configs;
 }
 
@@ -345,16 +360,21 @@ std::vector<Config> gemmConfigs(const GemmProblem& problem, const Target& target
 }
 
 std::vector<Config> gemmNeighbors(const GemmProblem& problem, const Config& config, const Target& target) {
+  const GemmTiling current(config, problem.arithmetic);
   std::vector<Config> neighbors;
   for (const Knob& knob : knobsOf(problem.arithmetic)) {
     for (const int64_t value : knob.values) {
-      if (value == config.at(knob.name)) continue;
-      GemmTiling changed(config, problem.arithmetic);
-      changed.*knob.field = value;
-      keepThreadsWithinLimit(changed, knob);
-      if (!TiledProblem(problem, changed, target).isLegal()) continue;
-      Config& neighbor = neighbors.emplace_back(changed.config());
-      neighbor.insert(config.begin(), config.end());
+      if (value == current.*knob.field) continue;
+      // Warps that share a sum stand in the way of a thinner slice or a larger tile, so they may give way.
+      for (const int64_t warpsK :
+           std::set<int64_t>{1, knob.field == &GemmTiling::warpsK ? 1 : current.warpsK}) {
+        GemmTiling changed = current;
+        changed.warpsK = warpsK;
+        changed.*knob.field = value;
+        keepThreadsWithinLimit(changed, knob);
+        if (TiledProblem(problem, changed, target).isLegal())
+          neighbors.emplace_back(configOf(problem, changed)).insert(config.begin(), config.end());
+      }
     }
   }
   return neighbors;

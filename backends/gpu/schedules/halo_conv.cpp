@@ -66,11 +66,15 @@ class Patch {
     return position;
   }
 
+  /// The cells lie in layers, each of which has so many spots.
+  int64_t layers() const { return cells_[0].value(); }
+  int64_t spots() const { return size().cells / layers(); }
+
   /// The spatial index of the input that a cell holds, and whether any output reads it.
-  std::pair<Exprs, Expr> sourceOf(const Exprs& patch, Expr cell) const {
-    const Exprs parts = unflatten(cell, cells_);
+  std::pair<Exprs, Expr> sourceOf(const Exprs& patch, Expr layer, Expr spot) const {
+    const Exprs parts = joined({layer}, unflatten(spot, {cells_.begin() + 1, cells_.end()}));
     Exprs index = joined(leadingDims(parts, 2), {parts.back() * phases() + parts.end()[-2]});
-    const Expr isRead = cell < product(cells_) && index.back() < spans_.back();
+    const Expr isRead = phases() == 1 || index.back() < spans_.back();
     for (int axis = 0; axis < window_.rank(); ++axis)
       index[axis] = window_.source(axis, patch[axis + 1] * outputs_[axis], 0) + index[axis];
     return {index, isRead};
@@ -127,7 +131,9 @@ class PatchProgram {
         halos_(halos),
         haloSize_(patch.size().cells * tiling.pitchA()),
         halo_(code, tiling.arithmetic,
-              code.allocate("halo", tiling.arithmetic.staged, Scope::Shared, halos * haloSize_), true) {}
+              code.allocate("halo", tiling.arithmetic.staged, Scope::Shared, halos * haloSize_), true),
+        isCopied_(isCopied()),
+        teams_(bestTeams()) {}
 
   void accumulate(Multiplier& sums) {
     const int64_t ahead = tiling_.stages - 1, steps = chunks_ * stepsPerChunk_;
@@ -148,13 +154,13 @@ class PatchProgram {
       weights.storeFetched();
     }
     const auto multiplyChunk = [&](Expr chunk, bool stagesNext) {
-      // A copy that starts in a later step may still be on its way when the next chunk begins.
-      const int64_t tripsPerStep = stagesNext ? divideUp(trips(), stepsPerChunk_ - ahead + 1) : 0;
+      const int64_t tripsPerStep = stagesNext ? divideUp(trips(teams_), stagingSteps()) : 0;
       code_.loop("step", stepsPerChunk_, [&](Expr within) {
         const Expr step = chunk * stepsPerChunk_ + within;
         awaitCopies(code_, ahead - 1);
         code_.barrier();
-        fetchHalo(chunk + 1, within * tripsPerStep, tripsPerStep);
+        for (int64_t trip = 0; trip < tripsPerStep; ++trip)
+          fetchHalo(chunk + 1, within * tripsPerStep + trip);
         fetch(step + ahead);
         sums.multiply(termsOf(chunk, within, weights.slice(step)));
         weights.storeFetched();
@@ -200,43 +206,77 @@ class PatchProgram {
 
   int lanes() const { return static_cast<int>(tiling_.arithmetic.chunk()); }
   int64_t piecesPerCell() const { return tiling_.tileK / lanes(); }
-  /// In a trip, each thread takes one piece of a halo.
-  int64_t trips() const {
-    return divideUp(roundUp(patch_.size().cells, 8).value() * piecesPerCell(), tiling_.threads());
+  // A copy that starts in a later step may still be on its way when the next chunk begins.
+  int64_t stagingSteps() const { return stepsPerChunk_ - tiling_.stages + 2; }
+
+  /// In a trip, a thread finds one piece of one spot, and takes it from several layers, which shares the
+  /// index arithmetic. Each of `teams` takes other layers.
+  int64_t piecesPerLayer() const { return divideUp(patch_.spots(), 8) * 8 * piecesPerCell(); }
+  int64_t trips(int64_t teams) const { return divideUp(teams * piecesPerLayer(), tiling_.threads()); }
+
+  bool isCopied() {
+    const auto load = [&] { return loadCell(0, makeCounter("spot", patch_.spots()), firstChannelOf(0)); };
+    return halo_.asPlainCopy(load).has_value();
   }
 
-  void fetchHalo(Expr chunk, Expr firstTrip, int64_t count) {
-    for (int64_t trip = 0; trip < count; ++trip) {
-      const Expr piece = (firstTrip + trip) * tiling_.threads() + thread_;
-      const Expr cell = code_.let(
-          "cell", spreadOverBanks(piece / piecesPerCell(), piecesPerCell(), tiling_.pitchA() / lanes()));
-      const Expr within = piece % piecesPerCell() * lanes();
-      halo_.fetch(chunk % halos_ * haloSize_ + cell * tiling_.pitchA() + within + laneIndex(lanes()),
-                  cell < patch_.size().cells, true,
-                  [&] { return loadCell(cell, firstChannelOf(chunk) + within); });
+  int64_t bestTeams() const {
+    // Instructions, from the machine code for sm_90: to find a spot, and to move a piece.
+    const int64_t finding = 40, moving = isCopied_ ? 8 : 50;
+    // Unless it is copied, a piece on its way holds four registers, beside the sums and a step's fragments.
+    const int64_t mostInFlight = isCopied_    ? INT64_MAX
+                                 : halos_ > 1 ? divideUp(trips(patch_.layers()), stagingSteps()) + 1
+                                              : 6;
+    std::pair<int64_t, int64_t> best = {INT64_MAX, patch_.layers()};
+    for (int64_t teams = 1; teams <= patch_.layers(); ++teams) {
+      const int64_t each = patch_.layers() / teams;
+      const int64_t together = halos_ > 1 ? divideUp(trips(teams), stagingSteps()) : 1;
+      const int64_t made = halos_ > 1 ? together * stepsPerChunk_ : trips(teams);
+      if (patch_.layers() % teams == 0 && each * together <= mostInFlight)
+        best = std::min(best, {made * (finding + each * moving), teams});
     }
+    return best.second;
+  }
+
+  void fetchHalo(Expr chunk, Expr trip) {
+    const Expr item = trip * tiling_.threads() + thread_, piece = item % piecesPerLayer();
+    const Expr spot = code_.let(
+        "spot", spreadOverBanks(piece / piecesPerCell(), piecesPerCell(), tiling_.pitchA() / lanes()));
+    const Expr team = teams_ == 1 ? 0 : code_.let("team", item / piecesPerLayer());
+    const Expr within = item % piecesPerCell() * lanes();
+    const auto fetchLayers = [&](Expr exists) {
+      const int64_t each = patch_.layers() / teams_;
+      for (int64_t i = 0; i < each; ++i) {
+        const Expr layer = team * each + i, cell = layer * patch_.spots() + spot;
+        halo_.fetch(chunk % halos_ * haloSize_ + cell * tiling_.pitchA() + within + laneIndex(lanes()),
+                    exists, true,
+                    [&] { return loadCell(layer, spot, firstChannelOf(chunk) + within, exists); });
+      }
+    };
+    const Expr exists = item < teams_ * piecesPerLayer() && spot < patch_.spots();
+    isCopied_ ? code_.when(exists, [&] { fetchLayers(true); }) : fetchLayers(exists);
   }
 
   void stageHalo(Expr chunk) {
     // The sums are not live yet in the first chunk, so their registers can hold loads.
-    const int64_t inFlight = chunk == 0 ? 10 : 5, batches = divideUp(trips(), inFlight);
-    const int64_t tripsPerBatch = divideUp(trips(), batches);
+    const int64_t inFlight = chunk == 0 ? 12 : 6, each = patch_.layers() / teams_;
+    const int64_t batches = divideUp(trips(teams_), std::max<int64_t>(inFlight / each, 1));
+    const int64_t tripsPerBatch = divideUp(trips(teams_), batches);
     code_.comment("Stage the patch with its halo.");
     code_.loop("batch", batches, [&](Expr batch) {
-      fetchHalo(chunk, batch * tripsPerBatch, tripsPerBatch);
+      for (int64_t trip = 0; trip < tripsPerBatch; ++trip) fetchHalo(chunk, batch * tripsPerBatch + trip);
       halo_.storeFetched();
     });
     commitCopies(code_);
     awaitCopies(code_, 0);
   }
 
-  Expr loadCell(Expr cell, Expr channel) {
-    auto [source, mask] = patch_.sourceOf(at_, cell);
+  Expr loadCell(Expr layer, Expr spot, Expr channel, Expr exists = true) {
+    auto [source, mask] = patch_.sourceOf(at_, layer, spot);
     for (size_t axis = 0; axis < source.size(); ++axis)
       mask = mask && source[axis] >= 0 && source[axis] < conv_.input[axis + 2];
     const Exprs index =
         joined({at_[0], place_.batch * conv_.inPerGroup + channel + laneIndex(lanes())}, source);
-    return kernel_.ports.load(code_, 0, index, mask && channel < conv_.inPerGroup);
+    return kernel_.ports.load(code_, 0, index, exists && mask && channel < conv_.inPerGroup);
   }
 
   std::vector<Multiplier::Term> termsOf(Expr chunk, Expr step, const Slice& weights) const {
@@ -261,6 +301,8 @@ class PatchProgram {
   int axis_;
   int64_t tapsPerStep_, stepsPerChunk_, chunks_, halos_, haloSize_;
   PieceMover halo_;
+  bool isCopied_;  ///< Whether the halo goes straight to shared memory, and through no register.
+  int64_t teams_;
 };
 
 class HaloConv : public GemmConv {
