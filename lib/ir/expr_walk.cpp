@@ -3,30 +3,11 @@
 #include <unordered_set>
 
 #include "lib/ir/index_algebra.h"
+#include "lib/ir/substituter.h"
 #include "lib/support/error.h"
 
 namespace kiln {
 namespace {
-
-struct Substituter {
-  const Substitution& replacements;
-  uint32_t oldest;  ///< What was made before every replaced expression holds none of them.
-  Substitution done;
-
-  Expr into(Expr e) {
-    if (e->id < oldest) return e;
-    if (const auto found = replacements.find(e); found != replacements.end()) return found->second;
-    if (e->args.empty() && !e->definition.defined()) return e;
-    if (const auto found = done.find(e); found != done.end()) return found->second;
-    if (e->definition.defined()) {
-      const Expr definition = into(e->definition);
-      return done[e] = definition == e->definition ? e : abbreviated(definition);
-    }
-    Exprs args;
-    for (const Expr arg : e->args) args.push_back(into(arg));
-    return done[e] = withArgs(e, std::move(args));
-  }
-};
 
 bool holds(Expr e, Expr part, std::unordered_set<Expr>& seen) {
   if (e->id <= part->id || !seen.insert(e).second) return e == part;
@@ -71,10 +52,28 @@ int64_t evaluateOnce(Expr e, const std::function<int64_t(Expr)>& valueOf,
 
 }  // namespace
 
+void Substituter::replace(Expr part, Expr replacement) {
+  known_[part] = replacement;
+  oldest_ = std::min(oldest_, part->id);
+}
+
+Expr Substituter::into(Expr e) {
+  if (e->id < oldest_) return e;
+  if (const auto found = known_.find(e); found != known_.end()) return found->second;
+  if (e->definition.defined()) {
+    const Expr definition = into(e->definition);
+    return known_[e] = definition == e->definition ? e : abbreviated(definition);
+  }
+  if (e->args.empty()) return e;
+  Exprs args;
+  for (const Expr arg : e->args) args.push_back(into(arg));
+  return known_[e] = withArgs(e, std::move(args));
+}
+
 Expr substitute(Expr e, const Substitution& replacements) {
-  uint32_t oldest = UINT32_MAX;
-  for (const auto& [part, replacement] : replacements) oldest = std::min(oldest, part->id);
-  return Substituter{replacements, oldest}.into(e);
+  Substituter substituter;
+  for (const auto& [part, replacement] : replacements) substituter.replace(part, replacement);
+  return substituter.into(e);
 }
 
 void collectVariables(Expr e, std::unordered_set<Expr>& seen, Exprs& variables) {

@@ -1,6 +1,7 @@
 #include <map>
 #include <tuple>
 
+#include "lib/ir/substituter.h"
 #include "passes/loop/passes.h"
 
 namespace kiln {
@@ -18,7 +19,7 @@ class Reuse {
     std::map<std::tuple<const BufferDecl*, uint32_t, int, uint32_t>, Expr> loaded;
     Block kept;
     for (Stmt& statement : block) {
-      if (!twins_.empty()) rewriteOwnOperands(statement, [&](Expr e) { return withTwins(e); });
+      rewriteOwnOperands(statement, [&](Expr e) { return twins_.into(e); });
       const std::vector<Block*> nested = nestedBlocksOf(statement);
       for (Block* inner : nested) sweep(*inner);
       // Across these, a value would hold a register for long.
@@ -29,7 +30,7 @@ class Reuse {
         const auto [first, isNew] =
             loaded.try_emplace({buffer.get(), offset->id, lanes, mask->id}, load->var);
         if (!isNew) {
-          twins_[load->var] = first->second;
+          twins_.replace(load->var, first->second);
           continue;
         }
       }
@@ -39,16 +40,8 @@ class Reuse {
   }
 
  private:
-  Expr withTwins(Expr e) {
-    if (const auto known = twins_.find(e); known != twins_.end()) return known->second;
-    if (e->args.empty()) return e;
-    Exprs args = e->args;
-    for (Expr& arg : args) arg = withTwins(arg);
-    return twins_[e] = args == e->args ? e : withArgs(e, std::move(args));
-  }
-
   std::unordered_set<const BufferDecl*> readOnly_;
-  Substitution twins_;  ///< Of the dropped loads, and of what has been rewritten so far.
+  Substituter twins_;  ///< Of the dropped loads.
 };
 
 }  // namespace

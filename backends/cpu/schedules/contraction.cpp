@@ -226,8 +226,8 @@ class ContractionSchedule {
     const Expr tile = code.let("tile", firstTile_ + localTile);
     const Expr panel = firstPanel_ + localPanel;
     // Where tiles are of one height, the simplifier can see if their rows share a line of the image.
-    const Expr start = rowTiles_.begin(tile),
-               row = start->op == Op::Mul ? start : code.let("first_row", start);
+    const Expr row =
+        rowTiles_.areEven() ? rowTiles_.begin(tile) : code.let("first_row", rowTiles_.begin(tile));
     const Expr slot = cutsDepth() ? (localPanel * blockTiles_ + localTile) * tile_.rows * tile_.columns() : 0;
     const std::vector<Lookahead> lookaheads = nextPanel(depth, localTile, localPanel);
     const auto right = [&](Expr first) {

@@ -2,7 +2,6 @@
 #include "backends/cpu/schedules/costs.h"
 #include "backends/cpu/schedules/schedules.h"
 #include "backends/cpu/schedules/winograd.h"
-#include "backends/cpu/schedules/winograd_box.h"
 
 namespace kiln::cpu {
 namespace {
@@ -12,9 +11,9 @@ constexpr int64_t kLongestLine = 9;
 // For each vector of a slab that the first transform writes, and that the last one reads. Measured on Zen 4.
 constexpr double kInputCycles = 8, kOutputCycles = 5;
 
-class DepthwiseWinogradConv : public WinogradImplementation {
+class DepthwiseWinogradConv : public NestedWinograd {
  public:
-  explicit DepthwiseWinogradConv(std::string name) : WinogradImplementation(std::move(name), "conv") {}
+  explicit DepthwiseWinogradConv(std::string name) : NestedWinograd(std::move(name), "conv") {}
 
   std::string refusal(const Node& node, const Target& target) const override {
     if (node.output()->dtype() != DType::F32) return "transformed weights need the precision of f32";
@@ -24,14 +23,8 @@ class DepthwiseWinogradConv : public WinogradImplementation {
 
   double seconds(const Node& node, const Config& config, const Target& target) const override {
     const WinogradShape conv(node, config);
-    const WinogradBox box(conv, config.at("block_tiles") * config.at("width"), false);
-    double boxes = 1, inputs = 1, outputs = 1;
-    for (int axis = 0; axis < std::ssize(box.grid); ++axis) {
-      const double count = divideUp(box.grid[axis], box.size[axis]), along = box.grid[axis] / count;
-      boxes *= count;
-      inputs *= box.inputExtent(axis, along);
-      outputs *= along;
-    }
+    const WinogradBox box = boxOf(conv, config);
+    const auto [boxes, tiles, inputs, outputs] = box.average();
     const double cycles =
         inputs * kInputCycles + outputs * (stencilCycles(conv.depth, target.cpu) + kOutputCycles);
     const double groups = panelGroups(divideUp(conv.groups, kFloatsPerLine), static_cast<int64_t>(boxes),
@@ -46,13 +39,14 @@ class DepthwiseWinogradConv : public WinogradImplementation {
     return withTransformedWeight(node, transformedWeight(g, node, DType::F32, kFloatsPerLine));
   }
 
-  Prologue prologue(const Node&, int input) const override {
-    return input == 0 ? Prologue::Movement : Prologue::Views;
-  }
-  bool gathersMoments(const Node&) const override { return true; }
-  void schedule(Kernel& kernel) const override { scheduleWinograd(kernel, false); }
-
  private:
+  WinogradBox boxOf(const WinogradShape& conv, const Config& config) const override {
+    return {conv, config.at("block_tiles") * config.at("width"), false};
+  }
+  std::unique_ptr<SlabConv> slabConv(Kernel& kernel, const WinogradBox& box) const override {
+    return slabStencil(kernel, box);
+  }
+
   std::string refuseGroups(const Node& node) const override {
     const Expr groups = node.integer("groups");
     return groups != 1 && node.inputs[0]->shape()[1] == groups && node.output()->shape()[1] == groups
@@ -65,7 +59,6 @@ class DepthwiseWinogradConv : public WinogradImplementation {
     return std::ranges::count_if(conv.tiling.axes, &WinogradAxis::isTransformed) == 1 &&
            conv.tile.back() == 1;
   }
-  bool knobsSuitAnyTile() const override { return true; }
 
   // The largest boxes whose slabs leave room in L2 for the tensors to pass.
   std::vector<Config> configsFor(const Node&, const WinogradShape& conv,

@@ -70,7 +70,15 @@ int widened(int lanes, const Walk& walk, const Backend::MapBody& body) {
   return lanes;
 }
 
-// A pool of a channels-last tensor follows several rows, and stays on each too briefly for the processor's
+// Whether each channel of a channels-last tensor has windows of its own, as in a pool, and comes from afar.
+bool streamsWindows(const Kernel& kernel, const TensorType& domain) {
+  const Node& node = kernel.node;
+  return node.op->inputBox && Window::of(node).rank() == domain.rank() && domain.rank() > 2 &&
+         innermostAxis(domain) == 1 &&
+         trafficCycles(typical(node.inputs[0]->type.byteSize()), kernel.target.cpu) > 0;
+}
+
+// Such a kernel follows several rows, and stays on each too briefly for the processor's
 // prefetcher. This fetches what a window further along the row is the first to read.
 void prefetchWindow(Kernel& kernel, LoopBuilder& code, const Exprs& index, int lanes) {
   constexpr int64_t kBytesAhead = 1024;
@@ -103,9 +111,7 @@ void emitMap(Kernel& kernel, const TensorType& domain, bool vectorize, const Bac
   const int64_t grain =
       roundUp(std::max<int64_t>(1, kGrain / std::max(1.0, work / typical(domain.size()))), lanes).value();
 
-  const bool prefetches =
-      kernel.node.is("pool") && domain.rank() > 2 && innermostAxis(domain) == 1 &&
-      trafficCycles(typical(kernel.node.inputs[0]->type.byteSize()), kernel.target.cpu) > 0;
+  const bool prefetches = streamsWindows(kernel, domain);
 
   const Expr length = product(walk.inner);
   const Chunks runs = Chunks::evenly(length, grain, lanes);

@@ -45,6 +45,7 @@ class RowTiles {
   RowTiles(Expr total, int height);
 
   Expr count() const { return count_; }
+  bool areEven() const { return total_.isConst() && total_ % count_ == 0; }
   Expr begin(Expr tile) const;
   Expr height(Expr tile) const;
   /// Emits `body` for each height that the tile can have, and branches to the right one.

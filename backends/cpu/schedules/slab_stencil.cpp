@@ -32,6 +32,15 @@ class SlabStencil : public SlabConv {
     task.outputs = {std::move(outputs), start, slabStride(), outputLayout_};
   }
 
+  // A panel needs only its own channels of the input.
+  void forEachPart(LoopBuilder& code, SlabTask& task, const std::function<void()>& body) const override {
+    code.loop("panel", task.firstPanel, task.endPanel, [&](Expr panel) {
+      task.firstPanel = task.firstLine = panel;
+      task.endPanel = task.endLine = panel + 1;
+      body();
+    });
+  }
+
   // Only the last panel may be short. Half a vector takes half the time on some cores.
   void emit(LoopBuilder& code, const SlabTask& task, Expr slab) override {
     const int64_t channels = box_.conv.groups, rest = channels % columns();

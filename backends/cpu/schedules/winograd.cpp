@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "backends/cpu/schedules/moments.h"
-#include "backends/cpu/schedules/winograd_slab.h"
 #include "lib/graph/integer_ops.h"
 #include "lib/kernel/winograd_transform.h"
 
@@ -24,18 +23,15 @@ Shape rowsOf(const Shape& extents) { return {extents.begin(), extents.end() - 1}
 
 class WinogradSchedule {
  public:
-  WinogradSchedule(Kernel& kernel, bool rounds)
+  WinogradSchedule(Kernel& kernel, const WinogradBox& box, std::unique_ptr<SlabConv> slabConv)
       : kernel_(kernel),
         ports_(kernel.ports),
-        conv_(kernel.node, kernel.node.choice.config),
-        isDepthwise_(conv_.groups > 1),
-        box_(conv_, kernel.knob("block_tiles") * kernel.knob(isDepthwise_ ? "width" : "rows"), rounds),
+        conv_(box.conv),
+        box_(box),
         inputType_(box_.inputType(dotOf(kernel.node.choice.config))),
         outputType_(box_.outputType(dotOf(kernel.node.choice.config))),
         outer_(box_.along(box_.outer)),
-        slabConv_(isDepthwise_
-                      ? slabStencil(kernel, box_)
-                      : slabProduct(kernel, box_, TileShape::of(kernel.node.choice.config, kernel.target))),
+        slabConv_(std::move(slabConv)),
         last_(conv_.window.rank()),
         lanes_(floatLanes(kernel.target)),
         inputChannels_(conv_.groups * conv_.inPerGroup),
@@ -55,12 +51,7 @@ class WinogradSchedule {
       const Buffer outputs = slabConv_->mayOverwriteInput()
                                  ? inputs
                                  : code.allocate("output_slabs", outputType_, Scope::Shared, boxRoom_);
-      if (!isDepthwise_) return convolveBox(inputs, outputs);
-      // A panel needs only its own channels of the input, so one at a time is in flight.
-      code.loop("panel", task_.firstPanel, task_.endPanel, [&](Expr panel) {
-        std::tie(task_.firstPanel, task_.endPanel) = std::pair(panel, panel + 1);
-        convolveBox(inputs, outputs);
-      });
+      slabConv_->forEachPart(code, task_, [&] { convolveBox(inputs, outputs); });
     });
     if (moments_) moments_->finish();
   }
@@ -115,7 +106,9 @@ class WinogradSchedule {
   void beginTask(LoopBuilder& code, Expr box, const Shares& panels, Expr share) {
     code_ = &code;
     task_ = {.firstPanel = code.let("first_panel", panels.begin(share)),
-             .endPanel = code.let("end_panel", panels.end(share))};
+             .endPanel = code.let("end_panel", panels.end(share)),
+             .firstLine = 0,
+             .endLine = divideUp(inputChannels_ * bytesOf(inputType_), kLineBytes)};
     place_ = firstTile_ = unflatten(box, boxes_);
     for (int axis = 0; axis <= last_; ++axis) {
       const Shares shares{conv_.grid[axis], boxes_[axis]};
@@ -180,9 +173,7 @@ class WinogradSchedule {
     LoopBuilder& code = *code_;
     const int lanes = kernel_.target.cpu.vectorBytes / bytesOf(inputType_),
               perLine = kLineBytes / bytesOf(inputType_);
-    const Expr first = isDepthwise_ ? task_.firstPanel : 0;
-    code.loop("line", isDepthwise_ ? 1 : divideUp(inputChannels_, perLine), [&](Expr line) {
-      line = first + line;
+    code.loop("line", task_.firstLine, task_.endLine, [&](Expr line) {
       for (int64_t step = 0; step < box_.slabs() && last_ > 1; ++step)
         prefetchMoving(code, ports_.loadsBehind(0, inputAt(rowBelow(place), step, line * perLine)),
                        place.back(), Cache::L2);
@@ -267,9 +258,8 @@ class WinogradSchedule {
 
   Kernel& kernel_;
   Ports& ports_;
-  const WinogradShape conv_;
-  const bool isDepthwise_;
-  const WinogradBox box_;
+  const WinogradShape& conv_;
+  const WinogradBox& box_;
   const DType inputType_, outputType_;
   const WinogradAxis& outer_;
   const std::unique_ptr<SlabConv> slabConv_;
@@ -288,8 +278,10 @@ class WinogradSchedule {
 
 }  // namespace
 
-void scheduleWinograd(Kernel& kernel, bool rounds) {
-  WinogradSchedule schedule(kernel, rounds);
+void NestedWinograd::schedule(Kernel& kernel) const {
+  const WinogradShape conv(kernel.node, kernel.node.choice.config);
+  const WinogradBox box = boxOf(conv, kernel.node.choice.config);
+  WinogradSchedule schedule(kernel, box, slabConv(kernel, box));
   isStaged(kernel.node.choice.config) ? schedule.emitStaged() : schedule.emitFused();
 }
 

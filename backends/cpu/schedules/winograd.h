@@ -30,12 +30,27 @@
 //                    layers with few tiles and many channels
 #pragma once
 
-#include "lib/kernel/kernel.h"
+#include "backends/cpu/schedules/winograd_slab.h"
 
 namespace kiln::cpu {
 
 inline bool isStaged(const Config& config) { return config.contains("staged") && config.at("staged") != 0; }
 
-void scheduleWinograd(Kernel& kernel, bool rounds);
+class NestedWinograd : public WinogradImplementation {
+ public:
+  using WinogradImplementation::WinogradImplementation;
+
+  Prologue prologue(const Node&, int input) const final {
+    return input == 0 ? Prologue::Movement : Prologue::Views;
+  }
+  bool needsWorkspace(const Node& node) const final { return isStaged(node.choice.config); }
+  bool gathersMoments(const Node& node) const final { return !needsWorkspace(node); }
+  void schedule(Kernel& kernel) const final;
+
+ private:
+  virtual WinogradBox boxOf(const WinogradShape& conv, const Config& config) const = 0;
+  virtual std::unique_ptr<SlabConv> slabConv(Kernel& kernel, const WinogradBox& box) const = 0;
+  bool knobsSuitAnyTile() const final { return true; }
+};
 
 }  // namespace kiln::cpu

@@ -74,6 +74,18 @@ Shape WinogradBox::outputExtents(Exprs tiles) const {
   return tiles;
 }
 
+WinogradBox::Average WinogradBox::average() const {
+  Average all;
+  for (int axis = 0; axis < std::ssize(grid); ++axis) {
+    const double count = divideUp(grid[axis], size[axis]), tiles = grid[axis] / count;
+    all.boxes *= count;
+    all.tiles *= tiles;
+    all.inputPlaces *= inputExtent(axis, tiles);
+    all.outputPlaces *= outputExtent(axis, tiles);
+  }
+  return all;
+}
+
 Expr panelGroups(int64_t panels, Expr tasks, Expr threads, bool staged) {
   tasks = max(tasks, 1);
   if (!staged) return clamp(threads / tasks, 1, panels);

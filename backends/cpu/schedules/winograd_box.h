@@ -41,6 +41,12 @@ struct WinogradBox {
   Shape inputExtents(Exprs tiles) const;
   Shape outputExtents(Exprs tiles) const;
 
+  /// For estimates: how many boxes there are, and the tiles and the places in a slab of an average one.
+  struct Average {
+    double boxes = 1, tiles = 1, inputPlaces = 1, outputPlaces = 1;
+  };
+  Average average() const;
+
   const WinogradShape& conv;
   const bool rounds;  ///< Whether floats are rounded after the transforms: see rounding.h.
   int outer = 0;      ///< The first axis that is transformed.

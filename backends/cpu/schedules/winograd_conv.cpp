@@ -4,7 +4,6 @@
 #include "backends/cpu/schedules/costs.h"
 #include "backends/cpu/schedules/schedules.h"
 #include "backends/cpu/schedules/winograd.h"
-#include "backends/cpu/schedules/winograd_box.h"
 #include "lib/graph/ops.h"
 #include "lib/graph/packed_ops.h"
 
@@ -26,25 +25,18 @@ struct Blocking {
 };
 
 /// One box of average size. Amounts are in vectors.
-struct BoxWork {
-  double boxes = 1, tiles = 1, slabs, panels, steps;
+struct BoxWork : WinogradBox::Average {
+  double slabs, panels, steps;
   double inputSlabs, outputSlabs, operands, sums, weights;
   double transformed;  ///< The operands before they are rounded, if they are.
 
   BoxWork(const WinogradBox& box, TileShape tile, const CpuSpec& cpu)
-      : slabs(box.slabs()), panels(divideUp(box.conv.outPerGroup, tile.columns())) {
+      : Average(box.average()), slabs(box.slabs()), panels(divideUp(box.conv.outPerGroup, tile.columns())) {
     const WinogradShape& conv = box.conv;
     const double inputVectors =
         divideUp(conv.inPerGroup * bytesOf(box.inputType(*tile.dot)), cpu.vectorBytes);
-    inputSlabs = slabs * inputVectors;
-    outputSlabs = slabs * panels * tile.vectors;
-    for (int axis = 0; axis < std::ssize(box.grid); ++axis) {
-      const double count = divideUp(box.grid[axis], box.size[axis]), along = box.grid[axis] / count;
-      boxes *= count;
-      tiles *= along;
-      inputSlabs *= box.inputExtent(axis, along);
-      outputSlabs *= box.outputExtent(axis, along);
-    }
+    inputSlabs = slabs * inputPlaces * inputVectors;
+    outputSlabs = slabs * outputPlaces * panels * tile.vectors;
     transformed = tiles * conv.points * inputVectors * elementCount(conv.tiling.taps());
     operands = box.rounds ? transformed / 2 : transformed;
     sums = tiles * conv.points * panels * tile.vectors;
@@ -168,11 +160,11 @@ class Estimate {
   const BoxWork work_;
 };
 
-class WinogradConv : public WinogradImplementation {
+class WinogradConv : public NestedWinograd {
  public:
   /// `operand` is what floats are rounded to, if they are.
   WinogradConv(std::string name, OpName op, std::optional<DType> operand = {})
-      : WinogradImplementation(std::move(name), op), operand_(operand) {}
+      : NestedWinograd(std::move(name), op), operand_(operand) {}
 
   std::string refusal(const Node& node, const Target& target) const override {
     const Expr channels = node.inputs[1]->shape()[1];
@@ -214,16 +206,15 @@ class WinogradConv : public WinogradImplementation {
         node, shape.dot->depth > 1 ? ops::interleaveRows(weight, shape.dot->depth) : weight);
   }
 
-  Prologue prologue(const Node&, int input) const override {
-    return input == 0 ? Prologue::Movement : Prologue::Views;
-  }
-  bool needsWorkspace(const Node& node) const override { return isStaged(node.choice.config); }
-  bool gathersMoments(const Node& node) const override { return !needsWorkspace(node); }
   bool roundsOperands(const Node&) const override { return operand_.has_value(); }
-  void schedule(Kernel& kernel) const override { scheduleWinograd(kernel, operand_.has_value()); }
 
  private:
-  bool knobsSuitAnyTile() const override { return true; }
+  WinogradBox boxOf(const WinogradShape& conv, const Config& config) const override {
+    return {conv, config.at("block_tiles") * config.at("rows"), operand_.has_value()};
+  }
+  std::unique_ptr<SlabConv> slabConv(Kernel& kernel, const WinogradBox& box) const override {
+    return slabProduct(kernel, box, TileShape::of(kernel.node.choice.config, kernel.target));
+  }
 
   bool suits(const WinogradShape& conv, const Target& target) const override {
     return !operand_ || WinogradBox(conv, 1, true)

@@ -20,6 +20,7 @@ struct Slabs {
 struct SlabTask {
   Exprs tiles;  ///< Of its box, along each axis.
   Expr firstPanel, endPanel;
+  Expr firstLine, endLine;  ///< The lines of the cache, within a place of the input, that those panels read.
   Slabs inputs, outputs;
 };
 
@@ -36,12 +37,14 @@ class SlabConv {
   /// Lays out the task's slabs, from `start` on in these buffers.
   virtual void placeSlabs(SlabTask& task, Buffer inputs, Buffer outputs, Expr start) const = 0;
 
+  /// Narrows the task to each part of it that should be in flight by itself.
+  virtual void forEachPart(LoopBuilder&, SlabTask&, const std::function<void()>& body) const { body(); }
   virtual void emit(LoopBuilder& code, const SlabTask& task, Expr slab) = 0;
 };
 
 /// For a conv with no groups: tiles are transformed, multiplied at each point, and transformed back.
 std::unique_ptr<SlabConv> slabProduct(Kernel& kernel, const WinogradBox& box, TileShape tile);
-/// For a depthwise conv, which transforms only the outer axis. A task has one panel, a line of the cache.
+/// For a depthwise conv, which transforms only the outer axis. A panel is a line of the cache.
 std::unique_ptr<SlabConv> slabStencil(Kernel& kernel, const WinogradBox& box);
 
 }  // namespace kiln::cpu
