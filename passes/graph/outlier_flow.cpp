@@ -49,13 +49,18 @@ bool leavesGaps(const Node& transposedConv) {
   return false;
 }
 
+// Unlike the comparison within an activation.
+bool isMask(const Value* condition) {
+  return condition->type.size() != 1 &&
+         (condition->producer == nullptr || !condition->producer->marks.isContinuous);
+}
+
 // Whether the node's result has places, along the spatial axes, that do not depend on all of its operands.
 bool addsPlaces(const Node& node) {
   if (node.is("conv")) return hasWindowsInPadding(node) || ignoresChannels(node);
   if (node.is("conv_transpose")) return leavesGaps(node);
   if (node.is("scatter") || node.is("sample")) return true;
-  // A mask, unlike the comparison within an activation.
-  if (node.is("select")) return !node.marks.isContinuous && node.inputs[0]->type.size() != 1;
+  if (node.is("select")) return isMask(node.inputs[0]);
   if (!node.is("pad") && !node.is("concat")) return false;
   const Shape &from = node.inputs[0]->shape(), &to = node.output()->shape();
   const auto isOther = [&](const Value* input) { return behindViews(input) != behindViews(node.inputs[0]); };
