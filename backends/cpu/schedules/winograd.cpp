@@ -140,7 +140,12 @@ class WinogradSchedule {
                          (axis == box_.outer ? place[axis] * outer_.tile + step : place[axis]));
     return conv_.outputAt(0, position, channel);
   }
-  Exprs rowBelow(const Exprs& place) const { return withDim(place, last_ - 1, place[last_ - 1] + 1); }
+  /// What to prefetch: the row below. Steps along the outer axis often lie a multiple of 4 KB apart, so each
+  /// looks a place further, and their lines do not crowd one set of the cache.
+  Exprs aheadOf(Exprs place, int64_t step) const {
+    place[last_ - 1] = place[last_ - 1] + 1;
+    return withDim(place, last_, place[last_] + step);
+  }
 
   /// Unlike the conv's windows, a tile at the far edge may reach past any padding.
   Expr isInside(const Exprs& index) const {
@@ -175,7 +180,7 @@ class WinogradSchedule {
               perLine = kLineBytes / bytesOf(inputType_);
     code.loop("line", task_.firstLine, task_.endLine, [&](Expr line) {
       for (int64_t step = 0; step < box_.slabs() && last_ > 1; ++step)
-        prefetchMoving(code, ports_.loadsBehind(0, inputAt(rowBelow(place), step, line * perLine)),
+        prefetchMoving(code, ports_.loadsBehind(0, inputAt(aheadOf(place, step), step, line * perLine)),
                        place.back(), Cache::L2);
       withStretch(code, line, inputChannels_, perLine / lanes, lanes, [&](const Stretch& channels) {
         for (size_t v = 0; v < channels.indices.size(); ++v) {
@@ -212,12 +217,16 @@ class WinogradSchedule {
                end = min(task_.endPanel * slabConv_->columns(), outputChannels_);
     code.loop("column", storedExtents().back(), [&](Expr column) {
       const Exprs place = joined(row, {column});
-      code.loop("vector", begin / lanes_, ceilDiv(end, lanes_), [&](Expr vector) {
+      // A line of the cache at a time, where panels consist of whole ones.
+      const int vectors = slabConv_->columns() % kFloatsPerLine == 0 ? divideUp(kFloatsPerLine, lanes_) : 1;
+      const int stretch = vectors * lanes_;
+      code.loop("line", begin / stretch, ceilDiv(end, stretch), [&](Expr line) {
         for (int64_t step = 0; step < outer_.tile && last_ > 1; ++step)
-          prefetchMoving(code, ports_.accessesAfter(outputAt(rowBelow(place), step, vector * lanes_)), column,
-                         Cache::L2);
-        withStretch(code, vector, outputChannels_, 1, lanes_, [&](const Stretch& channels) {
-          transformOutputPlace(place, channels.indices[0], channels.masks[0]);
+          prefetchMoving(code, ports_.accessesAfter(outputAt(aheadOf(place, step), step, line * stretch)),
+                         column, Cache::L2);
+        withStretch(code, line, outputChannels_, vectors, lanes_, [&](const Stretch& channels) {
+          for (size_t v = 0; v < channels.indices.size(); ++v)
+            transformOutputPlace(place, channels.indices[v], channels.masks[v]);
         });
       });
     });

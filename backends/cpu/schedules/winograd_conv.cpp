@@ -51,18 +51,18 @@ struct BoxWork : WinogradBox::Average {
   double live() const { return std::max(inputSlabs, outputSlabs) + liveInSlab(); }
 };
 
-// Cycles for each vector that a transform makes or takes. Its arithmetic is counted from the generated code,
-// and L2's share follows from rates measured on Skylake: 2.5 cycles to read a line and 4.5 to write one, of
-// which about half hides behind the arithmetic.
+// Cycles for each vector that a transform makes or takes. Its arithmetic, part of which grows with the
+// terms of its matrices, is counted from the generated code. L2's share follows from rates measured on
+// Skylake: 2.5 cycles to read a line and 4.5 to write one, of which about half hides behind the arithmetic.
 struct StepCycles {
-  double arithmetic, perInnerAxis, perLine;
+  double arithmetic, perTerm, perLine;
 
-  double of(const WinogradBox& box, const CpuSpec& cpu) const {
-    return arithmetic + perInnerAxis * box.inner.size() + perLine * cpu.vectorBytes / kLineBytes;
+  double of(double terms, const CpuSpec& cpu) const {
+    return arithmetic + perTerm * terms + perLine * cpu.vectorBytes / kLineBytes;
   }
 };
-constexpr StepCycles kOuterInput{2.5, 0, 3}, kInnerInput{0.5, 1, 3}, kInnerOutput{0.5, 0.7, 2},
-    kOuterOutput{2, 0, 2};
+constexpr StepCycles kOuterInput{1.5, 0.27, 3}, kInnerInput{0.5, 0.27, 3}, kInnerOutput{0.5, 0.23, 2},
+    kOuterOutput{1.3, 0.23, 2};
 // Each panel reads the operands again. The weights are fetched ahead, and cost nothing here.
 constexpr StepCycles kRereading{0, 0, 2.5};
 // To clear a register tile, and to enter and leave its loop.
@@ -103,21 +103,36 @@ class Estimate {
   }
 
  private:
+  // The entries of these axes' matrices that are not zero, for each point.
+  double terms(const Ints& axes, Matrix WinogradMatrices::* which) const {
+    double count = 0;
+    for (const int64_t axis : axes) {
+      const WinogradMatrices& matrices = box_.along(axis).matrices(DType::F32);
+      for (const std::vector<double>& row : matrices.*which)
+        count += static_cast<double>(std::ssize(row) - std::ranges::count(row, 0)) / matrices.points();
+    }
+    return count;
+  }
+
   // Of one box, with its data in L2.
   double transforming(double groups) const {
-    const double inner = box_.isFlat() ? 0
-                                       : work_.transformed * groups * kInnerInput.of(box_, cpu_) +
-                                             work_.sums * kInnerOutput.of(box_, cpu_);
+    const double inner =
+        box_.isFlat()
+            ? 0
+            : work_.transformed * groups * kInnerInput.of(terms(box_.inner, &WinogradMatrices::input), cpu_) +
+                  work_.sums * kInnerOutput.of(terms(box_.inner, &WinogradMatrices::output), cpu_);
     const double perGroup =
         work_.transformed * roundingCycles(tile_.dot->left) + work_.tiles * work_.slabs * kTileStepCycles;
     const double rounding = box_.rounds ? groups * perGroup + work_.sums * kScalingCycles : 0;
-    return work_.inputSlabs * (staged_ ? 1 : groups) * kOuterInput.of(box_, cpu_) + inner + rounding +
-           work_.outputSlabs * kOuterOutput.of(box_, cpu_);
+    return work_.inputSlabs * (staged_ ? 1 : groups) *
+               kOuterInput.of(terms({box_.outer}, &WinogradMatrices::input), cpu_) +
+           inner + rounding +
+           work_.outputSlabs * kOuterOutput.of(terms({box_.outer}, &WinogradMatrices::output), cpu_);
   }
   double multiplying() const {
     return work_.steps * tile_.cyclesPerStep(std::lround(work_.tiles), cpu_) +
            box_.conv.points * work_.panels * std::ceil(work_.tiles / tile_.rows) * kRegisterTileCycles +
-           work_.operands * work_.panels * kRereading.of(box_, cpu_);
+           work_.operands * work_.panels * kRereading.of(0, cpu_);
   }
 
   // What the transforms of one box wait for data from beyond L2.

@@ -55,6 +55,12 @@ Expr compute(Op op, const Exprs& x) {
   }
 }
 
+// A norm's scale and shift are steps of Kiln's own formula, so no rounding is owed between them.
+bool shiftsScaledNorm(const Node& sum, Expr scaled) {
+  const Node* scaling = sum.inputs[0]->producer;
+  return scaling != nullptr && scaling->marks.isNormScaling && scaled->op == Op::Mul;
+}
+
 // No rounding changes whether a number is NaN or infinite.
 bool testsFiniteness(const Node& comparison, int operand) {
   return comparison.inputs[0] == comparison.inputs[1] ||
@@ -140,6 +146,8 @@ OpDef define(Op op) {
             for (int i = 0; i < std::ssize(node.inputs); ++i) {
               operands.push_back(in.load(i, broadcastIndex(index, node.inputs[i]->shape())));
             }
+            if (op == Op::Add && shiftsScaledNorm(node, operands[0]))
+              return fma(operands[0]->args[0], operands[0]->args[1], operands[1]);
             const DType dtype = node.output()->dtype();
             const Expr result = compute(op, operands);
             return isInteger(dtype) ? convert(result, dtype) : result;
