@@ -57,16 +57,17 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
        .level = 2,
        .run = [&](Graph& graph) { guardProducts(graph, backend); },
        .sharesKernels = true},
-      // Once it is known which convs have a prologue. A GPU's convs repeat it for each tile of outputs, which
-      // in replays costs more than a pass over 16-bit data.
-      {"delay-activations", 2, [&](Graph& graph) { delayActivations(graph, backend); },
-       backend.traits.hasCaches || (backend.traits.hasCostlyLaunches && !half)},
       {"alter-op-layout", 0, [&](Graph& graph) { alterOpLayout(graph, backend); }},
       // Before the transforms would be folded.
       {"defer-weight-transforms", 0, [&](Graph& graph) { deferWeightTransforms(graph, backend); },
        options.plainWeights},
       // A shared weight is prepared once, and then its packing or Winograd transform disappears.
       {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},
+      // After the last merging, which would undo it. A GPU's convs repeat a prologue for each tile of
+      // outputs,
+      // which in replays costs more than a pass over 16-bit data.
+      {"delay-activations", 2, [&](Graph& graph) { delayActivations(graph, backend); },
+       backend.traits.hasCaches || (backend.traits.hasCostlyLaunches && !half)},
       {"fold-constants", 1, foldConstants},
       // From here on a `copy` is there for its layout, and nothing may merge or fold it away.
       {"bound-view-chains", 0, boundViewChains},

@@ -8,51 +8,74 @@
 #include "passes/graph/conv_forms.h"
 #include "passes/graph/outlier_flow.h"
 #include "passes/graph/selection.h"
+#include "passes/graph/upsampled_convs.h"
 
 namespace kiln {
 namespace {
 
-// A new form must take at most this share of the time, since it may have more weights and estimates are
-// rough.
-constexpr double kClearGain = 0.85;
+// The share of the time that a new form may take, since it may have more weights and estimates are rough;
+// and where they are not, the share once each side has paid for reading its weights again.
+constexpr double kClearGain = 0.85, kCloseGain = 0.97;
 
-double fastestSeconds(const Node& node, const Backend& backend, const SelectionOptions& options) {
-  std::vector<Choice::Option> considered;
-  double seconds = INFINITY;
-  for (const Candidate& candidate : candidatesFor(node, backend, options, considered))
-    seconds = std::min(seconds, candidate.seconds);
-  return seconds;
-}
+using Nodes = std::span<const std::unique_ptr<Node>>;
 
-// Views cost nothing, and neither does the arithmetic on weights or a copy that ends an epilogue.
-double secondsOf(std::span<const std::unique_ptr<Node>> nodes, const Backend& backend,
-                 const SelectionOptions& options) {
-  double seconds = 0;
-  for (const auto& node : nodes) {
-    // What gathers read has been stored for them alone.
-    if (node->is("gather"))
-      seconds += backend.copySeconds(typical(node->inputs[0]->type.byteSize())) / node->inputs[0]->uses;
-    // What would have been one conv's epilogue then reads their parts again.
-    if (node->is("concat") && node->inputs[0]->producedBy("conv") != nullptr)
-      seconds += backend.copySeconds(typical(node->output()->type.byteSize())) / 2;
-    if (!node->is("conv")) continue;
-    seconds += fastestSeconds(*node, backend, options);
-    if (node->inputs[0]->producedBy("copy") != nullptr)
-      seconds += backend.copySeconds(typical(node->inputs[0]->type.byteSize()));
+class Price {
+ public:
+  Price(const Backend& backend, const SelectionOptions& options) : backend_(backend), options_(options) {}
+
+  bool beats(const Price& other, const CandidateForm& form) const {
+    return seconds_ < kClearGain * other.seconds_ ||
+           (form.isPricedClosely && withWeights() < kCloseGain * other.withWeights());
   }
-  return seconds;
-}
 
-// With the copy that puts an upsampled tensor into a concat.
-double secondsAsItIs(const Node& conv, const Backend& backend, const SelectionOptions& options) {
-  double seconds = fastestSeconds(conv, backend, options);
-  const Node* join = conv.inputs[0]->producedBy("concat");
-  for (const Value* part : join != nullptr && join->output()->uses == 1 ? join->inputs : Values{}) {
-    if (part->producedBy("repeat") != nullptr)
-      seconds += backend.copySeconds(typical(part->type.byteSize())) / 2;
+  // Views cost nothing, and neither does the arithmetic on weights or a copy that ends an epilogue.
+  Price& ofForm(Nodes nodes) {
+    for (const auto& node : nodes) {
+      // What gathers read has been stored for them alone.
+      if (node->is("gather")) addCopy(node->inputs[0], 1.0 / node->inputs[0]->uses);
+      // What would have been one conv's epilogue then reads their parts again.
+      if (node->is("concat") && node->inputs[0]->producedBy("conv") != nullptr) addCopy(node->output(), 0.5);
+      if (!node->is("conv")) continue;
+      addConv(*node);
+      if (node->inputs[0]->producedBy("copy") != nullptr) addCopy(node->inputs[0], 1);
+    }
+    return *this;
   }
-  return seconds;
-}
+
+  // With what it takes to upsample its input, if the `form` does without that.
+  Price& ofConv(const Node& conv, Nodes form) {
+    addConv(conv);
+    Value* input = conv.inputs[0];
+    const auto readsIt = [&](const auto& node) { return std::ranges::count(node->inputs, input) > 0; };
+    if (input->uses > 1 || std::ranges::any_of(form, readsIt)) return *this;
+    const Node* join = input->producedBy("concat");
+    for (const Value* part : join != nullptr ? join->inputs : Values{input}) {
+      const std::optional<Upsampling> upsampling = Upsampling::of(part);
+      if (!upsampling) continue;
+      if (upsampling->mixing != nullptr) addConv(*upsampling->mixing);
+      if (upsampling->mixing == nullptr && join != nullptr) addCopy(part, 0.5);
+      break;
+    }
+    return *this;
+  }
+
+ private:
+  void addConv(const Node& conv) {
+    std::vector<Choice::Option> considered;
+    const std::vector<Candidate> candidates = candidatesFor(conv, backend_, options_, considered);
+    const auto fastest = std::ranges::min_element(candidates, {}, &Candidate::seconds);
+    seconds_ += fastest == candidates.end() ? INFINITY : fastest->seconds;
+    weightBytes_ += fastest == candidates.end() ? 0 : fastest->weightBytes;
+  }
+  void addCopy(const Value* tensor, double share) {
+    seconds_ += share * backend_.copySeconds(typical(tensor->type.byteSize()));
+  }
+  double withWeights() const { return seconds_ + backend_.copySeconds(weightBytes_) / 2; }
+
+  const Backend& backend_;
+  const SelectionOptions& options_;
+  double seconds_ = 0, weightBytes_ = 0;
+};
 
 // A flag or a record is about the conv as the model has it.
 bool isDecided(const Node& conv, const Backend& backend, const SelectionOptions& options) {
@@ -74,9 +97,9 @@ void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOption
         node.output()->type.size() == 0 || !node.choice.impl.empty() || node.marks.isExact ||
         hasWindowsInPadding(node) || isDecided(node, backend, options))
       return {};
-    for (const ConvRewrite form : convFormsFor(backend.traits)) {
+    for (const CandidateForm& form : convFormsFor(backend.traits)) {
       const size_t first = g.graph().nodes.size();
-      const Val value = form(g, node);
+      const Val value = form.rewrite(g, node);
       const auto added = std::span(g.graph().nodes).subspan(first);
       // Selection will allow the new conv's weights the whole of --max-weight-growth.
       const auto breaksLimit = [&](const auto& each) {
@@ -85,8 +108,8 @@ void chooseConvForms(Graph& graph, const Backend& backend, const SelectionOption
                    typical(node.inputs[1]->type.size() *
                            min(each->output()->shape()[1], node.output()->shape()[1]));
       };
-      if (value.defined() && std::ranges::none_of(added, breaksLimit) &&
-          secondsOf(added, backend, options) < kClearGain * secondsAsItIs(node, backend, options)) {
+      if (!value.defined() || std::ranges::any_of(added, breaksLimit)) continue;
+      if (Price(backend, options).ofForm(added).beats(Price(backend, options).ofConv(node, added), form)) {
         for (const auto& each : added) made.insert(each.get());
         return {value};
       }

@@ -6,6 +6,7 @@
 #include "lib/graph/ops.h"
 #include "lib/graph/real_taps.h"
 #include "passes/graph/phases.h"
+#include "passes/graph/upsampled_convs.h"
 
 namespace kiln {
 namespace {
@@ -39,49 +40,6 @@ Val withoutTapsInPadding(GraphBuilder& g, const Node& node) {
   const Val sums = conv(g.wrap(node.inputs[0]), used(g.wrap(node.inputs[1])), window, node.integer("groups"));
   if (const auto real = realTapsOf(node)) noteZeroTaps(sums, used, toShape(real->shape()), real);
   return sums;
-}
-
-// conv(repeat(x)) => conv_transpose(x), whose filter is the flipped one summed over each repetition. The taps
-// that would meet copies of one element then take one multiplication.
-Val convOfRepeat(const Value* x, Val weight, Window window) {
-  const Node* upsampling = x->producedBy("repeat");
-  if (upsampling == nullptr || !allAre(window.strides, 1) || !allAre(window.dilations, 1)) return {};
-  const Ints& factors = upsampling->get<Ints>("factors");
-  if (factors[0] * factors[1] != 1) return {};
-
-  const Ints ones(weight.rank(), 1);
-  Window spreading{factors, ones, ones, {0, 0}, {weight.dim(0), weight.dim(1)}};
-  Exprs lastTap = {0, 0}, backwards = {1, 1};
-  for (int axis = 0; axis < window.rank(); ++axis) {
-    lastTap.emplace_back(window.filter[axis] - 1);
-    backwards.emplace_back(-1);
-    window.pads[axis] = lastTap.back() - window.pads[axis];
-    window.strides[axis] = factors[axis + 2];
-    window.filter[axis] += window.strides[axis] - 1;
-    spreading.pads.emplace_back(window.strides[axis] - 1);
-    spreading.size.emplace_back(window.filter[axis]);
-  }
-  Ints swapped = firstAxes(weight.rank());
-  std::swap(swapped[0], swapped[1]);
-  const Val summed =
-      transpose(pool(slice(weight, lastTap, backwards, weight.shape()), spreading, Reducer::Sum), swapped);
-  return convTransposeByPhases(weight.builder().wrap(upsampling->inputs[0]), summed, window, 1);
-}
-
-// The input may also be a skip connection joined to the upsampled tensor. Each then gets a conv of its own.
-Val beforeUpsampling(GraphBuilder& g, const Node& node) {
-  if (node.integer("groups") != 1 || !node.marks.realTaps.empty()) return {};
-  const Val weight = g.wrap(node.inputs[1]);
-  const Node* join = node.inputs[0]->producedBy("concat");
-  if (join == nullptr) return convOfRepeat(node.inputs[0], weight, Window::of(node));
-  if (join->integer("axis") != 1 || join->inputs.size() != 2 || !join->inputs[0]->shape()[1].isConst())
-    return {};
-  const auto weightOf = [&](int part) {
-    return sliceAxis(weight, 1, part * join->inputs[0]->shape()[1], join->inputs[part]->shape()[1]);
-  };
-  const int skip = join->inputs[0]->producedBy("repeat") != nullptr ? 1 : 0;
-  const Val sums = convOfRepeat(join->inputs[1 - skip], weightOf(1 - skip), Window::of(node));
-  return sums.defined() ? sums + conv(g.wrap(join->inputs[skip]), weightOf(skip), Window::of(node)) : Val();
 }
 
 // A conv of dilation d is a plain one on each of the d interleaved lattices of an axis. With the lattices as
@@ -275,15 +233,16 @@ Val byUsedTaps(GraphBuilder& g, const Node& node) {
 
 }  // namespace
 
-std::vector<ConvRewrite> convFormsFor(const DeviceTraits& traits) {
-  // One instruction of a tensor core sums 16 halves.
-  return {withoutTapsInPadding,
-          beforeUpsampling,
-          onLattices,
-          severalAtOnce,
-          byUsedTaps,
-          withGroupsApart,
-          traits.hasSlowGathers ? withPhasesAsChannels<16> : withPhasesAsChannels<1>};
+std::vector<CandidateForm> convFormsFor(const DeviceTraits& traits) {
+  return {{withoutTapsInPadding},
+          // On a GPU it also costs launches, which no estimate sees yet.
+          {beforeUpsampling, traits.hasCaches},
+          {onLattices},
+          {severalAtOnce},
+          {byUsedTaps},
+          {withGroupsApart},
+          // One instruction of a tensor core sums 16 halves.
+          {traits.hasSlowGathers ? withPhasesAsChannels<16> : withPhasesAsChannels<1>}};
 }
 
 }  // namespace kiln

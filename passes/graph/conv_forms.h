@@ -10,6 +10,12 @@ namespace kiln {
 /// join places, but never two of the model's channels: a norm keeps a NaN within its own, and gets no guard.
 using ConvRewrite = Val (*)(GraphBuilder&, const Node& conv);
 
-std::vector<ConvRewrite> convFormsFor(const DeviceTraits& traits);
+struct CandidateForm {
+  ConvRewrite rewrite;
+  /// Whether its estimate and the conv's err alike, so that a small gain can be trusted.
+  bool isPricedClosely = false;
+};
+
+std::vector<CandidateForm> convFormsFor(const DeviceTraits& traits);
 
 }  // namespace kiln

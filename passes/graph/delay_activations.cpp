@@ -1,6 +1,6 @@
 // In a U-Net, a norm's elementwise step and its activation feed both the next conv and a skip connection, and
-// so need a pass over memory of their own. If the concat takes the raw tensor instead, and applies the same
-// steps to those of its channels, each reader does them in its prologue.
+// so need a pass over memory of their own. With a copy of those steps for each, both do them in a prologue.
+// A concat takes the raw tensor, and the steps follow it, for that tensor's channels.
 #include <algorithm>
 #include <unordered_map>
 
@@ -41,7 +41,7 @@ struct Activation {
       source = *std::ranges::find(steps[0]->inputs, only);
   }
 
-  /// The steps on all channels of `whole`, of which the source's are those from `first` on.
+  /// The steps again, on all channels of `whole`, of which the source's are those from `first` on.
   Val applyTo(Val whole, Expr first) const {
     GraphBuilder& g = whole.builder();
     const Expr channels = source->shape()[1];
@@ -60,23 +60,37 @@ struct Activation {
       }
       twins[step->output()] = g.addLike(*step, inputs);
     }
+    const Val result = twins.at(steps.back()->output());
+    if (whole.dim(1) == channels) return result;
     const Val channel = g.iota(withDim(Shape(whole.rank(), 1), 1, whole.dim(1)), 1) - g.dim(first);
-    return select((channel >= 0) & (channel < g.dim(channels)), twins.at(steps.back()->output()), whole);
+    return select((channel >= 0) & (channel < g.dim(channels)), result, whole);
   }
 
   std::vector<const Node*> steps;
   Value* source = nullptr;  ///< Null if there is no such tensor.
 };
 
+bool hasPrologue(const Node& node, const Backend& backend) {
+  const Implementation* impl = backend.implementationOf(node);
+  return impl != nullptr && node.op->weight && impl->prologue(node, 0) != Prologue::Views;
+}
+
 }  // namespace
 
 void delayActivations(Graph& graph, const Backend& backend) {
-  const ValueSet takenInPrologues = collectBackward(graph, [&](const Node& node, bool) {
-    const Implementation* impl = backend.implementationOf(node);
-    const bool hasPrologue = impl != nullptr && node.op->weight && impl->prologue(node, 0) != Prologue::Views;
-    return hasPrologue ? Values{node.inputs[0]} : Values{};
+  ValueSet takenInPrologues, takenTwice;
+  forEachGraph(graph, [&](const Graph& each) {
+    for (const auto& node : each.nodes) {
+      if (hasPrologue(*node, backend) && !takenInPrologues.insert(node->inputs[0]).second)
+        takenTwice.insert(node->inputs[0]);
+    }
   });
   rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
+    if (hasPrologue(node, backend) && node.inputs[0]->uses == 2 && takenTwice.contains(node.inputs[0])) {
+      const Activation activation(node.inputs[0]);
+      if (activation.source != nullptr)
+        setInput(node, 0, activation.applyTo(g.wrap(activation.source), 0).value());
+    }
     if (!node.is("concat") || node.integer("axis") != 1 || node.output()->uses != 1 ||
         !takenInPrologues.contains(node.output()))
       return {};

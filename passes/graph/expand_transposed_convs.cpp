@@ -42,20 +42,24 @@ Val phaseWeights(Val weight, const Window& window, const Ints& taps, int64_t gro
 }
 
 // [N, groups * phases... * O, q...] to [N, groups * O, q * phases...]
-Val interleave(Val phases, const Ints& strides, int64_t groups, Expr channelsPerGroup) {
-  const int rank = static_cast<int>(strides.size());
-  Shape split = {phases.dim(0), groups};
-  split.insert(split.end(), strides.begin(), strides.end());
-  split.push_back(channelsPerGroup);
-  Ints order = {0, 1, 2 + rank};
-  Shape shape = {phases.dim(0), groups * channelsPerGroup};
-  for (int axis = 0; axis < rank; ++axis) {
-    split.push_back(phases.dim(axis + 2));
-    order.insert(order.end(), {3 + rank + axis, 2 + axis});
-    shape.push_back(phases.dim(axis + 2) * strides[axis]);
+struct Interleaving {
+  Shape split;
+  Ints order;
+  Shape merged;
+
+  Interleaving(const Shape& phases, const Ints& strides, int64_t groups) {
+    const int rank = static_cast<int>(strides.size());
+    const Expr channelsPerGroup = phases[1] / (groups * elementCount(strides));
+    split = joined(joined({phases[0], groups}, toShape(strides)), {channelsPerGroup});
+    order = {0, 1, 2 + rank};
+    merged = {phases[0], groups * channelsPerGroup};
+    for (int axis = 0; axis < rank; ++axis) {
+      split.push_back(phases[axis + 2]);
+      order.insert(order.end(), {3 + rank + axis, 2 + axis});
+      merged.push_back(phases[axis + 2] * strides[axis]);
+    }
   }
-  return reshape(transpose(reshape(phases, split), order), shape);
-}
+};
 
 // An output that no input reaches has only zero taps. It stays 0 even where a norm has made every input NaN.
 Val withUnreachedZero(Val y, Val x, const Window& window) {
@@ -94,11 +98,30 @@ void noteZeroTaps(Val conv, const std::function<Val(Val)>& rewrite, const Shape&
 }
 
 Val interleavePhases(Val phases, const Ints& strides, int64_t groups, const Exprs& crop, const Shape& size) {
-  const Val whole = interleave(phases, strides, groups, phases.dim(1) / (groups * elementCount(strides)));
+  const auto [split, order, merged] = Interleaving(phases.shape(), strides, groups);
+  const Val whole = reshape(transpose(reshape(phases, split), order), merged);
   const Val cropped = slice(whole, crop, Exprs(crop.size(), 1), joined({whole.dim(0), whole.dim(1)}, size));
   if (cropped.shape() == phases.shape()) return cropped;
   // The conv's epilogue ends with this, and so puts each phase in its place.
   return copy(cropped, Layout::channelsLast(phases.rank()).order);
+}
+
+std::optional<Phases> phasesBehind(const Value* interleaved) {
+  const auto before = [](const Value* value, OpName op) {
+    return value != nullptr && value->producedBy(op) != nullptr ? value->producer->inputs[0] : nullptr;
+  };
+  const Value* moved = before(before(interleaved, "copy"), "reshape");
+  const Value* split = before(moved, "transpose");
+  Value* phases = before(split, "reshape");
+  const int rank = interleaved->rank() - 2;
+  if (phases == nullptr || phases->rank() != rank + 2 || split->rank() != 2 * rank + 3) return std::nullopt;
+  const Shape strides(split->shape().begin() + 2, split->shape().begin() + 2 + rank);
+  if (!isStatic(strides)) return std::nullopt;
+  const Interleaving expected(phases->shape(), toInts(strides), 1);
+  if (expected.split != split->shape() || expected.order != moved->producer->get<Ints>("perm") ||
+      expected.merged != interleaved->shape())
+    return std::nullopt;
+  return Phases{phases, toInts(strides)};
 }
 
 Val convTransposeByPhases(Val x, Val weight, const Window& window, int64_t groups) {

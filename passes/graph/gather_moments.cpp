@@ -19,12 +19,9 @@ bool canGather(const Node& group, const Backend& backend) {
   if (!group.is("fused") || group.outputs.size() != 1 || group.output()->dtype() != DType::F32) return false;
   const Node& anchor = anchorOf(group);
   const Implementation* impl = backend.implementationOf(anchor);
-  const auto& members = group.regions[0].nodes;
-  const auto afterAnchor = std::ranges::find(members, &anchor, &std::unique_ptr<Node>::get);
-  const bool keepsPlaces = std::none_of(afterAnchor, members.end(), [&](const auto& member) {
-    return member->op->pattern == Pattern::View &&
-           member->output()->type.size() == group.output()->type.size();
-  });
+  const bool keepsPlaces =
+      std::ranges::none_of(membersAfter(group.regions[0], anchor),
+                           [](const Node* member) { return member->op->pattern == Pattern::View; });
   return impl != nullptr && !isGuarded(anchor) && impl->gathersMoments(anchor) && keepsPlaces &&
          anchor.output()->shape() == group.output()->shape();
 }

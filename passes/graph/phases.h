@@ -11,6 +11,13 @@ namespace kiln {
 /// on.
 Val interleavePhases(Val phases, const Ints& strides, int64_t groups, const Exprs& crop, const Shape& size);
 
+struct Phases {
+  Value* value;
+  Ints strides;
+};
+/// What `interleavePhases` made this tensor from, if it did so with one group and no crop.
+std::optional<Phases> phasesBehind(const Value* interleaved);
+
 /// ops::convTranspose as such a conv. No axis may have both a stride and a dilation.
 Val convTransposeByPhases(Val x, Val weight, const Window& window, int64_t groups);
 

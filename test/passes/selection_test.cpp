@@ -50,6 +50,72 @@ TEST(ConvForms, ConvolveASkipConnectionApartFromAnUpsampling) {
   }
 }
 
+// A transposed conv whose filter is as long as its stride, with a bias.
+Val spreadOut(Case& c, Val x, const Ints& strides, int64_t channels) {
+  Window window{strides, strides, Ints(strides.size(), 1), Exprs(strides.size(), 0)};
+  for (size_t axis = 0; axis < strides.size(); ++axis) window.size.push_back(x.dim(axis + 2) * strides[axis]);
+  return convTranspose(x, c.weight(joined({x.dim(1).value(), channels}, strides)), window) +
+         c.weight(joined({channels}, Ints(strides.size(), 1)));
+}
+
+TEST(ConvForms, MergeATransposedConvIntoTheConvAfterIt) {
+  struct Stage {
+    Ints strides, filter;
+    ConvForm form;
+    bool isSkipFirst;
+  };
+  const Stage stages[] = {{{2, 2, 2}, {3, 3, 3}, {}, false},
+                          {{1, 2, 3}, {3, 3, 3}, {}, true},
+                          {{2, 2, 2}, {1, 3, 3}, {}, true},
+                          {{2, 2, 2}, {3, 2, 3}, {.padsBefore = {0, 1, 1}, .padsAfter = {1, 0, 1}}, false}};
+  for (const auto& [strides, filter, form, isSkipFirst] : stages) {
+    Case c;
+    const Val up = spreadOut(c, c.input({2, 16, 9, 14, 19}), strides, 40);
+    const Val skip = c.input(withDim(up.shape(), 1, 8));
+    c.output(convolve(concat(isSkipFirst ? Vals{skip, up} : Vals{up, skip}, 1),
+                      c.weight(joined({16, 48}, filter)), form));
+    EXPECT_TRUE(c.matches(kOptions));
+    const auto backend = makeBackend(kOptions);
+    expandTransposedConvs(c.model.graph, *backend);
+    foldConstants(c.model.graph);
+    chooseConvForms(c.model.graph, *backend, {});
+    EXPECT_TRUE(std::ranges::none_of(c.model.graph.nodes, [](const auto& node) {
+      return node->is("concat");
+    })) << toString(toShape(strides));
+  }
+}
+
+// Its table has room for one output at each end that meets padding.
+TEST(ConvForms, GiveABiasItsBordersUnderAnyFilterAndSize) {
+  for (const int64_t taps : {3, 5}) {
+    Case c;
+    const Val up = spreadOut(c, c.input({1, 16, 12, taps == 3 ? c.symbol("w", 13) : Expr(13)}), {2, 2}, 40);
+    c.output(convolve(up, c.weight({16, 40, taps, taps})));
+    EXPECT_TRUE(c.matches(kOptions)) << taps;
+  }
+}
+
+TEST(ConvForms, LeaveAMergedDecoderStageNoPassOfItsOwn) {
+  Case c;
+  const auto activated = [](Val x) {
+    const Val y = normalize(x, {2, 3, 4}, 1e-5);
+    return max(y, y * 0.1);
+  };
+  const Val skip = activated(convolve(c.input({1, 4, 18, 28, 38}), c.weight({16, 4, 3, 3, 3})));
+  const Val deep = activated(convolve(skip, c.weight({16, 16, 3, 3, 3}), {.strides = {2, 2, 2}}));
+  const Val merged =
+      convolve(concat({spreadOut(c, deep, {2, 2, 2}, 40), skip}, 1), c.weight({16, 56, 3, 3, 3}));
+  c.output(moments(merged, {2, 3, 4}).second);
+  const CompileOptions options = {.arch = "x86-64", .typicalThreads = 1};
+  EXPECT_TRUE(c.matches(options));
+  const TemporaryFolder folder;
+  const Plan plan = compile(std::move(c.model), options, folder.file("m.so"));
+  const auto isLarge = [](const KernelSummary& kernel) {
+    return kernel.bytes > 16 * 18 * 28 * 38 * sizeof(float);
+  };
+  EXPECT_EQ(std::ranges::count_if(plan.kernels, isLarge), 4) << "two convs down, and two up";
+}
+
 TEST(ConvForms, TakeADilatedConvToWinograd) {
   Case c;
   const Val y = convolve(c.input({2, 32, 15, 16, c.symbol("w", 17)}), c.weight({32, 32, 3, 3, 3}),
@@ -148,6 +214,18 @@ TEST(Guards, KeepANormsNansFromThePlacesThatAMaskOrAGapLeaves) {
     c.inputs[0].setDouble(0, NAN);
     EXPECT_TRUE(c.matches(forcing("winograd.f4x4"))) << &step - steps;
   }
+}
+
+TEST(Guards, AreNotNeededAfterANormAndItsActivation) {
+  Case c;
+  const Val y = normalize(c.input({1, 16, 12, 24}), {2, 3}, 1e-5), isNegative = y < 0;
+  isNegative->producer->marks.isContinuous = true;  // As the importer marks LeakyRelu's.
+  c.output(convolve(select(isNegative, y * 0.1, y), c.weight({16, 16, 3, 3})));
+  c.inputs[0].setDouble(0, NAN);
+  EXPECT_TRUE(c.matches(forcing("winograd.f4x4")));
+  const std::vector<std::string> kernels = c.impls;
+  EXPECT_TRUE(c.matches(unguarded(forcing("winograd.f4x4"))));
+  EXPECT_EQ(kernels, c.impls);
 }
 
 TEST(ErrorGains, GrowWithActivationsAndNotWithProducts) {
