@@ -109,9 +109,10 @@ Expr log(Expr x) {
   return select(x > 0, select(x < INFINITY, result, x), select(eq(x, 0), constant(x->dtype, -INFINITY), NAN));
 }
 
-// An odd function that is x * ratio(x * x) up to `limit`, and ±1 to F32's precision beyond it.
+// An odd function that is x * ratio(x * x) up to `limit`, and ±1 to F32's precision beyond it. There the
+// ratio stays as it is, and the product soon passes 1.
 Expr saturating(Expr x, const RationalApproximation& ratio, double limit) {
-  return select(abs(x) > limit, withSignOf(x, constant(x->dtype, 1)), clamp(x * ratio(x * x), -1, 1));
+  return clamp(x * ratio(min(limit * limit, x * x)), -1, 1);
 }
 
 Real tanhRatio(Real z) { return std::tanh(std::sqrt(z)) / std::sqrt(z); }

@@ -1,5 +1,7 @@
 #include "backends/cpu/schedules/contraction.h"
 
+#include <numeric>
+
 #include "backends/cpu/intrinsics.h"
 #include "backends/cpu/schedules/left_rows.h"
 #include "backends/cpu/schedules/moments.h"
@@ -300,8 +302,8 @@ class ContractionSchedule {
   void finishTile(Expr firstRow, Expr height, Expr panel, Expr slot) {
     LoopBuilder& code = *code_;
     code.comment("epilogue");
-    // Two registers at a time, so that a long chain such as GELU's has another to overlap with.
-    const int lanes = tile_.lanes * (tile_.vectors % 2 == 0 ? 2 : 1);
+    // Several registers at a time, so that a long chain such as GELU's has others to overlap with.
+    const int lanes = tile_.lanes * (tile_.vectors <= 4 ? tile_.vectors : std::gcd(tile_.vectors, 4));
     withStretch(code, panel, problem_.columns, tile_.columns() / lanes, lanes, [&](const Stretch& stretch) {
       code.loop("row", height, [&](Expr r) {
         for (int v = 0; v < std::ssize(stretch.indices); ++v) {

@@ -104,6 +104,20 @@ class StencilSchedule {
     });
   }
 
+  // Of a transposed conv's taps, only those in the phase of the task's line meet any input.
+  void forEachLineOfTaps(const std::function<void(const Exprs&)>& body) {
+    Exprs firsts, steps, counts;
+    for (int axis = 0; axis < last_; ++axis) {
+      steps.emplace_back(isTransposed_ && window_.dilations[axis] == 1 ? window_.strides[axis] : 1);
+      firsts.push_back((line_[axis + 1] + window_.pads[axis]) % steps[axis]);
+      counts.push_back(ceilDiv(window_.filter[axis] - firsts[axis], steps[axis]));
+    }
+    code_->loops("tap", counts, [&](Exprs tap) {
+      for (int axis = 0; axis < last_; ++axis) tap[axis] = firsts[axis] + tap[axis] * steps[axis];
+      body(tap);
+    });
+  }
+
   void emitRun(Expr run, bool interior) {
     LoopBuilder& code = *code_;
     const Expr length = interior ? runs_.size : runs_.length(run);
@@ -112,8 +126,7 @@ class StencilSchedule {
       std::vector<Register> sums;
       for (int64_t i = 0; i < length.asInt().value_or(runs_.size.value()); ++i)
         sums.push_back(code.declare("sum", constant(dot_.sum, 0), lanes));
-      const Shape outerTaps = toShape({window_.filter.begin(), window_.filter.end() - 1});
-      code.loops("tap", outerTaps, [&](const Exprs& tap) {
+      forEachLineOfTaps([&](const Exprs& tap) {
         Exprs source = {line_[0], channel};
         Expr inside = true;
         for (int axis = 0; axis < last_; ++axis) {
