@@ -61,8 +61,17 @@ class Price {
 
  private:
   void addConv(const Node& conv) {
+    // Only a constant weight can be rounded to 16 bits, but a form's is not worth computing until it wins.
+    Graph scratch;
+    Value* weight = conv.inputs[1];
+    if (weight->constant() == nullptr) {
+      Tensor ones(DType::F32, toInts(weight->shape()));
+      std::ranges::fill(ones.as<float>(), 1);
+      weight = GraphBuilder(scratch).constant(std::move(ones)).value();
+    }
     std::vector<Choice::Option> considered;
-    const std::vector<Candidate> candidates = candidatesFor(conv, backend_, options_, considered);
+    const std::vector<Candidate> candidates =
+        candidatesFor(*clone(conv, {conv.inputs[0], weight}), backend_, options_, considered);
     const auto fastest = std::ranges::min_element(candidates, {}, &Candidate::seconds);
     seconds_ += fastest == candidates.end() ? INFINITY : fastest->seconds;
     weightBytes_ += fastest == candidates.end() ? 0 : fastest->weightBytes;
