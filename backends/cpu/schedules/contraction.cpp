@@ -13,8 +13,9 @@ namespace {
 // Cutting the columns makes each task copy its rows again, which costs about as much as reading four columns.
 constexpr int64_t kCopyInColumns = 4;
 
-// A sum of up to this many terms is emitted with no loop.
-constexpr int64_t kUnrolledDepth = 32;
+// A sum is written out until it has enough terms to pay for a loop around it. With more than the most, LLVM
+// hoists their loads and spills them.
+constexpr int64_t kEnoughUnrolled = 9, kMostUnrolled = 32;
 // One of up to this many feels the cost of leaving the registers.
 constexpr int64_t kShallowDepth = 192;
 
@@ -133,8 +134,9 @@ class ContractionSchedule {
   void forEachTap(const std::function<void(const Exprs&)>& body) {
     Shape looped = toShape(problem_.taps);
     Shape unrolled(looped.size(), 1);
-    for (size_t axis = looped.size();
-         axis-- > 0 && (product(unrolled) * looped[axis] * channels_ <= kUnrolledDepth) == true;) {
+    for (size_t axis = looped.size(); axis-- > 0;) {
+      const Expr depth = product(unrolled) * channels_;
+      if ((depth < kEnoughUnrolled && depth * looped[axis] <= kMostUnrolled) != true) break;
       std::swap(looped[axis], unrolled[axis]);
     }
     code_->loops("tap", looped, [&](const Exprs& outer) {
