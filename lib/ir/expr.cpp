@@ -88,6 +88,14 @@ bool isLeak(Expr condition, Expr scaled, Expr x) {
   return slope.isConst() && slope->floatValue > 0 && slope->floatValue < 1 && condition == (x < 0);
 }
 
+// Estimates do their arithmetic on sizes, so most operands are plain numbers, which need no algebra.
+bool areSmallSizes(Expr a, Expr b) {
+  const auto isSmall = [](Expr e) {
+    return e->op == Op::Const && e->dtype == DType::Index && e->intValue >= 0 && e->intValue <= INT32_MAX;
+  };
+  return isSmall(a) && isSmall(b);
+}
+
 }  // namespace
 
 bool Expr::isConst() const { return node_->op == Op::Const; }
@@ -177,11 +185,21 @@ Expr withArgs(Expr e, Exprs args) {
   }
 }
 
-Expr operator+(Expr a, Expr b) { return apply(Op::Add, {a, b}); }
-Expr operator-(Expr a, Expr b) { return apply(Op::Sub, {a, b}); }
-Expr operator*(Expr a, Expr b) { return apply(Op::Mul, {a, b}); }
-Expr operator/(Expr a, Expr b) { return apply(Op::Div, {a, b}); }
-Expr operator%(Expr a, Expr b) { return apply(Op::Mod, {a, b}); }
+Expr operator+(Expr a, Expr b) {
+  return areSmallSizes(a, b) ? a->intValue + b->intValue : apply(Op::Add, {a, b});
+}
+Expr operator-(Expr a, Expr b) {
+  return areSmallSizes(a, b) ? a->intValue - b->intValue : apply(Op::Sub, {a, b});
+}
+Expr operator*(Expr a, Expr b) {
+  return areSmallSizes(a, b) ? a->intValue * b->intValue : apply(Op::Mul, {a, b});
+}
+Expr operator/(Expr a, Expr b) {
+  return areSmallSizes(a, b) ? algebra::floorDiv(a->intValue, b->intValue) : apply(Op::Div, {a, b});
+}
+Expr operator%(Expr a, Expr b) {
+  return areSmallSizes(a, b) ? algebra::floorMod(a->intValue, b->intValue) : apply(Op::Mod, {a, b});
+}
 Expr operator-(Expr a) { return apply(Op::Neg, {a}); }
 Expr operator<(Expr a, Expr b) { return apply(Op::Lt, {a, b}); }
 Expr operator<=(Expr a, Expr b) { return apply(Op::Le, {a, b}); }

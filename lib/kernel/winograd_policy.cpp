@@ -67,8 +67,8 @@ double errorInFloats(const WinogradShape& conv) {
 
 }  // namespace
 
-WinogradShape::WinogradShape(const Node& node, Ints tile)
-    : ConvShape(node),
+WinogradShape::WinogradShape(ConvShape conv, Ints tile)
+    : ConvShape(std::move(conv)),
       tile(std::move(tile)),
       tiling(this->tile, window),
       grid(positions),
@@ -77,13 +77,17 @@ WinogradShape::WinogradShape(const Node& node, Ints tile)
   for (int axis = 0; axis < window.rank(); ++axis) grid[axis + 1] = ceilDiv(grid[axis + 1], this->tile[axis]);
 }
 
-WinogradShape::WinogradShape(const Node& node, const Config& config) : WinogradShape(node, tileOf(config)) {}
+WinogradShape::WinogradShape(const Node& node, const Config& config)
+    : WinogradShape(ConvShape(node), tileOf(config)) {}
 
-std::vector<WinogradShape> WinogradImplementation::legalShapes(const Node& node, const Target& target) const {
+std::vector<WinogradShape> WinogradImplementation::legalShapes(const Node& node, const Target& target,
+                                                               size_t most) const {
   const int64_t largest = isIntegerProduct(node) ? largestSum(*node.inputs[1]->constant()) : 0;
   std::vector<WinogradShape> shapes;
-  for (Ints& tile : tilesOf(Window::of(node))) {
-    WinogradShape conv(node, std::move(tile));
+  const ConvShape plain(node);
+  for (Ints& tile : tilesOf(plain.window)) {
+    if (shapes.size() == most) break;
+    WinogradShape conv(plain, std::move(tile));
     // Sums are always f32, so where operands are rounded, the depth of the sum hardly counts.
     const bool accurate = isIntegerProduct(node) ? conv.tiling.isExactOnBytes(largest)
                           : usesTensorCores()
@@ -103,7 +107,7 @@ std::string WinogradImplementation::refusal(const Node& node, const Target& targ
   if (Window::of(node).rank() > kMostAxes) return "the conv has more than four spatial axes";
   if (tilesOf(Window::of(node)).empty())
     return "no axis has stride 1 or 2, dilation 1 and a small filter that is longer than its stride";
-  return legalShapes(node, target).empty() ? "no tile is accurate enough" : "";
+  return legalShapes(node, target, 1).empty() ? "no tile is accurate enough" : "";
 }
 
 std::vector<Config> WinogradImplementation::configs(const Node& node, const Target& target) const {

@@ -15,7 +15,7 @@ struct WinogradShape : ConvShape {
   Shape grid;  ///< Tiles along the batch and each spatial axis.
   int64_t points, depth;
 
-  WinogradShape(const Node& node, Ints tile);
+  WinogradShape(ConvShape conv, Ints tile);
   /// From the knobs "tile0", "tile1"...: the outputs of a tile along each spatial axis.
   WinogradShape(const Node& node, const Config& config);
 
@@ -63,7 +63,8 @@ class WinogradImplementation : public Implementation {
   static Val withTransformedWeight(const Node& node, Val weight);
 
  private:
-  std::vector<WinogradShape> legalShapes(const Node& node, const Target& target) const;
+  std::vector<WinogradShape> legalShapes(const Node& node, const Target& target,
+                                         size_t most = SIZE_MAX) const;
 };
 
 }  // namespace kiln
