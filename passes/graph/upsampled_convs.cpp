@@ -85,7 +85,13 @@ Val convOfUpsampled(const Upsampling& upsampling, Val filter, const Window& wind
   Window strided = turned(window);
   strided.strides = upsampling.factors;
   strided.filter = toInts({spread.shape().begin() + 2, spread.shape().end()});
-  return convTransposeByPhases(filter.builder().wrap(upsampling.source), spread, strided, 1);
+  // A flag that names either conv, such as --keep-fp32, is about the one that they become.
+  GraphBuilder& g = filter.builder();
+  const std::vector<std::string> origins = g.origins;
+  if (upsampling.mixing != nullptr) addOrigins(g.origins, upsampling.mixing->origins);
+  const Val sums = convTransposeByPhases(g.wrap(upsampling.source), spread, strided, 1);
+  g.origins = origins;
+  return sums;
 }
 
 }  // namespace
