@@ -21,7 +21,7 @@ using Amounts = std::unordered_map<const Value*, double>;
 // Not a weight, nor a statistic that is broadcast.
 bool carriesSignal(const Node& node, int operand) {
   const Value* input = node.inputs[operand];
-  if (!isFloat(input->dtype()) || input->constant() != nullptr) return false;
+  if (!isFloat(input->dtype()) || behindViews(input)->constant() != nullptr) return false;
   return node.op->pattern != Pattern::Elementwise || input->type.size() == node.output()->type.size();
 }
 
