@@ -114,7 +114,8 @@ Val argReduce(Val x, int64_t axis, Reducer reducer, bool last);
 Val softmax(Val x, Ints axes, bool log = false);
 /// (x - mean) / sqrt(variance + epsilon), or without `center`, x / sqrt(mean of squares + epsilon).
 Val normalize(Val x, Ints axes, double epsilon, bool center = true);
-/// The mean and the biased variance, in computeType of x's dtype.
+/// The mean and the biased variance, in computeType of x's dtype. On a GPU, a scheduled node may get
+/// "members": so many neighbouring channels then share theirs.
 std::pair<Val, Val> moments(Val x, Ints axes);
 
 /// "cumulate" {axis, reducer, exclusive, reverse}: running sums, products or extremes.

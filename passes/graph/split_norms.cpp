@@ -104,6 +104,8 @@ std::optional<std::pair<Val, Val>> pooledMoments(GraphBuilder& g, Val means, Val
   const Val signs = g.constant(Tensor::ofDoubles(means.dtype(), {2, 1}, {-1, 1}));
   const Val pairs = forEachMember(means) + signs * sqrt(forEachMember(variances));
   const auto [center, variance] = moments(reshape(pairs, withDim(channels, axis + 1, 2 * members)), spanned);
+  // With this note, a schedule that finds the members' moments may pool them itself.
+  if (axis == 1) center->producer->attrs["pools"] = members.value();
   return std::pair(center, variance);
 }
 

@@ -99,16 +99,26 @@ TEST_P(Moments, OfFewVeryLongChannelsAreJoinedInTwoSteps) {
   EXPECT_GE(launches[1]["blocks"], GetParam() == "opencl" ? 16 : 132);
 }
 
-TEST_P(Moments, OfGroupsTakeOneMoreKernel) {
-  for (const double offset : {0, 30}) {
+TEST_P(Moments, OfGroupsTakeNoMoreKernels) {
+  // A large mean; more members than a warp has threads; and rows that are joined in two steps.
+  for (const auto& [members, side, offset] : {std::tuple(4, 24, 0), {4, 24, 30}, {40, 9, 0}, {2, 500, 0}}) {
     Case c;
-    const Val x = c.input({2, 12, 24, 24});
-    const Val rows =
-        normalize(reshape(x + c.weight({12, 1, 1}) + offset, {2, 3, 4 * 24 * 24}), {2}, 1e-5, true);
-    c.output(reshape(rows, x.shape()) * c.weight({12, 1, 1}) + c.weight({12, 1, 1}));
-    EXPECT_TRUE(c.matches(options()));
-    EXPECT_EQ(c.impls.size(), 4);  // The sum, its moments, those of the groups, and the norm's last step.
+    const Val x = c.input({2, 3 * members, side, side});
+    const auto perChannel = [&, channels = 3 * members] { return c.weight({channels, 1, 1}); };
+    const Val rows = normalize(reshape(x + perChannel() + offset, {2, 3, members * side * side}), {2}, 1e-5);
+    c.output(reshape(rows, x.shape()) * perChannel() + perChannel());
+    EXPECT_TRUE(c.matches(options())) << members;
+    EXPECT_EQ(c.impls.size(), 3) << members;  // The sum, its moments, and the norm's last step.
   }
+}
+
+TEST_F(OnCuda, AConvPoolsTheMomentsOfAGroupNorm) {
+  Case c;
+  const Val y = convolve(c.input({2, 8, 11, 13}), c.weight({24, 8, 3, 3})) + c.weight({24, 1, 1});
+  c.output(reshape(normalize(reshape(y, {2, 4, 6 * 11 * 13}), {2}, 1e-5), y.shape()));
+  EXPECT_TRUE(
+      c.matches({.target = "cuda", .arch = "sm_90", .selection = {.forced = {"fused.winograd.f4x4"}}}));
+  EXPECT_EQ(c.kernelsUsing("moments"), 0);
 }
 
 TEST_F(OnCuda, FusedWinogradGathersMoments) {

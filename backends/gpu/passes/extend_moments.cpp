@@ -1,5 +1,6 @@
 // Lets the kernel that finds moments also do the arithmetic on them, such as a norm's
-// gamma / sqrt(variance + epsilon). That would otherwise be a launch for one value of each channel.
+// gamma / sqrt(variance + epsilon), and pool them for a group norm. Each would otherwise be a launch for one
+// value of each channel.
 #include <algorithm>
 #include <unordered_map>
 
@@ -37,6 +38,24 @@ Node* soleSourceOf(const Node& group) {
   return source;
 }
 
+/// If `group` only pools the moments of a scheduled kernel, that kernel takes this over and its results stand
+/// for the group's.
+Vals pooledAtSource(GraphBuilder& g, const Node& group) {
+  if (!group.is("fused") || !anchorOf(group).attrs.contains("pools")) return {};
+  Values moments = group.inputs;
+  std::erase_if(moments, [](const Value* input) { return input->constant() != nullptr; });
+  const auto isOwn = [&](const Value* input) {
+    return isMoment(input) && input->uses == 1 && input->producer == moments[0]->producer;
+  };
+  if (moments.size() != 2 || !std::ranges::all_of(moments, isOwn)) return {};
+  Node& measuring = *insideOf(moments[0])->producer;
+  if (anchorOf(*moments[0]->producer).choice.impl.empty() || !summarizesChannels(measuring)) return {};
+  measuring.attrs["members"] = anchorOf(group).integer("pools");
+  if (insideOf(moments[0]) != measuring.output(0)) std::swap(moments[0], moments[1]);
+  addOrigins(moments[0]->producer->origins, group.origins);
+  return g.wrap(moments);
+}
+
 /// Gives `source` the constant as a further input, and returns the parameter for it.
 Value* passConstant(Graph& graph, Node& source, Value* constant) {
   const auto placeOf = [&](const Node* node) {
@@ -54,7 +73,7 @@ Value* passConstant(Graph& graph, Node& source, Value* constant) {
 void extendMoments(Graph& graph) {
   rewrite(graph, [](GraphBuilder& g, Node& group) -> Vals {
     Node* source = soleSourceOf(group);
-    if (source == nullptr) return {};
+    if (source == nullptr) return pooledAtSource(g, group);
     const Graph& arithmetic = group.regions[0];
     Graph& body = source->regions[0];
     std::unordered_map<const Value*, Value*> twins;

@@ -15,6 +15,11 @@ constexpr int kFields = 4;
 
 Expr positionsOf(const Shape& shape) { return product({shape.begin() + 2, shape.end()}); }
 
+// How many neighbouring channels share their moments: see extend_moments.cpp.
+int64_t membersOf(const Node& moments) {
+  return moments.attrs.contains("members") ? moments.integer("members") : 1;
+}
+
 void storePart(LoopBuilder& code, const Buffer& parts, Expr place, const Part& part, Expr mask) {
   code.store(parts, place * kFields + laneIndex(kFields),
              pack({part.count, part.mean, part.squares, constant(DType::F32, 0)}), mask);
@@ -29,15 +34,16 @@ Expr squaresAround(Expr center, const Part& part) {
   return part.squares + part.count * (part.mean - center) * (part.mean - center);
 }
 
-/// A stage in which each block joins one of `shares` of a row's parts. Its first thread must `keep` that.
+/// A stage in which each block joins one of `shares` of a row's parts. Every thread is told the result.
 void joinRows(Kernel& kernel, const std::string& stage, const Buffer& parts, Expr rows, Expr length,
               int64_t shares,
-              const std::function<void(LoopBuilder&, Expr block, const Part&, Expr mask)>& keep) {
+              const std::function<void(LoopBuilder&, Expr block, const Part&, const Team&)>& keep) {
   constexpr int kLoadsInFlight = 4;
   const auto wanted = static_cast<int>(
       std::bit_ceil<uint64_t>(std::min<int64_t>(typicalValue(length) / shares / kLoadsInFlight, INT16_MAX)));
   const int threads = std::clamp(wanted, kWarpSize, kernel.target.gpu.maxThreadsPerBlock);
   kernel.stage(stage, rows * shares, threads, [&](LoopBuilder& code, Expr block, Expr thread) {
+    const Team team{thread, threads, threads};
     const auto total = [&](const std::function<Expr(const Part&)>& term, int lanes) {
       const Register sum = code.declare("sum", constant(DType::F32, 0), lanes);
       const auto addPart = [&](Expr trip) {
@@ -49,8 +55,7 @@ void joinRows(Kernel& kernel, const std::string& stage, const Buffer& parts, Exp
       const Expr own = code.read(sum);
       Exprs totals;
       for (int lane = 0; lane < lanes; ++lane)
-        totals.push_back(
-            Team{thread, threads, threads}.combineAll(code, kernel.target, Reducer::Sum, extract(own, lane)));
+        totals.push_back(team.combineAll(code, kernel.target, Reducer::Sum, extract(own, lane)));
       return totals;
     };
     const Expr pivot = loadPart(code, parts, block / shares * length, length > 0).mean;
@@ -58,7 +63,7 @@ void joinRows(Kernel& kernel, const std::string& stage, const Buffer& parts, Exp
         total([&](const Part& part) { return pack({part.count, part.count * (part.mean - pivot)}); }, 2);
     const Expr center = code.let("center", pivot + sums[1] / max(sums[0], 1));
     const Expr squares = total([&](const Part& part) { return squaresAround(center, part); }, 1)[0];
-    keep(code, block, {sums[0], center, squares}, eq(thread, 0));
+    keep(code, block, {sums[0], center, squares}, team);
   });
   kernel.stages.back().followsRounds = true;
 }
@@ -97,7 +102,7 @@ class ChannelMoments : public Implementation {
     constexpr int64_t kPartSize = 32;
     const TensorType& type = kernel.node.inputs[0]->type;
     const Expr positions = positionsOf(type.shape), parts = ceilDiv(positions, kPartSize);
-    if (typicalValue(positions) <= kShortRow) return scheduleRows(kernel);
+    if (typicalValue(positions) <= kShortRow && membersOf(kernel.node) == 1) return scheduleRows(kernel);
 
     const MomentGatherer moments(kernel, parts);
     const bool isChannelsLast = innermostAxis(type) == 1;
@@ -201,21 +206,27 @@ void MomentGatherer::add(LoopBuilder& code, const Part& measured, Expr sample, E
   storePart(code, sums_, flatten({sample, channel, part}, {shape_[0], shape_[1], parts_}), measured, exists);
 }
 
+// The parts of a group of channels lie side by side, and so make one row.
 void MomentGatherer::finish() const {
-  const Expr rows = shape_[0] * shape_[1];
-  const int64_t shares = sharesOf(typicalValue(rows), typicalValue(parts_), kernel_.target);
+  const int64_t members = membersOf(*kernel_.ports.moments());
+  const Expr rows = shape_[0] * (shape_[1] / members), length = parts_ * members;
+  const int64_t shares = sharesOf(typicalValue(rows), typicalValue(length), kernel_.target);
   const Buffer last = shares > 1 ? kernel_.workspace("shares", DType::F32, rows * shares * kFields) : sums_;
   if (shares > 1) {
-    joinRows(kernel_, "shares", sums_, rows, parts_, shares,
-             [&](LoopBuilder& code, Expr block, const Part& share, Expr mask) {
-               storePart(code, last, block, share, mask);
+    joinRows(kernel_, "shares", sums_, rows, length, shares,
+             [&](LoopBuilder& code, Expr block, const Part& share, const Team& team) {
+               storePart(code, last, block, share, eq(team.member(), 0));
              });
   }
-  joinRows(kernel_, "moments", last, rows, shares > 1 ? shares : parts_, 1,
-           [&](LoopBuilder& code, Expr row, const Part& whole, Expr mask) {
-             const Exprs index = joined({row / shape_[1], row % shape_[1]}, Exprs(shape_.size() - 2, 0));
-             kernel_.ports.storeMoments(code, index, whole.mean, whole.squares / whole.count, mask);
-           });
+  joinRows(
+      kernel_, "moments", last, rows, shares > 1 ? shares : length, 1,
+      [&](LoopBuilder& code, Expr row, const Part& whole, const Team& team) {
+        for (int64_t first = 0; first < members; first += team.size) {
+          const Expr member = first + team.member(), channel = row * members + min(member, members - 1);
+          const Exprs index = joined(unflatten(channel, {shape_[0], shape_[1]}), Exprs(shape_.size() - 2, 0));
+          kernel_.ports.storeMoments(code, index, whole.mean, whole.squares / whole.count, member < members);
+        }
+      });
 }
 
 std::unique_ptr<Implementation> channelMoments(std::string name) {
