@@ -1,5 +1,5 @@
 // In a U-Net, a norm's elementwise step and its activation feed both the next conv and a skip connection, and
-// so need a pass over memory of their own. With a copy of those steps for each, both do them in a prologue.
+// so need a pass over memory of their own. With a copy of those steps for each, both do them in passing.
 // A concat takes the raw tensor, and the steps follow it, for that tensor's channels.
 #include <algorithm>
 #include <unordered_map>
@@ -78,15 +78,18 @@ bool hasPrologue(const Node& node, const Backend& backend) {
 }  // namespace
 
 void delayActivations(Graph& graph, const Backend& backend) {
-  ValueSet takenInPrologues, takenTwice;
+  ValueSet takenInPrologues;
+  std::unordered_map<const Value*, int> takers;  // Readers that would do the steps in passing.
   forEachGraph(graph, [&](const Graph& each) {
     for (const auto& node : each.nodes) {
-      if (hasPrologue(*node, backend) && !takenInPrologues.insert(node->inputs[0]).second)
-        takenTwice.insert(node->inputs[0]);
+      for (const Value* term : node->is("add") ? node->inputs : Values{}) ++takers[term];
+      if (!hasPrologue(*node, backend)) continue;
+      takenInPrologues.insert(node->inputs[0]);
+      ++takers[node->inputs[0]];
     }
   });
   rewrite(graph, [&](GraphBuilder& g, Node& node) -> Vals {
-    if (hasPrologue(node, backend) && node.inputs[0]->uses == 2 && takenTwice.contains(node.inputs[0])) {
+    if (hasPrologue(node, backend) && node.inputs[0]->uses == 2 && takers[node.inputs[0]] == 2) {
       const Activation activation(node.inputs[0]);
       if (activation.source != nullptr)
         setInput(node, 0, activation.applyTo(g.wrap(activation.source), 0).value());

@@ -140,6 +140,18 @@ TEST(DelayActivations, LeavesASkipConnectionNoPassOfItsOwn) {
   EXPECT_EQ(largeMaps({.disabledPasses = {"delay-activations"}}), 1);
 }
 
+TEST(DelayActivations, LeavesAResidualBlocksInputNoPassOfItsOwn) {
+  Case c;
+  const Val x = max(normalize(convolve(c.input({1, 8, 24, 24}), c.weight({16, 8, 3, 3})), {2, 3}, 1e-5), 0);
+  c.output(convolve(x, c.weight({16, 16, 3, 3})) + x);
+  CompileOptions options = forcing("winograd.f2x2:staged=0");
+  EXPECT_TRUE(c.matches(options));
+  const size_t kernels = c.impls.size();
+  options.disabledPasses = {"delay-activations"};
+  EXPECT_TRUE(c.matches(options));
+  EXPECT_EQ(c.impls.size(), kernels + 1);
+}
+
 TEST(Fuse, PutsAChainADiamondAndAResidualIntoTheMatmul) {
   Case c;
   const Val x = c.input({7, 20});
