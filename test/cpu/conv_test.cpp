@@ -155,6 +155,18 @@ TEST(CpuConvWeights, AreTransformedAtRunTimeWhenTheyAreAnInput) {
   EXPECT_TRUE(c.matches(forcing("direct")));
 }
 
+// It takes a row of the tile at once, whose lanes are then no power of two.
+TEST(CpuConvEpilogue, TakesAnyOpThreeRegistersAtATime) {
+  Case c;
+  const Val x = c.input({1, 16, 5, 7});
+  const auto sums = [&] { return convolve(x, c.weight({53, 16, 1, 1})); };
+  c.output(erf(sums()));
+  c.output(sin(sums() + 3));
+  c.output(pow(abs(sums()) + 1, c.weight({53, 1, 1})));
+  c.output(cast(cast(exp(sums()), DType::F64) * 2, DType::F32));
+  EXPECT_TRUE(c.matches(forcing("direct:vectors=3,rows=3")));
+}
+
 TEST(CpuConvInput, IsReadRightByAStridedPointwiseConv) {
   Case c;
   c.output(convolve(c.input({2, 24, 7, c.symbol("w", 10)}), c.weight({20, 24, 1, 1}), {.strides = {2, 3}}));

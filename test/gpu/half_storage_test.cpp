@@ -114,10 +114,9 @@ TEST_P(Moments, OfGroupsTakeNoMoreKernels) {
 
 TEST_F(OnCuda, AConvPoolsTheMomentsOfAGroupNorm) {
   Case c;
-  const Val y = convolve(c.input({2, 8, 11, 13}), c.weight({24, 8, 3, 3})) + c.weight({24, 1, 1});
-  c.output(reshape(normalize(reshape(y, {2, 4, 6 * 11 * 13}), {2}, 1e-5), y.shape()));
-  EXPECT_TRUE(
-      c.matches({.target = "cuda", .arch = "sm_90", .selection = {.forced = {"fused.winograd.f4x4"}}}));
+  const Val y = convolve(c.input({2, 8, 5, 14, 15}), c.weight({24, 8, 3, 3, 3})) + c.weight({24, 1, 1, 1});
+  c.output(reshape(normalize(reshape(y, {2, 4, 6 * 5 * 14 * 15}), {2}, 1e-5), y.shape()));
+  EXPECT_TRUE(c.matches({.target = "cuda", .arch = "sm_90", .selection = {.forced = {"fused.winograd"}}}));
   EXPECT_EQ(c.kernelsUsing("moments"), 0);
 }
 

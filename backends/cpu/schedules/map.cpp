@@ -78,8 +78,8 @@ bool streamsWindows(const Kernel& kernel, const TensorType& domain) {
          trafficCycles(typical(node.inputs[0]->type.byteSize()), kernel.target.cpu) > 0;
 }
 
-// Such a kernel follows several rows, and stays on each too briefly for the processor's
-// prefetcher. This fetches what a window further along the row is the first to read.
+// Such a kernel follows several rows, and stays on each too briefly for the processor's prefetcher. This
+// fetches what a window further along the row is the first to read.
 void prefetchWindow(Kernel& kernel, LoopBuilder& code, const Exprs& index, int lanes) {
   constexpr int64_t kBytesAhead = 1024;
   const Window window = Window::of(kernel.node);

@@ -103,31 +103,29 @@ class Estimate {
   }
 
  private:
-  // The entries of these axes' matrices that are not zero, for each point.
-  double terms(const Ints& axes, Matrix WinogradMatrices::* which) const {
-    double count = 0;
+  // A step that applies one of the matrices of each of `axes`. Its terms are their entries that are not zero.
+  double perVector(const StepCycles& step, const Ints& axes, Matrix WinogradMatrices::* which) const {
+    double terms = 0;
     for (const int64_t axis : axes) {
       const WinogradMatrices& matrices = box_.along(axis).matrices(DType::F32);
       for (const std::vector<double>& row : matrices.*which)
-        count += static_cast<double>(std::ssize(row) - std::ranges::count(row, 0)) / matrices.points();
+        terms += static_cast<double>(std::ssize(row) - std::ranges::count(row, 0)) / matrices.points();
     }
-    return count;
+    return step.of(terms, cpu_);
   }
 
   // Of one box, with its data in L2.
   double transforming(double groups) const {
-    const double inner =
-        box_.isFlat()
-            ? 0
-            : work_.transformed * groups * kInnerInput.of(terms(box_.inner, &WinogradMatrices::input), cpu_) +
-                  work_.sums * kInnerOutput.of(terms(box_.inner, &WinogradMatrices::output), cpu_);
+    constexpr auto kInput = &WinogradMatrices::input, kOutput = &WinogradMatrices::output;
+    const double inner = work_.transformed * groups * perVector(kInnerInput, box_.inner, kInput) +
+                         work_.sums * perVector(kInnerOutput, box_.inner, kOutput);
+    const double outer =
+        work_.inputSlabs * (staged_ ? 1 : groups) * perVector(kOuterInput, {box_.outer}, kInput) +
+        work_.outputSlabs * perVector(kOuterOutput, {box_.outer}, kOutput);
     const double perGroup =
         work_.transformed * roundingCycles(tile_.dot->left) + work_.tiles * work_.slabs * kTileStepCycles;
     const double rounding = box_.rounds ? groups * perGroup + work_.sums * kScalingCycles : 0;
-    return work_.inputSlabs * (staged_ ? 1 : groups) *
-               kOuterInput.of(terms({box_.outer}, &WinogradMatrices::input), cpu_) +
-           inner + rounding +
-           work_.outputSlabs * kOuterOutput.of(terms({box_.outer}, &WinogradMatrices::output), cpu_);
+    return outer + (box_.isFlat() ? 0 : inner) + rounding;
   }
   double multiplying() const {
     return work_.steps * tile_.cyclesPerStep(std::lround(work_.tiles), cpu_) +

@@ -45,7 +45,8 @@ Vals pooledAtSource(GraphBuilder& g, const Node& group) {
   Values moments = group.inputs;
   std::erase_if(moments, [](const Value* input) { return input->constant() != nullptr; });
   const auto isOwn = [&](const Value* input) {
-    return isMoment(input) && input->uses == 1 && input->producer == moments[0]->producer;
+    return isMoment(input) && input->uses == 1 && input->producer == moments[0]->producer &&
+           input->shape() == group.output()->shape();
   };
   if (moments.size() != 2 || !std::ranges::all_of(moments, isOwn)) return {};
   Node& measuring = *insideOf(moments[0])->producer;
