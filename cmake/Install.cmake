@@ -35,5 +35,7 @@ set(CPACK_PACKAGE_CONTACT "The Kiln project" CACHE STRING "The maintainer that t
 set(CPACK_STRIP_FILES ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+# dpkg-shlibdeps may miss this one, since the RUNPATH leads it to a link that belongs to the -dev package.
+set(CPACK_DEBIAN_PACKAGE_DEPENDS libllvm${LLVM_VERSION_MAJOR})
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS python3-numpy)
 include(CPack)
