@@ -64,8 +64,7 @@ std::vector<Pass> allPasses(const Backend& backend, const CompileOptions& option
       // A shared weight is prepared once, and then its packing or Winograd transform disappears.
       {"eliminate-common-subexpressions", 1, eliminateCommonSubexpressions},
       // After the last merging, which would undo it. A GPU's convs repeat a prologue for each tile of
-      // outputs,
-      // which in replays costs more than a pass over 16-bit data.
+      // outputs, which in replays costs more than a pass over 16-bit data.
       {"delay-activations", 2, [&](Graph& graph) { delayActivations(graph, backend); },
        backend.traits.hasCaches || (backend.traits.hasCostlyLaunches && !half)},
       {"fold-constants", 1, foldConstants},

@@ -48,13 +48,11 @@ class Price {
     Value* input = conv.inputs[0];
     const auto readsIt = [&](const auto& node) { return std::ranges::count(node->inputs, input) > 0; };
     if (input->uses > 1 || std::ranges::any_of(form, readsIt)) return *this;
-    const Node* join = input->producedBy("concat");
-    for (const Value* part : join != nullptr ? join->inputs : Values{input}) {
-      const std::optional<Upsampling> upsampling = Upsampling::of(part);
-      if (!upsampling) continue;
-      if (upsampling->mixing != nullptr) addConv(*upsampling->mixing);
-      if (upsampling->mixing == nullptr && join != nullptr) addCopy(part, 0.5);
-      break;
+    const std::optional<Upsampling> upsampling = Upsampling::behind(input);
+    if (upsampling && upsampling->mixing != nullptr) {
+      addConv(*upsampling->mixing);
+    } else if (upsampling && upsampling->result != input) {
+      addCopy(upsampling->result, 0.5);  // Into the concat.
     }
     return *this;
   }

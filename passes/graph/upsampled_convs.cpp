@@ -94,9 +94,7 @@ Val convOfUpsampled(const Upsampling& upsampling, Val filter, const Window& wind
   return sums;
 }
 
-}  // namespace
-
-std::optional<Upsampling> Upsampling::of(const Value* upsampled) {
+std::optional<Upsampling> upsamplingOf(const Value* upsampled) {
   if (const Node* copies = upsampled->producedBy("repeat")) {
     const Ints& factors = copies->get<Ints>("factors");
     if (factors[0] * factors[1] != 1) return std::nullopt;
@@ -120,18 +118,35 @@ std::optional<Upsampling> Upsampling::of(const Value* upsampled) {
   return Upsampling{mixing->inputs[0], phases->strides, mixing, bias};
 }
 
+Values partsOf(Value* input) {
+  const Node* join = input->producedBy("concat");
+  return join != nullptr ? join->inputs : Values{input};
+}
+
+}  // namespace
+
+std::optional<Upsampling> Upsampling::behind(Value* input) {
+  for (const Value* part : partsOf(input)) {
+    if (std::optional<Upsampling> upsampling = upsamplingOf(part)) {
+      upsampling->result = part;
+      return upsampling;
+    }
+  }
+  return std::nullopt;
+}
+
 Val beforeUpsampling(GraphBuilder& g, const Node& node) {
   const Window window = Window::of(node);
   if (node.integer("groups") != 1 || !node.marks.realTaps.empty() ||
       elementCount(window.strides) * elementCount(window.dilations) != 1)
     return {};
   const Node* join = node.inputs[0]->producedBy("concat");
-  const Values parts = join != nullptr ? join->inputs : Values{node.inputs[0]};
+  const Values parts = partsOf(node.inputs[0]);
   if (parts.size() > 2 || (join != nullptr && join->integer("axis") != 1) || !parts[0]->shape()[1].isConst())
     return {};
-  const size_t own = Upsampling::of(parts[0]) ? 0 : parts.size() - 1;
-  const std::optional<Upsampling> upsampling = Upsampling::of(parts[own]);
+  const std::optional<Upsampling> upsampling = Upsampling::behind(node.inputs[0]);
   if (!upsampling) return {};
+  const size_t own = upsampling->result == parts[0] ? 0 : 1;
   const auto weightOf = [&](size_t part) {
     return sliceAxis(g.wrap(node.inputs[1]), 1, part * parts[0]->shape()[1], parts[part]->shape()[1]);
   };

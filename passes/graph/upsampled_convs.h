@@ -15,8 +15,10 @@ struct Upsampling {
   Ints factors;                  ///< Along each spatial axis.
   const Node* mixing = nullptr;  ///< That conv, if there is one.
   Value* bias = nullptr;
+  const Value* result = nullptr;
 
-  static std::optional<Upsampling> of(const Value* upsampled);
+  /// The one that makes `input`, or else the first that makes a part of it, if it is a concat.
+  static std::optional<Upsampling> behind(Value* input);
 };
 
 /// A ConvRewrite. The input may also be a skip connection joined to the upsampled tensor.
